@@ -63,3 +63,4 @@ def test_an_fp8_pool_saturates(device):
     fused.rotate_and_store(qkv, None, angles, places, kv)
     assert torch.equal(kv.float(), expected.float())
     assert kv.float().abs().max() == FP8_MAX
+    assert torch.equal(qkv.view(3, 2, 64)[1:].float(), kv[1, :, :, 5].float())

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker import batch
-from headrace.worker.kernels.fp8 import as_bytes, narrow
+from headrace.worker.kernels.chain import chained, follow
+from headrace.worker.kernels.fp8 import as_bytes, narrow, widen
 from headrace.worker.models.weights import Norm
 
 _ROW = tl.constexpr(batch.ROW)
@@ -26,27 +27,30 @@ def embed(embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, size = torch.empty_like(x), x.shape[1]
-    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size, _padded(size))
+    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size, _padded(size), **chained(x))
     return out
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    swiglu_kernel[(tokens * -(-size // _SWIGLU_COLUMNS),)](gate_up, out, size, _SWIGLU_COLUMNS)
+    grid = (tokens * -(-size // _SWIGLU_COLUMNS),)
+    swiglu_kernel[grid](gate_up, out, size, _SWIGLU_COLUMNS, **chained(out))
     return out
 
 
 def rotate_and_store(
     qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, rope: Tensor, places: Tensor, kv: Tensor
 ) -> Tensor:
-    """Writes K and V to their slots. Rotates Q and K in place; returns Q, [tokens, heads, dim]."""
+    """Writes K and V to their slots, and leaves them in `qkv` as they are stored. Rotates Q in
+    place and returns it, as [tokens, heads, dim].
+    """
     _, _, kv_heads, block_size, dim = kv.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
     shape = heads, _padded(heads), kv_heads, _padded(kv_heads), dim // 2, _padded(dim // 2)
     rotate_and_store_kernel[(len(qkv),)](
-        qkv, rope, places, as_bytes(kv), *norms, block_size, *shape
+        qkv, rope, places, as_bytes(kv), *norms, block_size, *shape, **chained(qkv)
     )
     return qkv.view(len(qkv), -1, dim)[:, :heads]
 
@@ -81,7 +85,9 @@ def rms_norm_kernel(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, PADDED)
     vector = tl.load(x + first + columns, columns < SIZE, other=0).to(tl.float32)
     weights = tl.load(weight + columns, columns < SIZE).to(tl.float32)
@@ -91,8 +97,13 @@ def rms_norm_kernel(
 
 @triton.jit
 def swiglu_kernel(
-    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     pieces = (SIZE + COLUMNS - 1) // COLUMNS
     first = (tl.program_id(0) // pieces).to(tl.int64) * SIZE
     columns = tl.program_id(0) % pieces * COLUMNS + tl.arange(0, COLUMNS)
@@ -117,7 +128,9 @@ def rotate_and_store_kernel(
     PADDED_KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     index = tl.program_id(0).to(tl.int64)
     place = places + index * _PLACE_FIELDS
     angles = rope + tl.load(place + _POSITION).to(tl.int64) * 2 * HALF
@@ -135,16 +148,22 @@ def rotate_and_store_kernel(
     stored = (slot // BLOCK_SIZE * 2 * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
     stored_keys = kv + stored * 2 * HALF + features
     low, high = _rotate(keys, present, features, angles, k_norm, EPS, HALF)
-    _store(stored_keys, low.to(qkv.dtype.element_ty), present)
-    _store(stored_keys + HALF, high.to(qkv.dtype.element_ty), present)
+    _store(stored_keys, keys, low, present)
+    _store(stored_keys + HALF, keys + HALF, high, present)
     for half in tl.static_range(2):
-        values = tl.load(keys + (KV_HEADS * 2 + half) * HALF, present)
-        _store(stored_keys + (KV_HEADS * BLOCK_SIZE * 2 + half) * HALF, values, present)
+        values = keys + (KV_HEADS * 2 + half) * HALF
+        stored_values = stored_keys + (KV_HEADS * BLOCK_SIZE * 2 + half) * HALF
+        _store(stored_values, values, tl.load(values, present), present)
 
 
 @triton.jit
-def _store(slots: tl.tensor, values: tl.tensor, present: tl.tensor) -> None:
-    tl.store(slots, narrow(values) if slots.dtype.element_ty == tl.uint8 else values, present)
+def _store(slots: tl.tensor, source: tl.tensor, values: tl.tensor, present: tl.tensor) -> None:
+    values = values.to(source.dtype.element_ty)
+    if slots.dtype.element_ty == tl.uint8:
+        values = narrow(values)
+        tl.debug_barrier()  # this write must be the last to `source`, from whichever warp
+        tl.store(source, widen(values, source.dtype.element_ty), present)
+    tl.store(slots, values, present)
 
 
 @triton.jit

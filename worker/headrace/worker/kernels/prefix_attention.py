@@ -12,7 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker.kernels import attention_work as work
-from headrace.worker.kernels.fp8 import as_bytes, widen
+from headrace.worker.kernels.chain import chained, follow
+from headrace.worker.kernels.fp8 import as_bytes
+from headrace.worker.kernels.softmax_walk import walk
 
 _ROWS = 128
 _KEYS = 64
@@ -31,8 +33,9 @@ def attend_to_prefixes(
     _, _, kv_heads, block_size, dim = kv.shape
     shape = kv_heads, means.shape[1] // kv_heads, block_size, dim
     scale = math.log2(math.e) / math.sqrt(dim)
+    options = {"num_warps": 8, **chained(qkv)}
     prefix_attention[kv_heads, most_items](
-        planned, qkv, as_bytes(kv), means, log_masses, scale, *shape, _ROWS, _KEYS, num_warps=8
+        planned, qkv, as_bytes(kv), means, log_masses, scale, *shape, _ROWS, _KEYS, **options
     )
 
 
@@ -50,7 +53,9 @@ def prefix_attention(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     if index >= tl.load(planned + _ITEM_COUNT):
         return
@@ -64,24 +69,10 @@ def prefix_attention(
     run = tl.load(readers + reader, present, other=0)
     queries = tl.load(qkv + ((run * (GROUP + 2) * KV_HEADS + head) * DIM)[:, None] + features)
 
-    best = tl.full([ROWS], -1e30, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, DIM], tl.float32)
-    for first in range(start, end, KEYS):
-        token = first + tl.arange(0, KEYS)
-        held = tl.minimum(token, end - 1)
-        block = tl.load(blocks + held // BLOCK_SIZE).to(tl.int64)
-        slot = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + held % BLOCK_SIZE
-        keys = kv + slot[:, None] * DIM + features
-        scores = tl.dot(queries, tl.trans(widen(tl.load(keys), queries.dtype))) * SCALE
-        scores = tl.where((token < end)[None, :], scores, -1e30)
-        top = tl.maximum(best, tl.max(scores, 1))
-        keep, weights = tl.exp2(best - top), tl.exp2(scores - top[:, None])
-        values = widen(tl.load(keys + KV_HEADS * BLOCK_SIZE * DIM), queries.dtype)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * keep[:, None])
-        best, mass = top, mass * keep + tl.sum(weights, 1)
+    history = kv + kv_head * BLOCK_SIZE * DIM, blocks, start, end
+    mean, log_mass = walk(queries, end - 1, history, 0, SCALE, KV_HEADS, BLOCK_SIZE, DIM, KEYS)
 
     first_slot = tl.load(readers + reader_count + reader, present, other=0)
     row = (first_slot + part) * KV_HEADS * GROUP + head
-    tl.store(means + row[:, None] * DIM + features, weighted / mass[:, None], present[:, None])
-    tl.store(log_masses + row, best + tl.log2(mass), present)
+    tl.store(means + row[:, None] * DIM + features, mean, present[:, None])
+    tl.store(log_masses + row, log_mass, present)

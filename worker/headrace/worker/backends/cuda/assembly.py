@@ -21,6 +21,7 @@ from headrace.worker.backends.cuda.tuning import (
 )
 from headrace.worker.backends.seam import Attention, Backend, Limits
 from headrace.worker.kernels import decode_attention
+from headrace.worker.kernels.chunk_attention import ChunkAttention
 from headrace.worker.kernels.matvec import Matvec
 from headrace.worker.models.config import ModelConfig
 
@@ -91,7 +92,8 @@ class Assembly:
             self.config, self.limits, self.device, self.rope, self.device.sm_count
         )
         decode.least_tokens = tuning.attention_part_tokens
-        return HopperAttention(self.rope, decode, self._paged("fa3"))
+        short_chunks = ChunkAttention(self.config, self.limits, self.device, self.device.sm_count)
+        return HopperAttention(self.rope, decode, short_chunks, self._paged("fa3"))
 
     def _general(self, reason: str, for_chunks: Generation) -> Backend:
         description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
@@ -103,7 +105,6 @@ class Assembly:
         return GeneralAttention(self.rope, self._paged("fa2"), self._paged(for_chunks))
 
     def _paged(self, generation: Generation) -> PagedAttention:
-        generation = "fa2" if self.config.fp8_kv else generation  # FA3 would need Q in FP8 too
         return PagedAttention(self.config, self.limits, self.device, self.dtype, generation)
 
     @property

@@ -1,9 +1,10 @@
-"""Attention on a GPU. FlashInfer takes prompt chunks; the two classes differ in decoding runs."""
+"""Attention on a GPU: which kernel takes which of a step's runs."""
 
 from torch import Tensor
 
 from headrace.worker.backends.cuda.paged import PagedAttention, Planned
 from headrace.worker.batch import Batch, Kind
+from headrace.worker.kernels.chunk_attention import ChunkAttention
 from headrace.worker.kernels.decode_attention import DecodeAttention
 from headrace.worker.kernels.fused import rotate_and_store
 from headrace.worker.models.weights import Norm
@@ -22,7 +23,7 @@ class GeneralAttention:
         # A graph cannot move the border between two kernels, so there one takes a mixed batch.
         decodes = 0 if batch.graphed and batch.kind is Kind.MIXED else batch.decodes
         parts = (self._decode, slice(0, decodes)), (self._chunks, slice(decodes, len(batch.counts)))
-        self._planned = [paged.plan(batch, runs) for paged, runs in parts if runs.start < runs.stop]
+        self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
     def attend(
         self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
@@ -35,22 +36,33 @@ class GeneralAttention:
 
 
 class HopperAttention:
-    def __init__(self, rope: Tensor, decode: DecodeAttention, chunks: PagedAttention) -> None:
+    def __init__(
+        self,
+        rope: Tensor,
+        decode: DecodeAttention,
+        short_chunks: ChunkAttention,
+        long_chunks: PagedAttention,
+    ) -> None:
         # Sharing adds two launches a layer, which take as long as reading about so many tokens.
         self.least_shared_saving = 16384 if decode.can_share else None
         self.decode = decode
         self._rope = rope
-        self._chunks = chunks
+        self._short_chunks = short_chunks
+        self._long_chunks = long_chunks
         self._kind = Kind.DECODE
+        self._chunks: list[Planned] = []
 
     def prepare(self, batch: Batch) -> None:
-        self._kind, decodes = batch.kind, batch.decodes
-        if batch.graphed and batch.kind is Kind.MIXED and not self._chunks.can_start_midway:
-            self._kind, decodes = Kind.PREFILL, 0
-        if self._kind is not Kind.PREFILL:
+        self._kind = batch.kind
+        if batch.kind is not Kind.PREFILL:
             self.decode.prepare(batch)
-        if not self._kind.only_decodes:
-            self._planned = self._chunks.plan(batch, slice(decodes, len(batch.counts)))
+        if batch.kind.only_decodes:
+            self._chunks = []
+        elif batch.graphed:
+            self._short_chunks.prepare(batch)
+            self._chunks = [self._short_chunks.attend]
+        else:
+            self._chunks = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
 
     def attend(
         self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
@@ -63,6 +75,6 @@ class HopperAttention:
         q = rotate_and_store(qkv, qk_norms, self._rope, places, kv)
         if self._kind is not Kind.PREFILL:
             self.decode.attend(qkv, kv, out)
-        if not self._kind.only_decodes:
-            self._planned(qkv.view(len(q), -1, dim), kv, out.view(q.shape))
+        for planned in self._chunks:
+            planned(qkv.view(len(q), -1, dim), kv, out.view(q.shape))
         return out

@@ -43,10 +43,8 @@ class PagedAttention:
         }
         self._limits = limits
         self._device = device
-        self._generation = generation
-        # In a graph. FA2 writes its results from the first token on, wherever its queries start,
-        # and those of padded heads are copied over every token's.
-        self.can_start_midway = generation == "fa3" and not self._padding
+        self._reads_unpaged = generation == "fa3" and not self._padding
+        self._generation = generation = "fa2" if config.fp8_kv else generation  # FA3 needs FP8 Q
         blocks = limits.max_running * limits.blocks_per_row + limits.max_batch_tokens
         self._blocks = torch.zeros(blocks, dtype=torch.int32, device=device.torch)
         # FA2 cuts long histories to fill the card, and keeps partial results for each cut. A
@@ -57,19 +55,24 @@ class PagedAttention:
         self._eager = BatchPrefillWithPagedKVCacheWrapper(
             self._workspace, "HND", backend=generation
         )
-        self._unpaged = BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend=generation)
+        self._unpaged = BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend="fa3")
         self._by_graph: dict[int, Any] = {}
 
-    def plan(self, batch: Batch, runs: slice) -> Planned:
-        whole_prompts = runs.stop > batch.decodes and (batch.counts == batch.lengths)[runs].all()
-        if whole_prompts and not batch.graphed and self._generation == "fa3" and not self._padding:
-            return self._plan_unpaged(batch, runs)
+    def plan(self, batch: Batch, runs: slice) -> list[Planned]:
+        border = runs.stop  # from here on, no run has a history
+        if self._reads_unpaged and not batch.graphed:
+            while border > runs.start and batch.counts[border - 1] == batch.lengths[border - 1]:
+                border -= 1
+        parts = (self._plan_paged, runs.start, border), (self._plan_unpaged, border, runs.stop)
+        return [plan(batch, slice(start, stop)) for plan, start, stop in parts if start < stop]
+
+    def _plan_paged(self, batch: Batch, runs: slice) -> Planned:
         ends = slice(runs.start, runs.stop + 1)
         queries, block_offsets = offsets(batch.counts)[ends], batch.block_offsets[ends]
         self._device.upload(self._blocks, batch.blocks[block_offsets[0] : block_offsets[-1]])
         block_offsets, lengths = block_offsets - block_offsets[0], batch.lengths[runs]
         if batch.graphed:
-            assert runs.start == 0 or self.can_start_midway
+            assert runs.start == 0, "FA2 writes its results from the first token on"
             # A graph's wrapper takes all of its tokens and a fixed number of runs; some are empty.
             most_runs = min(batch.tokens, self._limits.max_running + 1)
             wrapper, tokens = self._graph_wrapper(batch.tokens, most_runs), slice(None)
@@ -111,7 +114,8 @@ class PagedAttention:
         ends = offsets(batch.counts)[runs.start : runs.stop + 1]
         tokens, bounds = slice(int(ends[0]), int(ends[-1])), pinned(ends - ends[0])
         wrapper = self._unpaged
-        wrapper.plan(bounds, bounds, heads, kv_heads, dim, causal=True, **self._options)
+        options = self._options | {"kv_data_type": self._options["q_data_type"]}
+        wrapper.plan(bounds, bounds, heads, kv_heads, dim, causal=True, **options)
         sizes = [heads, kv_heads, kv_heads]
         return lambda qkv, _, out: wrapper.run(*qkv[tokens].split(sizes, dim=1), out=out[tokens])
 
