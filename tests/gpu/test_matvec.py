@@ -34,6 +34,10 @@ def check(device, product, most_tokens, schedule, sm_count, batches):
         weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
     bias = random(device, product.outputs) if product.bias else None
     norm = random_norm(device, product.inputs)
+    if product.packing and product.epilogue is Epilogue.SWIGLU:
+        # With such unlike scales a few outputs outweigh the rest, and one may be a sum that nearly
+        # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
+        norm.weight.copy_(2.0 ** torch.randint(-1, 2, norm.weight.shape))
     exact, twin = Linear(meant.float(), None if bias is None else bias.float()), PlainOps()
     for tokens in batches:
         x = random(device, tokens, product.inputs, scale=3)

@@ -9,8 +9,7 @@ from headrace.worker.kernels.matvec import Matvec, default_schedule
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.weights import load_weights, weight_bytes
 from headrace.worker.models.config import read_config
-from headrace.worker.quantization.packed import FP8_MAX, Packing
-from headrace.worker.quantization.rounding import to_fp8
+from headrace.worker.quantization.packed import Packing
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.twins import (
@@ -23,17 +22,12 @@ from tests.gpu.twins import (
 )
 
 
-def check(device, packing, tokens, outputs, inputs, fp8_cores=False):
+def check(device, packing, tokens, outputs, inputs):
     quantized = random_quantized(device, packing, outputs, inputs)
     x, bias = random(device, tokens, inputs, scale=3), random(device, outputs)
-    seen, meant = x.float(), quantized.dense()
-    if fp8_cores:
-        codes, scales = packed_matmul.rounded(x, 128)
-        seen = codes.float() * scales.repeat_interleave(128).view_as(x)
-    else:
-        meant = meant.bfloat16().float()  # as they are widened
-    product, packed = seen @ meant.T, quantized.packed()
-    assert_rows_close(packed_matmul.packed_linear(x, packed, bias, fp8_cores), product + bias)
+    meant = quantized.dense().bfloat16().float()  # as they are widened
+    product, packed = x.float() @ meant.T, quantized.packed()
+    assert_rows_close(packed_matmul.packed_linear(x, packed, bias), product + bias)
 
     residual, (first, second) = (
         random(device, tokens, outputs),
@@ -41,15 +35,10 @@ def check(device, packing, tokens, outputs, inputs, fp8_cores=False):
     )
     for out in (first, second):
         out[1:-1] = residual
-        packed_matmul.packed_linear_add(x, packed, out[1:-1], fp8_cores)
+        packed_matmul.packed_linear_add(x, packed, out[1:-1])
     assert_rows_close(first[1:-1], residual + product)
     assert first[[0, -1]].isnan().all()
     assert torch.equal(first[1:-1], second[1:-1])
-
-
-def need_fp8_cores(device):
-    if getattr(device, "capability", (9, 0)) < (8, 9):
-        pytest.skip("this card has no FP8 tensor cores")
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
@@ -61,32 +50,15 @@ def test_widening_is_exact(device, packing):
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
 def test_odd_sizes(device, packing):
-    for tokens, inputs in [(1, 32 * 9), (17, 32 * 28), (131, 32 * 6), (513, 32 * 2)]:
+    for tokens, inputs in [(1, 32 * 9), (17, 32 * 28), (33, 64), (131, 32 * 6), (257, 32 * 2)]:
         check(device, packing, tokens, 70, inputs)
-
-
-@pytest.mark.parametrize("packing", PACKINGS[:2], ids=str)
-@pytest.mark.parametrize("tokens", [65, 600])
-def test_fp8_tensor_cores(device, packing, tokens):
-    need_fp8_cores(device)
-    check(device, packing, tokens, 134, 32 * 20, fp8_cores=True)
-
-
-def test_groups_round_as_pytorch_rounds_them(device):
-    every = torch.arange(-(2**15), 2**15, device=device.torch).short().view(torch.bfloat16)
-    numbers = every[every.abs() <= FP8_MAX][-270 * 127 :].view(270, 127)
-    x = torch.cat([numbers, torch.full_like(numbers[:, :1], FP8_MAX)], dim=1)
-    codes, scales = packed_matmul.rounded(torch.cat([x, x * 4, x * 0], dim=1), 128)
-    assert scales.view(-1, 3)[:, :2].unique().tolist() == pytest.approx([1, 4])
-    assert torch.equal(codes.float(), to_fp8(torch.cat([x, x, x * 0], dim=1)).float())
 
 
 @pytest.mark.needs_gpu
 @pytest.mark.parametrize("packing", [PACKINGS[0], Packing(4, 128)], ids=str)
 @pytest.mark.parametrize("tokens", [256, 2048])
 def test_full_sizes(device, packing, tokens):
-    need_fp8_cores(device)
-    check(device, packing, tokens, 2560, 9728, fp8_cores=packing.fp8)
+    check(device, packing, tokens, 2560, 9728)
 
 
 @pytest.mark.hopper

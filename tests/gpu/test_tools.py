@@ -46,6 +46,7 @@ def test_a_tuning_that_cannot_be_used_is_refused_by_name(tiny_folder, tmp_path):
 
 def test_overlapping_kernels_and_gaps_add_up_to_the_step(tmp_path):
     spans = [Span("a", 0, 4), Span("b", 1, 7), Span("a", 9, 10), Span("b", 9.5, 12)]
+    assert ("a", 2, 5, 10) in attribute(spans, steps=1, known_bytes={"a": 5})
     kernels = attribute(spans, steps=2, known_bytes={"a": 5})
     assert sorted(kernels) == [(GAPS, 0.5, 1, None), ("a", 1, 2.5, 5), ("b", 1, 2.5, None)]
     limits = {"bytes_per_s": 4, "flops_per_s": 1}

@@ -56,6 +56,11 @@ class PlainOps:
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         residual += F.linear(x, linear.dense)
 
+    def mlp_add(
+        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
+    ) -> None:
+        self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
+
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.norm_linear(x, norm, head).float()
 

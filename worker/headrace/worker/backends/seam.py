@@ -85,9 +85,12 @@ class Ops(Protocol):
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor: ...
 
-    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor: ...
-
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None: ...
+
+    def mlp_add(
+        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
+    ) -> None:
+        """`residual` may be `x`."""
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         """In float32."""

@@ -14,15 +14,13 @@ from torch import Tensor
 
 from headrace.worker.backends.seam import Device, Limits
 from headrace.worker.batch import Batch, expand, offsets
-from headrace.worker.kernels.chain import chained, follow
 from headrace.worker.kernels.fp8 import as_bytes
 from headrace.worker.kernels.softmax_walk import load_heads, walk
 from headrace.worker.models.config import ModelConfig
 
-_ROWS = 128
+_ROWS = 64
 _KEYS = 64
-_WARPS = 8
-_STAGES = 3
+_LAUNCH = {"num_warps": 4, "num_stages": 5}
 _ITEM_FIELDS = tl.constexpr(4)  # blocks at, first token in the step, its position, the end's
 
 
@@ -32,7 +30,7 @@ class ChunkAttention:
         self._device = device
         self._item_tokens = _ROWS // group
         self._most_runs = limits.max_running + 1  # and padding
-        self._grid = config.kv_heads, max(1, 4 * sm_count // config.kv_heads)
+        self._grid = config.kv_heads, max(1, 8 * sm_count // config.kv_heads)
         self._shape = (
             config.window or 0,
             math.log2(math.e) / math.sqrt(config.head_dim),
@@ -65,9 +63,8 @@ class ChunkAttention:
         kv_heads, most = self._grid
         # Exactly enough for one run. Programs loop, so more runs take only a little longer.
         grid = kv_heads, min(most, -(-len(qkv) // self._item_tokens))
-        options = {"num_warps": _WARPS, "num_stages": _STAGES, **chained(qkv)}
         chunk_attention[grid](
-            self._work, qkv, as_bytes(kv), out, *self._shape, _ROWS, _KEYS, **options
+            self._work, qkv, as_bytes(kv), out, *self._shape, _ROWS, _KEYS, **_LAUNCH
         )
 
 
@@ -86,9 +83,7 @@ def chunk_attention(
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
     kv_head = tl.program_id(0)
     head_kv = kv + kv_head * BLOCK_SIZE * DIM
     rows, features = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]

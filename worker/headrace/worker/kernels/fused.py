@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker import batch
-from headrace.worker.kernels.chain import chained, follow
 from headrace.worker.kernels.fp8 import as_bytes, narrow, widen
 from headrace.worker.models.weights import Norm
 
@@ -27,15 +26,14 @@ def embed(embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, size = torch.empty_like(x), x.shape[1]
-    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size, _padded(size), **chained(x))
+    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size, _padded(size))
     return out
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    grid = (tokens * -(-size // _SWIGLU_COLUMNS),)
-    swiglu_kernel[grid](gate_up, out, size, _SWIGLU_COLUMNS, **chained(out))
+    swiglu_kernel[(tokens * -(-size // _SWIGLU_COLUMNS),)](gate_up, out, size, _SWIGLU_COLUMNS)
     return out
 
 
@@ -50,7 +48,7 @@ def rotate_and_store(
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
     shape = heads, _padded(heads), kv_heads, _padded(kv_heads), dim // 2, _padded(dim // 2)
     rotate_and_store_kernel[(len(qkv),)](
-        qkv, rope, places, as_bytes(kv), *norms, block_size, *shape, **chained(qkv)
+        qkv, rope, places, as_bytes(kv), *norms, block_size, *shape
     )
     return qkv.view(len(qkv), -1, dim)[:, :heads]
 
@@ -85,9 +83,7 @@ def rms_norm_kernel(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
     first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, PADDED)
     vector = tl.load(x + first + columns, columns < SIZE, other=0).to(tl.float32)
     weights = tl.load(weight + columns, columns < SIZE).to(tl.float32)
@@ -97,13 +93,8 @@ def rms_norm_kernel(
 
 @triton.jit
 def swiglu_kernel(
-    gate_up: tl.tensor,
-    out: tl.tensor,
-    SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    follow(CHAINED)
     pieces = (SIZE + COLUMNS - 1) // COLUMNS
     first = (tl.program_id(0) // pieces).to(tl.int64) * SIZE
     columns = tl.program_id(0) % pieces * COLUMNS + tl.arange(0, COLUMNS)
@@ -128,9 +119,7 @@ def rotate_and_store_kernel(
     PADDED_KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
     index = tl.program_id(0).to(tl.int64)
     place = places + index * _PLACE_FIELDS
     angles = rope + tl.load(place + _POSITION).to(tl.int64) * 2 * HALF

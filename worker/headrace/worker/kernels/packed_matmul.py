@@ -3,7 +3,6 @@
 A program takes a tile of weight rows and of tokens, and walks along the columns. The weights are
 the tensor core's left operand, which it can take from the registers where they were widened. Where
 tiles are too few to fill the card, the columns are cut into parts, added in a fixed order.
-For the FP8 tensor cores, large batches round x to FP8 too, with a scale for each step's columns.
 """
 
 import math
@@ -16,106 +15,91 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.worker.kernels import fp8
-from headrace.worker.quantization.packed import FP8, Packed
+from headrace.worker.quantization.packed import BLOCK, Packed
 
 
 class _Tile(NamedTuple):
     rows: int
     tokens: int
-    warps: int
     programs: int  # to aim for, for each tile of tokens
 
 
-# Up to here time goes to reading the weights, so rounding x would gain nothing.
-_MOST_EXACT_TOKENS = 64
 # Beyond this, widening each weight again for every tile of tokens costs more than doing it once.
-_MOST_FUSED_TOKENS = 512
+_MOST_FUSED_TOKENS = 256
 # By the most tokens in the batch. Start-up runs each of these sizes.
 _TILES = {
-    16: _Tile(32, 16, 4, 512),
-    _MOST_EXACT_TOKENS: _Tile(64, 64, 4, 256),
-    _MOST_FUSED_TOKENS: _Tile(64, 128, 4, 96),
-    math.inf: _Tile(128, 128, 8, 1),
+    16: _Tile(32, 16, 512),
+    32: _Tile(64, 32, 512),
+    64: _Tile(64, 64, 256),
+    _MOST_FUSED_TOKENS: _Tile(64, 128, 256),
 }
 _LEAST_PART_COLUMNS = 256
 _WIDENED_ROWS = 32
-_ROUNDED_GROUPS = 32
-_ADDED_CELLS = 512
+_ADDED_CELLS = 1024
 
 
-def packed_linear(x: Tensor, matrix: Packed, bias: Tensor | None, fp8_cores: bool) -> Tensor:
-    if _widens_first(x, matrix, fp8_cores):
+def packed_linear(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+    if len(x) > _MOST_FUSED_TOKENS:
         return F.linear(x, widened(matrix, x.dtype), bias)
     out = x.new_empty(len(x), matrix.shape[0])
-    _multiply(x, matrix, bias, out, fp8_cores, add=False)
+    _multiply(x, matrix, bias, out, add=False)
     return out
 
 
-def packed_linear_add(x: Tensor, matrix: Packed, residual: Tensor, fp8_cores: bool) -> None:
-    if _widens_first(x, matrix, fp8_cores):
+def packed_linear_add(x: Tensor, matrix: Packed, residual: Tensor) -> None:
+    if len(x) > _MOST_FUSED_TOKENS:
         residual.addmm_(x, widened(matrix, x.dtype).T)
     else:
-        _multiply(x, matrix, None, residual, fp8_cores, add=True)
+        _multiply(x, matrix, None, residual, add=True)
 
 
 def widened(matrix: Packed, dtype: torch.dtype) -> Tensor:
     outputs, inputs = matrix.shape
     out = matrix.codes.new_empty(matrix.shape, dtype=dtype)
-    grid = inputs // _columns(matrix), -(-outputs // _WIDENED_ROWS)
+    grid = inputs // tile_columns(matrix), -(-outputs // _WIDENED_ROWS)
     widen_matrix[grid](matrix.codes, matrix.scales, out, *_describe(matrix), _WIDENED_ROWS)
     return out
 
 
-def rounded(x: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """x in FP8, and a scale for every so many columns of each token."""
-    count = x.numel() // columns
-    out, scales = torch.empty_like(x, dtype=FP8), x.new_empty(count, dtype=torch.float32)
-    grid = (-(-count // _ROUNDED_GROUPS),)
-    round_groups[grid](x, fp8.as_bytes(out), scales, count, columns, _ROUNDED_GROUPS)
-    return out, scales
-
-
-def _widens_first(x: Tensor, matrix: Packed, fp8_cores: bool) -> bool:
-    return len(x) > _MOST_FUSED_TOKENS and not (matrix.packing.fp8 and fp8_cores)
-
-
-def _multiply(
-    x: Tensor, matrix: Packed, bias: Tensor | None, out: Tensor, fp8_cores: bool, add: bool
+def finish(
+    parts: Tensor, row_scales: Tensor | None, bias: Tensor | None, out: Tensor, add: bool
 ) -> None:
-    codes, x_scales = matrix.codes, None
-    if matrix.packing.fp8 and fp8_cores and len(x) > _MOST_EXACT_TOKENS:
-        codes, (x, x_scales) = codes.view(FP8), rounded(x, _columns(matrix))
+    """Stores or adds the sum of [parts, tokens, outputs], scaled and with its bias."""
+    count, tokens, outputs = parts.shape
+    grid = tokens, -(-outputs // _ADDED_CELLS)
+    add_parts[grid](parts, row_scales, bias, out, add, outputs, count, _ADDED_CELLS)
+
+
+def _multiply(x: Tensor, matrix: Packed, bias: Tensor | None, out: Tensor, add: bool) -> None:
     tile = next(tile for most, tile in _TILES.items() if len(x) <= most)
     outputs, inputs = matrix.shape
     row_tiles = -(-outputs // tile.rows)
     parts = max(1, min(tile.programs // row_tiles, inputs // _LEAST_PART_COLUMNS))
     # Programs that start together share their weights.
     launch = packed_matmul[-(-len(x) // tile.tokens), row_tiles, parts]
-    operands = x, x_scales, codes, matrix.scales
+    operands = x, matrix.codes, matrix.scales
     shape = len(x), *_describe(matrix), tile.rows, tile.tokens, parts
     if parts == 1:
-        launch(*operands, bias, out, add, *shape, num_warps=tile.warps)
+        launch(*operands, bias, out, add, *shape)
         return
     sums = out.new_empty(parts, *out.shape, dtype=torch.float32)
-    launch(*operands, None, sums, False, *shape, num_warps=tile.warps)
-    grid = -(-outputs // _ADDED_CELLS), len(x)
-    add_parts[grid](sums, bias, out, add, outputs, parts, _ADDED_CELLS)
+    launch(*operands, None, sums, False, *shape)
+    finish(sums, None, bias, out, add)
 
 
 def _describe(matrix: Packed) -> tuple[int, ...]:
     packing, inputs = matrix.packing, matrix.shape[1]
-    return *matrix.shape, packing.bits, packing.fp8, packing.group or inputs, _columns(matrix)
+    return *matrix.shape, packing.bits, packing.fp8, packing.group or inputs, tile_columns(matrix)
 
 
-def _columns(matrix: Packed) -> int:
+def tile_columns(matrix: Packed) -> int:
     """In a tile, which must lie in one group."""
-    return math.gcd(128, matrix.shape[1], matrix.packing.group or 128)
+    return math.gcd(BLOCK, matrix.shape[1], matrix.packing.group or BLOCK)
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def packed_matmul(
     x: tl.tensor,
-    x_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -140,27 +124,13 @@ def packed_matmul(
     columns = tl.arange(0, COLUMNS)
     part, steps = tl.program_id(2), INPUTS // COLUMNS
     start, end = steps * part // PARTS, steps * (part + 1) // PARTS
-    if x_scales is None:
-        sums = tl.zeros([ROWS, TOKENS], tl.float32)
-        for step in range(start, end):
-            first = step * COLUMNS
-            inputs = tl.load(x + tokens[None, :] * INPUTS + first + columns[:, None])
-            words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
-            weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
-            sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
-    else:
-        # Here x is on the left, where a thread holds few tokens and so needs few of their scales.
-        sums = tl.zeros([TOKENS, ROWS], tl.float32)
-        row_scales = scales.to(tl.pointer_type(tl.float32)) + rows[None, :]
-        for step in range(start, end):
-            inputs = tl.load(x + tokens[:, None] * INPUTS + step * COLUMNS + columns[None, :])
-            weights = tl.load(codes + rows[None, :] * INPUTS + step * COLUMNS + columns[:, None])
-            # Adding outside the tensor core also keeps its short accumulator from losing bits.
-            product = tl.dot(inputs, weights)
-            if GROUP < INPUTS:
-                product *= tl.load(row_scales + step * COLUMNS // GROUP * OUTPUTS)
-            sums += product * tl.load(x_scales + tokens * steps + step)[:, None]
-        sums = tl.trans(sums if GROUP < INPUTS else sums * tl.load(row_scales))
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    for step in range(start, end):
+        first = step * COLUMNS
+        inputs = tl.load(x + tokens[None, :] * INPUTS + first + columns[:, None])
+        words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
+        weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
+        sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
 
     lines = out + (part * token_count + all_tokens).to(tl.int64)[None, :] * OUTPUTS
     _finish(sums, bias, lines, all_rows[:, None], (all_tokens < token_count)[None, :], ADD, OUTPUTS)
@@ -169,6 +139,7 @@ def packed_matmul(
 @triton.jit
 def add_parts(
     parts: tl.tensor,
+    row_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     ADD: tl.constexpr,
@@ -176,12 +147,13 @@ def add_parts(
     PARTS: tl.constexpr,
     CELLS: tl.constexpr,
 ) -> None:
-    rows, token = tl.program_id(0) * CELLS + tl.arange(0, CELLS), tl.program_id(1)
+    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * CELLS + tl.arange(0, CELLS)
     sums = tl.zeros([CELLS], tl.float32)
     for part in tl.static_range(PARTS):
-        sums += tl.load(
-            parts + (part * tl.num_programs(1) + token) * OUTPUTS + rows, rows < OUTPUTS
-        )
+        line = parts + (part * tl.num_programs(0) + token) * OUTPUTS
+        sums += tl.load(line + rows, rows < OUTPUTS).to(tl.float32)
+    if row_scales is not None:
+        sums *= tl.load(row_scales + rows, rows < OUTPUTS)
     _finish(sums, bias, out + token * OUTPUTS, rows, True, ADD, OUTPUTS)
 
 
@@ -222,23 +194,6 @@ def widen_matrix(
     words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
     weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
     tl.store(out + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :], weights)
-
-
-@triton.jit(do_not_specialize=["count"])
-def round_groups(
-    x: tl.tensor,
-    out: tl.tensor,
-    scales: tl.tensor,
-    count: tl.tensor,
-    COLUMNS: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> None:
-    groups = tl.minimum(tl.program_id(0) * GROUPS + tl.arange(0, GROUPS), count - 1).to(tl.int64)
-    cells = groups[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(x + cells).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / fp8.MAX
-    tl.store(out + cells, fp8.narrow(values * (1 / scale)[:, None]))
-    tl.store(scales + groups, scale)
 
 
 @triton.jit

@@ -12,12 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker.kernels import attention_work as work
-from headrace.worker.kernels.chain import chained, follow
 from headrace.worker.kernels.fp8 import as_bytes
 from headrace.worker.kernels.softmax_walk import walk
 
 _ROWS = 128
 _KEYS = 64
+_LAUNCH = {"num_warps": 8, "num_stages": 5}
 _ITEM_COUNT = tl.constexpr(work.PREFIX_ITEM_COUNT)
 _ITEMS_AT = tl.constexpr(work.PREFIX_ITEMS_AT)
 _ITEM_FIELDS = tl.constexpr(work.PREFIX_ITEM_FIELDS)
@@ -33,9 +33,8 @@ def attend_to_prefixes(
     _, _, kv_heads, block_size, dim = kv.shape
     shape = kv_heads, means.shape[1] // kv_heads, block_size, dim
     scale = math.log2(math.e) / math.sqrt(dim)
-    options = {"num_warps": 8, **chained(qkv)}
     prefix_attention[kv_heads, most_items](
-        planned, qkv, as_bytes(kv), means, log_masses, scale, *shape, _ROWS, _KEYS, **options
+        planned, qkv, as_bytes(kv), means, log_masses, scale, *shape, _ROWS, _KEYS, **_LAUNCH
     )
 
 
@@ -53,9 +52,7 @@ def prefix_attention(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     if index >= tl.load(planned + _ITEM_COUNT):
         return

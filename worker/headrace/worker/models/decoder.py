@@ -43,5 +43,4 @@ class Decoder:
 
     def _mix(self, layer: Layer, attended: Tensor, hidden: Tensor) -> None:
         self.ops.linear_add(attended, layer.out, hidden)
-        activated = self.ops.norm_swiglu(hidden, layer.mlp_norm, layer.gate_up)
-        self.ops.linear_add(activated, layer.down, hidden)
+        self.ops.mlp_add(hidden, layer.mlp_norm, layer.gate_up, layer.down, hidden)

@@ -1,12 +1,14 @@
 """The one form that every quantized matrix takes in memory, whatever its layout on disk."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+BLOCK = 128  # rows and columns that share a scale in block FP8
 UNIT = 32  # columns that are packed together; rows and groups are whole units
 
 
@@ -85,6 +87,17 @@ class Packed:
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
+
+    @cached_property
+    def block_scales(self) -> Tensor | None:
+        """Of FP8, if it can be scaled by blocks. They are ones if each row has a single scale."""
+        (outputs, inputs), scales = self.shape, self.scales.view(torch.float32)
+        if outputs % BLOCK or inputs % BLOCK or self.packing.group not in (None, BLOCK):
+            return None
+        if self.packing.group is None:
+            return scales.new_ones(outputs // BLOCK, inputs // BLOCK)
+        least, most = scales.T.unflatten(0, (-1, BLOCK)).aminmax(dim=1)
+        return most.contiguous() if torch.equal(least, most) else None
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:

@@ -29,7 +29,10 @@ class KernelTime(NamedTuple):
 def attribute(
     spans: Iterable[Span], steps: int, known_bytes: Mapping[str, int]
 ) -> list[KernelTime]:
-    """Kernels overlap, so each is charged the time by which it ends later than the one before."""
+    """Kernels overlap, so each is charged the time by which it ends later than the one before.
+
+    `known_bytes` are those of one launch.
+    """
     ordered = sorted(spans, key=lambda span: span.end_s)
     seconds: dict[str, float] = defaultdict(float)
     launches = Counter(span.name for span in ordered)
@@ -39,8 +42,9 @@ def attribute(
         launches[GAPS] += start_s > now
         seconds[name] += end_s - max(start_s, now)
         now = end_s
+    read = {name: size * launches[name] // steps for name, size in known_bytes.items()}
     return [
-        KernelTime(name, launches[name] / steps, total / steps, known_bytes.get(name))
+        KernelTime(name, launches[name] / steps, total / steps, read.get(name))
         for name, total in sorted(seconds.items(), key=lambda item: -item[1])
     ]
 

@@ -36,15 +36,13 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         if event.get("cat") in _DEVICE_EVENTS
     ]
     weights, step_bytes = rig.runner.decoder.weights, results[0].bytes_read
-    known_bytes = {
-        f"matvec_{name}": sum(getattr(layer, name).weight.nbytes for layer in weights.layers)
-        for name in MATRICES
-    }
+    layer = weights.layers[0]
+    known_bytes = {f"matvec_{name}": getattr(layer, name).weight.nbytes for name in MATRICES}
     *of_a_layer, head = (each.outputs * each.inputs for each in products(rig.config))
     layer_weights = sum(of_a_layer) * rig.config.layers
     known_bytes["matvec_head"] = weights.head.weight.nbytes
     if not step.shared and step.new_tokens == 1:
-        known_bytes["decode_attention"] = step_bytes - weights.step_bytes
+        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes) // rig.config.layers
     keys = step.context - (step.new_tokens - 1) / 2  # that a new token attends to, on average
     attention = 2 * keys * rig.config.heads * rig.config.head_dim * rig.config.layers
     per_row = step.new_tokens * (layer_weights + attention) + head

@@ -41,7 +41,9 @@ _CHOICES: dict[str, Iterable[int]] = {
 
 
 def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> Path:
-    rig = Rig(folder, replace(settings, max_running=max(TOKEN_SIZES), cuda_graphs=False))
+    rows = max(TOKEN_SIZES)
+    blocks = rows * _CONTEXT // settings.block_size
+    rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=False))
     if reason := rig.assembly.why_general():
         raise StartupError(f"there is nothing to tune: {reason}")
     path = tuning_path(rig.config, rig.runner.device.name)

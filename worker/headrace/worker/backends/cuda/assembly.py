@@ -83,7 +83,8 @@ class Assembly:
                 for each in products(self.config)
                 if (chosen := schedules.get(each.name))
             }
-        return CudaOps({key: each.result() for key, each in compiling.items()}, self._fp8_cores)
+        matvecs = {key: each.result() for key, each in compiling.items()}
+        return CudaOps(matvecs, self._fp8_cores, self.device.sm_count)
 
     def attention(self, tuning: Tuning) -> Attention:
         if tuning.attention == "flashinfer" or not decode_attention.covers(self.config):

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from headrace.worker.kernels import fp8_matmul as fp8
 from headrace.worker.kernels import fused, sampler
+from headrace.worker.kernels import gated_matmul as gated
 from headrace.worker.kernels.matvec import TOKEN_SIZES, Epilogue, Matvec, Product
 from headrace.worker.kernels.packed_matmul import packed_linear, packed_linear_add
 from headrace.worker.models.weights import Linear, Norm
@@ -15,10 +17,14 @@ from headrace.worker.quantization.packed import Packed
 
 class CudaOps:
     def __init__(
-        self, matvecs: Mapping[tuple[Product, int], Matvec], fp8_cores: bool = False
+        self,
+        matvecs: Mapping[tuple[Product, int], Matvec],
+        fp8_cores: bool = False,
+        hopper_sm_count: int | None = None,
     ) -> None:
         """`matvecs` is keyed by product and one of TOKEN_SIZES."""
         self._fp8_cores = fp8_cores
+        self._hopper_sm_count = hopper_sm_count
         self._matvecs = {
             (product.epilogue, product.outputs, product.inputs, product.packing, tokens): matvec
             for (product, tokens), matvec in matvecs.items()
@@ -31,38 +37,63 @@ class CudaOps:
         x = _in_order(x, linear)
         if matvec := self._matvec(Epilogue.STORE, x, linear):
             return matvec(x, norm, linear, x.new_empty(len(x), linear.weight.shape[0]))
-        return self._linear(fused.rms_norm(x, norm), linear)
+        if matrix := self._for_fp8_cores(x, linear):
+            out = x.new_empty(len(x), matrix.shape[0])
+            return fp8.linear(fp8.rounded(x, norm, matrix), matrix, linear.bias, out, add=False)
+        return _linear(fused.rms_norm(x, norm), linear)
 
     def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        x = _in_order(x, gate_up)
+        x, weight = _in_order(x, gate_up), gate_up.weight
         if matvec := self._matvec(Epilogue.SWIGLU, x, gate_up):
-            return matvec(x, norm, gate_up, x.new_empty(len(x), gate_up.weight.shape[0] // 2))
-        return fused.swiglu(self._linear(fused.rms_norm(x, norm), gate_up))
+            return matvec(x, norm, gate_up, x.new_empty(len(x), weight.shape[0] // 2))
+        x = fused.rms_norm(x, norm)
+        if self._hopper_sm_count and isinstance(weight, Tensor) and gated.covers(len(x), weight):
+            return gated.gated_matmul(x, weight, self._hopper_sm_count)
+        return fused.swiglu(_linear(x, gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         x = _in_order(x, linear)
         if matvec := self._matvec(Epilogue.ADD, x, linear):
             matvec(x, None, linear, residual)
+        elif matrix := self._for_fp8_cores(x, linear):
+            fp8.linear(fp8.rounded(x, None, matrix), matrix, None, residual, add=True)
         elif isinstance(linear.weight, Packed):
-            packed_linear_add(x, linear.weight, residual, self._fp8_cores)
+            packed_linear_add(x, linear.weight, residual)
         else:
             residual.addmm_(x, linear.weight.T)
+
+    def mlp_add(
+        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
+    ) -> None:
+        first, second = self._for_fp8_cores(x, gate_up), self._for_fp8_cores(x, down)
+        if first and second:
+            activated = fp8.rounded_swiglu(fp8.rounded(x, norm, first), first, second)
+            fp8.linear(activated, second, None, residual, add=True)
+        else:
+            self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         if matvec := self._matvec(Epilogue.LOGITS, x, head):
             return matvec(x, norm, head, x.new_empty(len(x), len(head.dense), dtype=torch.float32))
         return torch.mm(fused.rms_norm(x, norm), head.dense.T, out_dtype=torch.float32)
 
-    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
-        if isinstance(linear.weight, Packed):
-            return packed_linear(x, linear.weight, linear.bias, self._fp8_cores)
-        return F.linear(x, linear.weight, linear.bias)
+    def _for_fp8_cores(self, x: Tensor, linear: Linear) -> Packed | None:
+        weight = linear.weight
+        if self._fp8_cores and len(x) > fp8.MOST_EXACT_TOKENS and isinstance(weight, Packed):
+            return weight if weight.packing.fp8 and weight.order is None else None
+        return None
 
     def _matvec(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | None:
         tokens = next((size for size in TOKEN_SIZES if len(x) <= size), 0)
         outputs, inputs = linear.weight.shape
         packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
         return self._matvecs.get((epilogue, outputs, inputs, packing, tokens))
+
+
+def _linear(x: Tensor, linear: Linear) -> Tensor:
+    if isinstance(linear.weight, Packed):
+        return packed_linear(x, linear.weight, linear.bias)
+    return F.linear(x, linear.weight, linear.bias)
 
 
 def _in_order(x: Tensor, linear: Linear) -> Tensor:
