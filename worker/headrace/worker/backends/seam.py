@@ -46,7 +46,7 @@ class Device(Protocol):
         """Waits for the copies, and gives back the memory that converting them took."""
 
     def upload(self, target: Tensor, array: NDArray[Any]) -> None:
-        """Overwrites the start of a flat tensor."""
+        """Overwrites the start of a flat int32 tensor."""
 
     def tensor(self, array: NDArray[Any]) -> Tensor: ...
 

@@ -59,19 +59,19 @@ class Kernel:
         words = as_words(arguments)
         first = ctypes.addressof(words)
         pointers = (ctypes.c_uint64 * len(words))(*range(first, first + 8 * len(words), 8))
-        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+        checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
     @cached_property
     def _function(self) -> Any:
-        module = _checked(driver.cuModuleLoadData(self._cubin))
-        function = _checked(driver.cuModuleGetFunction(module, self._name.encode()))
+        module = checked(driver.cuModuleLoadData(self._cubin))
+        function = checked(driver.cuModuleGetFunction(module, self._name.encode()))
         names = driver.CUfunction_attribute
         for attribute, value in [
             (names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self._shared_bytes),
             # Blocks of two kernels share a multiprocessor only if they agree on this split.
             (names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ]:
-            _checked(driver.cuFuncSetAttribute(function, attribute, value))
+            checked(driver.cuFuncSetAttribute(function, attribute, value))
         return function
 
 
@@ -90,22 +90,22 @@ def _cubin(file: str, defines: Defines) -> bytes:
         return path.read_bytes()
 
     names = [name.encode() for name in _HEADERS]
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), len(names), headers, names))
+    program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), len(names), headers, names))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status:
-            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise KernelError(f"{file} does not compile: {log.decode().rstrip(chr(0))}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     write_atomically(path, cubin)
     return cubin
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+def checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if status:
         raise KernelError(status.name)

@@ -7,31 +7,37 @@ from typing import Any
 
 import numpy as np
 import torch
+from cuda.bindings import driver
 from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.worker.backends.seam import Launch
+from headrace.worker.kernels.nvrtc import checked
 
 # For what torch's allocator does not count, or takes after the pool is sized: the CUDA context,
 # loaded kernels, graphs and their activations.
 _RESERVE_BYTES = 3 << 29
 _LOADS_IN_FLIGHT = 2
+# The driver queues so much with the copy itself, and then needs neither pinning nor a wait.
+_INLINE_BYTES = 32 << 10
 _DTYPES = {
     np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32", "float64")
 }
 
 
 class CudaTimer:
-    def __init__(self) -> None:
-        self._started = _event()
+    def __init__(self, idle: "deque[CudaTimer]") -> None:
+        self.started, self._stopped = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        self._idle = idle  # making events takes longer than recording them
 
     def stop(self) -> Callable[[], float]:
-        stopped = _event()
+        self._stopped.record()
+        return self._seconds
 
-        def seconds() -> float:
-            stopped.synchronize()
-            return float(self._started.elapsed_time(stopped)) / 1e3
-
+    def _seconds(self) -> float:
+        self._stopped.synchronize()
+        seconds = float(self.started.elapsed_time(self._stopped)) / 1e3
+        self._idle.append(self)
         return seconds
 
 
@@ -51,7 +57,8 @@ class CudaDevice:
         self._memory_fraction = memory_fraction
         self._graph_pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they share
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
-        self._loads: deque[torch.Event] = deque()
+        self._loads: deque[torch.cuda.Event] = deque()
+        self._timers: deque[CudaTimer] = deque()
         torch.cuda.set_stream(torch.cuda.Stream())
         self._stock_pinned_memory()
 
@@ -60,14 +67,20 @@ class CudaDevice:
             self._loads.popleft().synchronize()
         staged = torch.empty(source.shape, dtype=target.dtype, pin_memory=True).copy_(source)
         target.copy_(staged, non_blocking=True)
-        self._loads.append(_event())
+        self._loads.append(torch.cuda.current_stream().record_event())
 
     def finish_loading(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
     def upload(self, target: Tensor, array: NDArray[Any]) -> None:
-        target[: len(array)].copy_(pinned(array), non_blocking=True)
+        assert array.dtype == np.int32 and target.dtype == torch.int32
+        assert array.flags.c_contiguous and array.nbytes <= target.nbytes
+        if array.nbytes > _INLINE_BYTES:
+            target[: len(array)].copy_(pinned(array), non_blocking=True)
+        else:
+            stream = torch.cuda.current_stream(0).cuda_stream
+            checked(driver.cuMemcpyHtoDAsync(target.data_ptr(), array, array.nbytes, stream))
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return pinned(array).to(self.torch, non_blocking=True)
@@ -91,7 +104,9 @@ class CudaDevice:
         return torch.cuda.nvtx.range(name)
 
     def start_timer(self) -> CudaTimer:
-        return CudaTimer()
+        timer = self._timers.pop() if self._timers else CudaTimer(self._timers)
+        timer.started.record()
+        return timer
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -119,9 +134,3 @@ def pinned(array: NDArray[Any]) -> Tensor:
     staged = torch.empty(array.shape, dtype=_DTYPES[array.dtype], pin_memory=True)
     staged.numpy()[...] = array
     return staged
-
-
-def _event() -> torch.Event:
-    event = torch.Event("cuda", enable_timing=True)
-    event.record()
-    return event
