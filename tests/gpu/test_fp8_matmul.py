@@ -6,7 +6,6 @@ from headrace.worker.kernels import fp8_matmul
 from headrace.worker.quantization.packed import FP8_MAX, Packing
 from headrace.worker.quantization.rounding import to_fp8
 from tests.gpu.twins import (
-    ROUNDING,
     assert_rows_close,
     poison,
     random,
@@ -38,8 +37,8 @@ def meant(x):
 
 
 def assert_rounded(x, exact):
-    """To FP8's 4 bits, but for earlier roundings of what its scale is set by."""
-    allowed = exact.abs() * 2**-4 + scale_of_each(x) * FP8_MAX * ROUNDING
+    """To FP8's 4 bits, or its smallest step."""
+    allowed = exact.abs() * 2**-4 + scale_of_each(x) * 2**-9
     assert ((meant(x) - exact).abs() <= allowed).all()
 
 
@@ -60,8 +59,11 @@ def test_an_mlp(device, scaled_by, tokens, hidden, mlp):
     x, norm = random(device, tokens, hidden, scale=3), random_norm(device, hidden)
     normed = fp8_matmul.rounded(x, norm, gate_up)
     assert_rounded(normed, plain.rms_norm(x.float(), norm))
+    both = poison(device, tokens, 2 * mlp, dtype=torch.float32)
+    fp8_matmul.linear(normed, gate_up, None, both, add=False)
+    assert_rows_close(both, meant(normed) @ dense_gate_up.T)
     activated = fp8_matmul.rounded_swiglu(normed, gate_up, down)
-    assert_rounded(activated, plain.swiglu(meant(normed) @ dense_gate_up.T))
+    assert_rounded(activated, plain.swiglu(both))
 
     product = meant(activated) @ dense_down.T
     bias, (stored, added) = random(device, hidden), poison(device, 2, tokens + 2, hidden)

@@ -29,7 +29,8 @@ def check(device, product, most_tokens, schedule, sm_count, batches):
     matvec = Matvec(product, most_tokens, schedule, sm_count)
     if product.packing:
         quantized = random_quantized(device, product.packing, product.outputs, product.inputs)
-        weight, meant = quantized.packed(), quantized.dense().bfloat16()
+        weight, meant = quantized.packed(), quantized.dense()
+        meant = meant.bfloat16() if product.packing.fp8 else meant  # as they are widened
     else:
         weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
     bias = random(device, product.outputs) if product.bias else None

@@ -58,3 +58,11 @@ def test_logits_that_are_not_numbers_still_give_an_id(device):
     logits = torch.full((2, 2051), math.nan, device=device.torch)
     (tokens, _), _ = both_draw(device, logits, FILTERED[:2])
     assert all(0 <= token < 2051 for token in tokens)
+
+
+def test_the_shortlist_its_edge_and_ties_that_overflow_it(device):
+    logits = torch.randn(5, 5123, device=device.torch)
+    logits[0, ::70] = 9
+    samplings = [Sampling(5.0, top_k=k, top_p=0.6, seed=k) for k in (2, 1, 30, 64, 65)]
+    ours, theirs = both_draw(device, logits, samplings)
+    assert ours == theirs

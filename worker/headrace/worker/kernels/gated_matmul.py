@@ -13,14 +13,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 _LEAST_TOKENS = 384
 _TOKENS, _COLUMNS = 128, 64
 _BAND = 8  # tiles of tokens that pass over the weights together, so that both stay in L2
-_FEW_TOKENS = 1024
-_SHAPES = {True: (64, 5), False: (128, 4)}
+_FEW_TOKENS = 768  # up to here, narrower tiles spread more evenly over the card
 
 
 def gated_matmul(x: Tensor, gate_up: Tensor, sm_count: int) -> Tensor:
     (tokens, inputs), outputs = x.shape, len(gate_up) // 2
     out = x.new_empty(tokens, outputs)
-    pairs, stages = _SHAPES[tokens <= _FEW_TOKENS]
+    pairs, stages = (64, 5) if tokens <= _FEW_TOKENS else (128, 4)
     swiglu_matmul[(sm_count,)](
         TensorDescriptor.from_tensor(x, [_TOKENS, _COLUMNS]),
         TensorDescriptor.from_tensor(gate_up.view(2, outputs, inputs), [2, pairs, _COLUMNS]),

@@ -30,7 +30,7 @@ constexpr int MOST_TILES = ceil_div(ceil_div(PAIRS, CLUSTERS), TILE_PAIRS);
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : INPUTS, GROUPS = ceil_div(INPUTS, GROUP_COLUMNS);
 constexpr int STAGE_GROUPS = GROUP ? STAGE_COLUMNS / GROUP_COLUMNS + 1 : 1;
 static_assert(LAST_SLICE_UNITS > 0 && (PASSES == 1 || !NORM) && CELLS <= THREADS);
-static_assert(BANDS == 1 || STAGES_PER_TILE == 1);
+static_assert(BANDS == 1 || PACKED);
 static_assert(!GROUP || WARPS * UNIT % GROUP_COLUMNS == 0);
 
 // The padding puts the rows that are read at once into different banks.
@@ -136,14 +136,57 @@ DEVICE uint4 multiply(uint4 a, uint4 b) {
   return {multiply(a.x, b.x), multiply(a.y, b.y), multiply(a.z, b.z), multiply(a.w, b.w)};
 }
 
-// A thread's 8 columns of its warp's i-th unit in a stage.
-DEVICE uint4 weights_at(const Shared& shared, int slot, int row, int i, int warp, int group,
-                        int t) {
-  const char* unit = shared.ring[slot][row] + (i * WARPS + warp) * UNIT_BYTES;
-  if (!PACKED) return ((const uint4*)unit)[t];
-  const int groups_on = GROUP ? i * WARPS * UNIT / GROUP_COLUMNS : 0;
-  return widen<BITS, FP8>(unit, t, shared.scales[slot][group + groups_on][row]);
-}
+// A warp's sums over a tile. `add` takes one unit of a stage.
+struct DenseTile {
+  Sums sums[EIGHTS];
+  DEVICE void add(const uint4 (&x)[EIGHTS], const Stage& stage, const Scales&, int unit, int) {
+    const uint4 weights = ((const uint4*)stage[threadIdx.x % 32 / 4])[4 * unit + threadIdx.x % 4];
+#pragma unroll
+    for (int e = 0; e < EIGHTS; ++e) sums[e].add(x[e], weights);
+  }
+  DEVICE void store(float2* cells) const {
+#pragma unroll
+    for (int e = 0; e < EIGHTS; ++e) cells[32 * e + threadIdx.x % 32] = sums[e].value();
+  }
+};
+
+// Widening can put weights in any register, so here they are the left operand, two bands at once,
+// and no half of a product is wasted. A thread has row g of each band, and tokens 2t and 2t + 1.
+struct PackedTile {
+  float sums[ceil_div(BANDS, 2)][EIGHTS][4] = {};
+  DEVICE void add(const uint4 (&x)[EIGHTS], const Stage& stage, const Scales& scales, int unit,
+                  int group) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int band = 0; band < BANDS; band += 2) {
+      const int upper = 8 * band + g, lower = BANDS > 1 ? upper + 8 : upper;
+      const u32 words[] = {scales[group][upper], scales[group][lower]};
+      const uint4 a = widen<BITS, FP8>(stage[upper] + unit * UNIT_BYTES, t, words[0]);
+      const uint4 b = widen<BITS, FP8>(stage[lower] + unit * UNIT_BYTES, t, words[1]);
+#pragma unroll
+      for (int e = 0; e < EIGHTS; ++e) {
+        float unscaled[4] = {}, (&scaled)[4] = sums[band / 2][e];
+        mma(FP8 ? scaled : unscaled, {a.x, b.x, a.y, b.y}, x[e].x, x[e].y);
+        mma(FP8 ? scaled : unscaled, {a.z, b.z, a.w, b.w}, x[e].z, x[e].w);
+#pragma unroll
+        for (int i = 0; i < 4 * !FP8; ++i) scaled[i] += unscaled[i] * __uint_as_float(words[i / 2]);
+      }
+    }
+  }
+  DEVICE void store(float2* cells) const {
+    float* first = (float*)cells + threadIdx.x % 4 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int i = 0; i < 2 * BANDS * EIGHTS; ++i) {
+      const int band = i / 2 / EIGHTS;
+      first[i / 2 * 64 + i % 2 * 8] = sums[band / 2][i / 2 % EIGHTS][band % 2 * 2 + i % 2];
+    }
+  }
+};
+#if BITS < 16
+using Tile = PackedTile;
+#else
+using Tile = DenseTile;
+#endif
 
 template <int COUNT, int WIDTH>
 DEVICE float2 total(const float2 (*parts)[WIDTH], int at) {
@@ -266,25 +309,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
     const float scale = SLICES == 1 ? norm_scale(scratch, token) : 0;
     for (int tile = 0; tile < tiles; ++tile, buffer ^= 1) {
-      Sums sums[BANDS][EIGHTS];
+      Tile sums;
       auto& by_warp = scratch.by_warp[buffer];
 #pragma unroll
       for (int stage = 0; stage < STAGES_PER_TILE; ++stage) {
         if (--steps_to_handover == 0 && thread == THREADS - 1) *turn = 0;
         barrier_wait(&shared.filled[slot], parity);
 #pragma unroll
-        for (int band = 0; band < BANDS; ++band) {
-#pragma unroll
-          for (int i = 0, u = stage * STAGE_UNITS; i < STAGE_UNITS && u < WARP_UNITS; ++i, ++u) {
-            const uint4 weights = weights_at(shared, slot, 8 * band + g, i, warp, group, t);
-#pragma unroll
-            for (int e = 0; e < EIGHTS; ++e)
-              if (holds(u)) sums[band][e].add(units[u][e], weights);
-          }
+        for (int i = 0, u = stage * STAGE_UNITS; i < STAGE_UNITS && u < WARP_UNITS; ++i, ++u) {
+          const int groups_on = GROUP ? i * WARPS * UNIT / GROUP_COLUMNS : 0;
+          const Scales& scales = shared.scales[PACKED ? slot : 0];
+          if (holds(u))
+            sums.add(units[u], shared.ring[slot], scales, i * WARPS + warp, group + groups_on);
         }
-#pragma unroll
-        for (int i = 0; i < BANDS * EIGHTS && stage == STAGES_PER_TILE - 1; ++i)
-          by_warp[warp][32 * i + lane] = sums[i / EIGHTS][i % EIGHTS].value();
+        if (stage == STAGES_PER_TILE - 1) sums.store(by_warp[warp]);
         if (PACKED) wait_for_copy_groups<STAGES - 2>();  // the next stage's scales
         __syncthreads();
         reader.fetch(shared, slot);

@@ -87,7 +87,7 @@ def default_schedule(product: Product, tokens: int) -> Schedule | None:
 def schedule_for(product: Product, tokens: int, split: Literal[1, 2, 4, 8]) -> Schedule:
     """With stages of like size, up to 20 KiB."""
     if product.packing:
-        return Schedule(split, _USUAL_STAGE_UNITS)
+        return Schedule(split, _USUAL_STAGE_UNITS, l2_kib=0)
     units = _warp_units(product, split * _passes(product, tokens, split))
     return Schedule(split, _evenly(units, _USUAL_STAGE_UNITS))
 
@@ -168,8 +168,9 @@ def _stage_shape(product: Product, tokens: int, schedule: Schedule, slices: int)
         return 1, schedule.stage_units
     room = min(schedule.stage_units, _USUAL_STAGE_UNITS) * 16 // product.packing.bits
     units = _warp_units(product, slices)
-    most_bands = min(room // units, _MOST_TILE_RESULTS // tokens) if slices <= 8 else 1
-    return max(bands for bands in (1, 2, 4) if bands <= max(most_bands, 1)), _evenly(units, room)
+    bands = 4 if 4 * units <= room and 4 * tokens <= _MOST_TILE_RESULTS else 2
+    bands = bands if slices <= 8 else 1  # more would leave the ring no room
+    return bands, _evenly(units, room // bands)
 
 
 def _evenly(total: int, most: int) -> int:

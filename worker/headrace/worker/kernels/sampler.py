@@ -3,6 +3,8 @@
 A program takes one chunk of one row, so even one row fills the card. Nothing is sorted: top-k and
 top-p each ask how far below the best logit a token may be, and that gap's bits are found four at a
 time, from histograms. The histograms hold integers, so the order of the adds cannot matter.
+A small top-k needs none of that: its tokens lie in so few pieces of the row that one program can
+hold them all.
 """
 
 import torch
@@ -14,6 +16,8 @@ from headrace.worker.sampling import draws as fields
 
 _CHUNK = tl.constexpr(1024)
 _SEARCHERS = 512  # programs, of all rows together: as many as run at once
+_PIECE = tl.constexpr(64)  # tokens
+_SHORTLIST = tl.constexpr(64)  # pieces
 _DIGITS = tl.constexpr(8)  # of 4 bits. Levels 0 to 7 search for top-k, and 8 to 15 for top-p.
 _LEVELS = tl.constexpr(16)
 # A level's record: 16 bins, the bits found before it, the weight still sought, and top-k's answer.
@@ -32,16 +36,21 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
     rows, vocab = logits.shape
     chunks = -(-vocab // _CHUNK.value)
     grid, shape = (chunks, rows), (vocab, chunks, 1 << (chunks - 1).bit_length())
-    maxima = search = None
+    maxima = search = limits = None
     if filtered:
         maxima = logits.new_empty(rows, chunks)
         search = logits.new_empty(rows, _LEVELS.value, _RECORD.value, dtype=torch.int64)
-        sampler_maxima[grid](logits, maxima, search, *shape)
+        piece_maxima = logits.new_empty(rows, chunks * _CHUNK.value // _PIECE.value)
+        limits, shortlists = out.new_empty(rows), out.new_empty(rows, _SHORTLIST.value)
+        sampler_maxima[grid](logits, maxima, piece_maxima, search, *shape)
+        sampler_shortlist[1, rows](
+            logits, draws, piece_maxima, shortlists, limits, *shape, num_warps=8
+        )
         searchers = min(chunks, max(4, _SEARCHERS // rows))
         for level in range(_LEVELS.value):
-            sampler_histogram[searchers, rows](logits, draws, maxima, search, level, *shape)
+            sampler_histogram[searchers, rows](logits, draws, maxima, search, limits, level, *shape)
     scores, tokens = logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
-    sampler_candidates[grid](logits, draws, maxima, search, scores, tokens, *shape)
+    sampler_candidates[grid](logits, draws, maxima, search, limits, scores, tokens, *shape)
     sampler_pick[(rows,)](scores, tokens, draws, table, out, table.shape[1], *shape)
 
 
@@ -49,15 +58,67 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
 def sampler_maxima(
     logits: tl.tensor,
     maxima: tl.tensor,
+    piece_maxima: tl.tensor,
     search: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1)
-    tl.store(maxima + row * CHUNKS + chunk, tl.max(_chunk_logits(logits, chunk, VOCAB)))
+    PIECES: tl.constexpr = _CHUNK // _PIECE
+    tops = tl.max(_chunk_logits(logits, chunk, VOCAB).reshape(PIECES, _PIECE), 1)
+    tl.store(piece_maxima + (row * CHUNKS + chunk) * PIECES + tl.arange(0, PIECES), tops)
+    tl.store(maxima + row * CHUNKS + chunk, tl.max(tops))
     if chunk == 0:
         tl.store(search + row * _LEVELS * _RECORD + tl.arange(0, _LEVELS * _RECORD), 0)
+
+
+@triton.jit
+def sampler_shortlist(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    piece_maxima: tl.tensor,
+    shortlists: tl.tensor,
+    limits: tl.tensor,
+    VOCAB: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Stores the bits of the row's widest gap, or -1 to leave that to the histograms."""
+    row = tl.program_id(1)
+    draw, shortlist = draws + row * _FIELDS, shortlists + row * _SHORTLIST
+    top_k, top_p, limit = tl.load(draw + _TOP_K), _float(draw + _TOP_P), -1
+    if (top_k > 0) & (top_k <= _SHORTLIST):
+        PIECES: tl.constexpr = CHUNKS * _CHUNK // _PIECE
+        pieces = tl.arange(0, PADDED * _CHUNK // _PIECE)
+        tops = tl.load(piece_maxima + row * PIECES + pieces, pieces < PIECES, other=-float("inf"))
+        best = tl.max(tops)
+        least = _bits(best - tops)
+        listed = (least <= _reach(least, 1.0, top_k)) & (pieces < PIECES)
+        count = tl.sum(listed.to(tl.int32))
+        if count <= _SHORTLIST:  # ties can make it more
+            tl.store(shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1, pieces, listed)
+            tl.debug_barrier()
+            cells = tl.arange(0, _SHORTLIST * _PIECE)
+            piece = tl.load(shortlist + cells // _PIECE, cells // _PIECE < count, other=PIECES)
+            tokens = piece * _PIECE + cells % _PIECE
+            line = logits + row.to(tl.int64) * VOCAB
+            gaps = best - tl.load(line + tokens, tokens < VOCAB, other=-float("inf"))
+            limit = _reach(_bits(gaps), 1.0, top_k)
+            if top_p < 1:
+                weights = tl.where(_bits(gaps) <= limit, tl.exp(-gaps * _float(draw + _SCALE)), 0)
+                limit = tl.minimum(limit, _reach(_bits(gaps), weights, top_p * tl.sum(weights)))
+    tl.store(limits + row, limit)
+
+
+@triton.jit
+def _reach(bits: tl.tensor, weights: tl.tensor, sought: tl.tensor) -> tl.tensor:
+    """The least value up to which the weights add up to `sought`."""
+    found = 0
+    for step in range(31):
+        trial = found | 1 << 30 - step
+        found = tl.where(tl.sum(tl.where(bits < trial, weights, 0.0)) < sought, trial, found)
+    return found
 
 
 @triton.jit(do_not_specialize=["level"])
@@ -66,12 +127,15 @@ def sampler_histogram(
     draws: tl.tensor,
     maxima: tl.tensor,
     search: tl.tensor,
+    limits: tl.tensor,
     level: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     searcher, row = tl.program_id(0), tl.program_id(1)
+    if tl.load(limits + row) >= 0:
+        return
     draw, record = draws + row * _FIELDS, search + (row * _LEVELS + level) * _RECORD
     tops = _chunk_maxima(maxima, CHUNKS, PADDED)
     best = tl.max(tops)
@@ -107,6 +171,7 @@ def sampler_candidates(
     draws: tl.tensor,
     maxima: tl.tensor,
     search: tl.tensor,
+    limits: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
@@ -121,6 +186,8 @@ def sampler_candidates(
         best = tl.max(_chunk_maxima(maxima, CHUNKS, PADDED))
         found, _, limit = _progress(draw, search + (row + 1) * _LEVELS * _RECORD, _LEVELS)
         limit = tl.where(_float(draw + _TOP_P) < 1, tl.minimum(found, limit), limit)
+        shortlisted = tl.load(limits + row)
+        limit = tl.where(shortlisted >= 0, shortlisted, limit)
         limit = tl.minimum(limit, tl.load(draw + _MAX_GAP))
         scores = tl.where(_bits(best - scores) <= limit, scores, -float("inf"))
         alive = _bits(best - tl.load(maxima + row * CHUNKS + chunk)) <= limit

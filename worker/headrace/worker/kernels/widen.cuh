@@ -21,20 +21,20 @@ DEVICE u32 int8_pair(u32 word, u32 zero) {
   return pack(counted(word, FIRST) - counted(zero, 0), counted(word, FIRST + 1) - counted(zero, 0));
 }
 
-// Columns 8t to 8t + 7 of a unit of 32. `word` holds their scale and zero.
+// Columns 8t to 8t + 7 of a unit of 32. `word` holds their scale and zero. FP8 takes its scale
+// here, where it must be multiplied anyway. Integers leave it to their sums, which are fewer.
 template <int WIDTH, bool FLOATING>
 DEVICE uint4 widen(const char* unit, int t, u32 word) {
-  const float exact = __uint_as_float(word) * (FLOATING ? FP8_RESCALE : 1);
-  const u32 scale = pack(exact, exact);
-  u32 pairs[4];
   if constexpr (WIDTH == 8) {
     const uint2 b = ((const uint2*)unit)[t];
-    if (FLOATING)
+    const float exact = __uint_as_float(word) * FP8_RESCALE;
+    if (const u32 scale = pack(exact, exact); FLOATING)
       return {fp8_pair<0, 1>(b.x, scale), fp8_pair<2, 3>(b.x, scale), fp8_pair<0, 1>(b.y, scale),
               fp8_pair<2, 3>(b.y, scale)};
-    pairs[0] = int8_pair<0>(b.x, word), pairs[1] = int8_pair<2>(b.x, word);
-    pairs[2] = int8_pair<0>(b.y, word), pairs[3] = int8_pair<2>(b.y, word);
+    return {int8_pair<0>(b.x, word), int8_pair<2>(b.x, word), int8_pair<0>(b.y, word),
+            int8_pair<2>(b.y, word)};
   } else {
+    u32 pairs[4];
     constexpr int LOW = WIDTH == 4 ? 4 : 2;
     const u32* words = (const u32*)unit;
     const u32 low = WIDTH == 4 ? words[t] : words[t / 2] >> t % 2 * 8;
@@ -45,7 +45,6 @@ DEVICE uint4 widen(const char* unit, int t, u32 word) {
       const u32 base = WIDTH == 3 ? mask_and_set(top >> i, 0x00040004, BF16_128) : BF16_128;
       pairs[i] = subtract(mask_and_set(low >> LOW * i, ((1 << LOW) - 1) * 0x10001, base), zero);
     }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
-  return {multiply(pairs[0], scale), multiply(pairs[1], scale), multiply(pairs[2], scale),
-          multiply(pairs[3], scale)};
 }
