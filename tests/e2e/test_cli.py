@@ -36,6 +36,29 @@ def test_bench_writes_a_report_and_a_plot(tiny, tmp_path):
     assert "<svg" in plot.read_text()
 
 
+def test_bench_takes_prompts_from_a_file(tiny, tmp_path, capsys):
+    file, report = tmp_path / "prompts.jsonl", tmp_path / "report.json"
+    lines = [{"prompt": "é\u2028" * 8, "id": 1}, {"messages": [{"role": "user", "content": "hi"}]}]
+    file.write_text(
+        "\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in lines), "utf-8-sig"
+    )
+    command = ["bench", "--prompts", str(file), "--output-tokens", "4", "--target", tiny.target]
+    assert main([*command, "--requests", "4", "--repeats", "1", "--json", str(report)]) == 0
+    (result,) = json.loads(report.read_text())["results"]
+    assert (result["workload"]["prompt_tokens"], result["cached_share"]) == (30, 0)
+    for text, cause in [
+        ('{"prompt": "a"}\n{"prompt": 1}', "line 2: Expected `str | null`"),
+        ("a mill", "line 1: JSON is malformed"),
+        ('{"text": "a"}', 'line 1: give either "prompt" or "messages"'),
+        ('{"prompt": ""}', 'line 1: give either "prompt" or "messages"'),
+        (json.dumps({"prompt": "a" * 126}), "line 1 has 126 tokens"),
+        ("\n", "has no prompts"),
+    ]:
+        file.write_text(text)
+        assert main(command) != 0
+        assert cause in capsys.readouterr().err
+
+
 def test_perplexity_is_transformers_over_each_window(
     tiny, tiny_folder, tmp_path, capsys, monkeypatch
 ):

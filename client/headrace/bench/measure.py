@@ -21,6 +21,7 @@ def measure(
     *,
     sampling: Sampling,
     vocab_size: int,
+    prompts: Sequence[list[int]],
     repeats: int,
     processes: int,
     on_round: Callable[[str], None],
@@ -30,7 +31,7 @@ def measure(
 
     def run(label: str, shape: Workload) -> Round:
         on_round(label)
-        traces = senders.run(draw_round(shape, sampling, vocab_size, rng), processes)
+        traces = senders.run(draw_round(shape, sampling, vocab_size, rng, prompts), processes)
         _check(shape, traces)
         return traces
 
@@ -51,7 +52,7 @@ def _check(workload: Workload, traces: Round) -> None:
             f"every request of {workload.name} failed: {first.status}: {first.details}"
         )
     for trace in answered:
-        if trace.output_tokens != workload.output_tokens:
+        if trace.output_tokens != workload.output_tokens and not workload.prompt_file:
             raise BenchError(
                 f"{workload.name} asked for {workload.output_tokens} tokens "
                 f"and got {trace.output_tokens}"
@@ -65,7 +66,7 @@ def summarize(
     seconds = [_wall_s(traces) for traces in rounds]
     median_s = statistics.median(seconds)
     rates = [
-        len(_answered(traces)) * workload.output_tokens / wall_s
+        sum(trace.output_tokens for trace in _answered(traces)) / wall_s
         for traces, wall_s in zip(rounds, seconds, strict=True)
     ]
     prefill_ms = step_ms = None
@@ -75,6 +76,7 @@ def summarize(
     answered = [trace for traces in rounds for trace in _answered(traces)]
     gaps = [b - a for trace in answered for a, b in itertools.pairwise(trace.responses_at)]
     responses = sum(len(trace.responses_at) for trace in answered)
+    prompt_tokens = sum(trace.prompt_tokens for trace in answered)
     statuses = Counter(trace.status for traces in (*rounds, *prefills) for trace in traces)
     del statuses["OK"]
     return Result(
@@ -87,8 +89,8 @@ def summarize(
         between_tokens_ms=_latency(gaps) if gaps else None,
         prefill_ms=prefill_ms,
         step_ms=step_ms,
-        tokens_per_response=len(answered) * workload.output_tokens / responses,
-        cached_share=statistics.mean(t.cached_tokens for t in answered) / workload.prompt_tokens,
+        tokens_per_response=sum(trace.output_tokens for trace in answered) / responses,
+        cached_share=sum(trace.cached_tokens for trace in answered) / max(1, prompt_tokens),
         failures=dict(statuses),
     )
 

@@ -55,9 +55,10 @@ TABLE_HEADER = "\n".join(
 def table_row(result: Result) -> str:
     shape, first, between = result.workload, result.first_token_ms, result.between_tokens_ms
     load = shape.streams or f"{shape.rate_per_s:g}/s"
+    turns = f"{shape.turns} x " if shape.turns > 1 else ""
     row = _ROW.format(
         shape.name,
-        f"{shape.prompt_tokens}/{shape.output_tokens} x {load}",
+        f"{turns}{shape.prompt_tokens}/{shape.output_tokens} x {load}",
         f"{result.tokens_per_s:,.1f}",
         f"{result.spread:.1%}",
         f"{first.p50:.1f} / {first.p99:.1f}",

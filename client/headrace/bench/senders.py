@@ -35,6 +35,7 @@ class Trace:
     sent_at: float
     ended_at: float = 0.0
     responses_at: list[float] = field(default_factory=list)  # those that held tokens
+    prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     status: str = "OK"
@@ -99,24 +100,36 @@ async def _send_rounds(connection: Connection, pipe: "Pipe[Any, Any]") -> None:
             channel.unary_stream(_METHOD, response_deserializer=pb.GenerateResponse.FromString)
         )
 
-        async def send(request: bytes) -> Trace:
+        async def send(request: bytes, answer: list[int] | None) -> Trace:
             trace = Trace(sent_at=time.monotonic())
             try:
                 async for response in method(request, metadata=metadata):
                     if count := len(response.token_ids):
                         trace.responses_at.append(time.monotonic())
                         trace.output_tokens += count
+                        if answer is not None:
+                            answer += response.token_ids
                     if response.finish_reason:
+                        trace.prompt_tokens = response.usage.prompt_tokens
                         trace.cached_tokens = response.usage.cached_tokens
             except grpc.aio.AioRpcError as error:
                 trace.status, trace.details = error.code().name, error.details() or ""
             trace.ended_at = time.monotonic()
             return trace
 
+        async def converse(turns: list[bytes]) -> list[Trace]:
+            traces: list[Trace] = []
+            history: list[int] = []
+            for turn in turns[:-1]:
+                answer: list[int] = []
+                traces.append(await send(_continuing(history, turn), answer))
+                history += [*pb.GenerateRequest.FromString(turn).token_ids.ids, *answer]
+            return [*traces, await send(_continuing(history, turns[-1]), None)]
+
         async def follow(lane: Lane) -> list[Trace]:
             if lane.delay_s:
                 await asyncio.sleep(lane.delay_s)
-            return [await send(request) for request in lane.requests]
+            return [trace for turns in lane.conversations for trace in await converse(turns)]
 
         # Between rounds the loop has nothing else to do, so the pipe may block it.
         while True:
@@ -129,3 +142,10 @@ async def _send_rounds(connection: Connection, pipe: "Pipe[Any, Any]") -> None:
             pipe.send("done")
             pipe.recv()
             pipe.send([trace for lane in traces for trace in lane])
+
+
+def _continuing(history: list[int], turn: bytes) -> bytes:
+    """Joined messages are read as one, whose lists are joined."""
+    if not history:
+        return turn
+    return pb.GenerateRequest(token_ids=pb.TokenIds(ids=history)).SerializeToString() + turn

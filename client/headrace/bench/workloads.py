@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.client import build_request
 
@@ -15,7 +17,10 @@ class Workload(Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     output_tokens: int
     shared_prefix_tokens: int = 0  # of `prompt_tokens`
-    requests: int  # in a round
+    requests: int  # in a round; or conversations, if there are more turns
+    turns: int = 1  # each adds `prompt_tokens` to the whole conversation so far
+    # The prompts are a file's, `prompt_tokens` is their mean, and answers may end early.
+    prompt_file: str | None = None
     # Either a closed loop, where each stream sends its next request when its last has ended,
     streams: int | None = None
     # or arrivals at random times, whatever the server does.
@@ -28,7 +33,11 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     @property
     def is_one_batch(self) -> bool:
-        return self.streams == self.requests
+        return self.streams == self.requests and self.turns == 1 and not self.prompt_file
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.turns * (self.prompt_tokens + self.output_tokens)
 
 
 def _batch(name: str, about: str, prompt: int, output: int, streams: int, shared: int) -> Workload:
@@ -56,6 +65,7 @@ WORKLOADS = {
         ("G", "agents sharing a prefix", 4224, 128, 64, 4096),
     ]
 }
+WORKLOADS["H"] = replace(_batch("H", "conversations", 1024, 128, 16, 0), turns=6)
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -65,23 +75,33 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Lane(NamedTuple):
-    """Serialized requests to send one after the other."""
+    """Conversations, one after the other. A turn is a serialized request for its new part."""
 
     delay_s: float  # from the start of the round to the first
-    requests: list[bytes]
+    conversations: list[list[bytes]]
 
 
 def draw_round(
-    workload: Workload, sampling: Sampling, vocab_size: int, rng: random.Random
+    workload: Workload,
+    sampling: Sampling,
+    vocab_size: int,
+    rng: random.Random,
+    prompts: Sequence[list[int]] = (),
 ) -> list[Lane]:
-    """New random prompts, so that nothing but the round's own shared prefix can be cached."""
+    """Nothing is cached from earlier rounds: prompts are new and random, or have a new salt."""
     vocabulary = range(vocab_size)
     prefix = rng.choices(vocabulary, k=workload.shared_prefix_tokens)
-    requests = [
-        build_request(
-            prefix + rng.choices(vocabulary, k=workload.prompt_tokens - len(prefix)),
+    salt = rng.randbytes(8).hex()
+
+    def turn(conversation: int, index: int) -> bytes:
+        start = [] if index else prefix
+        drawn = start + rng.choices(vocabulary, k=workload.prompt_tokens - len(start))
+        return build_request(
+            prompts[conversation % len(prompts)] if prompts else drawn,
+            cache_salt=f"{salt}{conversation // len(prompts)}" if prompts else None,
             max_tokens=workload.output_tokens,
-            ignore_eos=True,
+            # Past its end a real answer goes round in circles, which would flatter speculation.
+            ignore_eos=not prompts,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
@@ -89,8 +109,8 @@ def draw_round(
             min_p=0,
             repetition_penalty=1,
         ).SerializeToString()
-        for _ in range(workload.requests)
-    ]
+
+    requests = [[turn(n, i) for i in range(workload.turns)] for n in range(workload.requests)]
     if workload.rate_per_s is None:
         return [Lane(0.0, requests[lane :: workload.lanes]) for lane in range(workload.lanes)]
     gaps = (rng.expovariate(workload.rate_per_s) for _ in requests[1:])

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
+from msgspec.structs import replace
 
 from headrace.bench.measure import measure
 from headrace.bench.report import TABLE_HEADER, Report, table_row
@@ -17,11 +18,13 @@ from headrace.bench.senders import BenchError, Senders
 from headrace.bench.workloads import WORKLOADS, Sampling, Workload
 from headrace.cli.outputs import check_plot, check_writable
 from headrace.cli.parser import CommandError, Parser, UsageError, positive
+from headrace.cli.prompt_file import read_prompts, tokenize_prompts
 from headrace.cli.target import add_target_flags, connect
 from headrace.v1 import inference_pb2 as pb
 
 _LANES_PER_PROCESS = 8
-_SHAPE_FLAGS = ("prompt_tokens", "output_tokens", "shared_prefix", "streams", "rate", "requests")
+_RANDOM_PROMPT_FLAGS = ("prompt_tokens", "shared_prefix", "turns")
+_SHAPE_FLAGS = (*_RANDOM_PROMPT_FLAGS, "prompts", "output_tokens", "streams", "rate", "requests")
 
 
 def bench(parser: Parser, argv: Sequence[str]) -> int:
@@ -29,8 +32,16 @@ def bench(parser: Parser, argv: Sequence[str]) -> int:
     workloads = _choose_workloads(args)
     outputs = _choose_outputs(args)
     sampling = Sampling(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p)
+    lines = read_prompts(args.prompts) if args.prompts else {}
     with connect(args) as (client, connection):
         info = client.model_info(timeout_s=30)
+        prompts = tokenize_prompts(
+            lines, client, info.max_sequence_len - workloads[0].output_tokens
+        )
+    if prompts:
+        mean = round(sum(map(len, prompts)) / len(prompts))
+        requests = args.requests or max(len(prompts), args.streams or 1)
+        workloads = [replace(workloads[0], prompt_tokens=mean, requests=requests)]
     for workload in workloads:
         _check_fit(workload, info)
     server = MessageToDict(
@@ -49,6 +60,7 @@ def bench(parser: Parser, argv: Sequence[str]) -> int:
                     workload,
                     sampling=sampling,
                     vocab_size=info.vocab_size,
+                    prompts=prompts,
                     repeats=args.repeats or (5 if workload.lanes <= 16 else 3),
                     processes=count,
                     on_round=functools.partial(_show_progress, f"{workload.name}:"),
@@ -79,6 +91,8 @@ def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     add("--prompt-tokens", metavar="N", type=count, help="default: 512")
     add("--output-tokens", metavar="N", type=count, help="default: 128")
     add("--shared-prefix", metavar="N", type=count, help="prompt tokens that a round shares")
+    add("--turns", metavar="N", type=count, help="in a conversation, each with its whole history")
+    add("--prompts", metavar="FILE", type=Path, help='JSON lines, with "prompt" or "messages"')
     add("--streams", metavar="N", type=count, help="requests open at once (default: 1)")
     add("--rate", metavar="X", type=positive(float), help="or Poisson arrivals, so many a second")
     add("--requests", metavar="N", type=count, help="in a round (default: --streams, or 10 s)")
@@ -109,6 +123,8 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
 def _custom_workload(args: argparse.Namespace) -> Workload:
     if args.rate and args.streams:
         raise UsageError("give --streams or --rate, not both")
+    if args.prompts and any(getattr(args, flag) for flag in _RANDOM_PROMPT_FLAGS):
+        raise UsageError("--prompts goes with none of --prompt-tokens, --shared-prefix and --turns")
     streams = None if args.rate else args.streams or 1
     workload = Workload(
         name="custom",
@@ -116,6 +132,8 @@ def _custom_workload(args: argparse.Namespace) -> Workload:
         output_tokens=args.output_tokens or 128,
         shared_prefix_tokens=args.shared_prefix or 0,
         requests=args.requests or streams or max(1, round(args.rate * 10)),
+        turns=args.turns or 1,
+        prompt_file=args.prompts and args.prompts.name,
         streams=streams,
         rate_per_s=args.rate,
     )
@@ -140,8 +158,7 @@ def _choose_outputs(args: argparse.Namespace) -> list[Callable[[Report], object]
 
 
 def _check_fit(workload: Workload, info: pb.GetModelInfoResponse) -> None:
-    needed = workload.prompt_tokens + workload.output_tokens
-    if needed > info.max_sequence_len:
+    if (needed := workload.longest_sequence) > info.max_sequence_len:
         raise CommandError(
             f"workload {workload.name} needs sequences of {needed} tokens, "
             f"and the server allows {info.max_sequence_len}"

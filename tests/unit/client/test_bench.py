@@ -19,7 +19,7 @@ TWO_STREAMS = Workload(name="x", prompt_tokens=10, output_tokens=3, requests=2, 
 
 
 def trace(sent_at, *responses_at, **fields):
-    return Trace(sent_at, responses_at[-1], list(responses_at), **fields)
+    return Trace(sent_at, responses_at[-1], list(responses_at), 10, 3, **fields)
 
 
 def test_figures_follow_the_method():
@@ -52,7 +52,7 @@ def test_a_failed_request_earns_nothing():
 def test_a_round_shares_its_own_prefix_and_nothing_else():
     def prompts():
         lanes = draw_round(WORKLOADS["G"], Sampling(), 50_000, rng)
-        return [tuple(pb.GenerateRequest.FromString(r).token_ids.ids) for _, (r,) in lanes]
+        return [tuple(pb.GenerateRequest.FromString(r).token_ids.ids) for _, ((r,),) in lanes]
 
     rng = random.Random(0)
     first, second = prompts(), prompts()
@@ -89,6 +89,15 @@ def test_the_load_that_arrives(server, tmp_path):
         "top_k": 20,
         "top_p": 0.75,
     }
+
+
+def test_each_turn_carries_its_whole_conversation(server):
+    flags = "--turns 3 --prompt-tokens 4 --output-tokens 2 --repeats 1"
+    server.script = [lambda *_: iter([pb.GenerateResponse(token_ids=[8, 9])])] * 6
+    assert main(f"bench --target {server.target} {flags}".split()) == 0
+    first, second, third, again = (list(call.request.token_ids.ids) for call in server.calls[:4])
+    assert [len(each) for each in (first, second, third, again)] == [4, 10, 16, 4]
+    assert (second[:6], third[:12]) == ([*first, 8, 9], [*second, 8, 9])
 
 
 def test_refusals_are_counted_and_not_retried(server, capsys):
