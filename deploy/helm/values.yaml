@@ -8,8 +8,8 @@ settings: {}
 env: [] # for example HF_TOKEN, from a secret
 
 resources:
-  requests: {cpu: 4, memory: 4Gi}
-  limits: {nvidia.com/gpu: 1}
+  requests: {cpu: 4, memory: 4Gi} # and settings.kv-offload-gib
+  limits: {nvidia.com/gpu: 1} # as many as settings.tensor-parallel
 nodeSelector: {}
 tolerations: []
 affinity: {}

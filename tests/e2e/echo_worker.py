@@ -22,7 +22,7 @@ def main():
     config = json.loads(Path(launch.checkpoint, "config.json").read_text())
     while os.path.exists(os.environ.get("ECHO_HOLD_FILE", "")):
         time.sleep(0.02)
-    channel = Channel(launch.channel, Plan)
+    channel = Channel(launch.channels[0], Plan)
     channel.send(
         Capacity(
             vocab_size=config["vocab_size"],
@@ -46,7 +46,9 @@ def main():
             if samples:
                 result.tokens.append(prompt[(start + count) % len(prompt)])
                 if top is not None:
-                    result.logprobs[row] = Logprobs(-1.0, [*range(top)], [-1.0] * top)
+                    result.logprobs[len(result.tokens) - 1] = Logprobs(
+                        -1.0, [*range(top)], [-1.0] * top
+                    )
         if step_s:
             time.sleep(step_s)
         channel.send(result)

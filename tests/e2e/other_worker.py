@@ -1,10 +1,11 @@
-"""`headrace`, with the echo worker in place of the real one."""
+"""`headrace`, with the module WORKER_MODULE in place of the real worker."""
 
+import os
 import sys
 
 from headrace.cli import main
 from headrace.server import processes
 
 if __name__ == "__main__":
-    processes.MODULES["worker"] = "tests.e2e.echo_worker"
+    processes.MODULES["worker"] = os.environ["WORKER_MODULE"]
     sys.exit(main())

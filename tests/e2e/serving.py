@@ -57,9 +57,10 @@ class Served:
 
     `with` waits until it is ready, unless `wait` is false, and kills it afterwards. With
     `echo_step_s`, the worker is tests/e2e/echo_worker.py and takes that long for a step.
+    `worker` names another module to run as the worker.
     """
 
-    def __init__(self, model, *, wait=True, echo_step_s=None, env=None, **flags):
+    def __init__(self, model, *, wait=True, echo_step_s=None, worker=None, env=None, **flags):
         self._wait = wait
         self.lines = []  # stderr of all three processes
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
@@ -67,7 +68,9 @@ class Served:
         env = {**inherited, "PYTHONPATH": os.pathsep.join(paths), **(env or {})}
         module = "headrace.cli"
         if echo_step_s is not None:
-            module, env["ECHO_STEP_S"] = "tests.e2e.echo_server", str(echo_step_s)
+            worker, env["ECHO_STEP_S"] = "tests.e2e.echo_worker", str(echo_step_s)
+        if worker:
+            module, env["WORKER_MODULE"] = "tests.e2e.other_worker", worker
         flags = {"port": 0, "metrics_port": 0, "device": "cpu", "drain_notice_s": 0, **flags}
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "serve", str(model), *map(_flag, flags.items())],

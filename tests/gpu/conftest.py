@@ -5,6 +5,9 @@ import os
 import pytest
 import torch
 
+from tests.checkpoints import tiny_checkpoint
+from tests.gpu.cases import SHAPE
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -30,6 +33,11 @@ def any_device():
     with pytest.MonkeyPatch.context() as patch:
         emulator.install(patch)
         yield CpuDevice()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), dtype="bfloat16", **SHAPE)
 
 
 @pytest.fixture

@@ -67,13 +67,17 @@ class Case:
         return replace(batch, kind=Kind.SHARED, shared=prefixes) if shared else batch
 
     def check(self, lengths, shared=(), fused=True):
-        device, batch = self.device, self.batch(lengths, shared)
+        batch = self.batch(lengths, shared)
+        self.check_batch(batch, len(batch.blocks), fused)
+
+    def check_batch(self, batch, blocks, fused):
+        device, lengths = self.device, batch.lengths
         places = device.tensor(batch.places)
         qkv = random(device, len(lengths), (self.heads + 2 * self.kv_heads) * self.dim)
-        kv = random(device, len(batch.blocks) + 1, 2, self.kv_heads, self.block_size, self.dim)
+        kv = random(device, blocks + 1, 2, self.kv_heads, self.block_size, self.dim)
         kv = to_fp8(kv) if self.fp8_kv else kv
         twin = PlainAttention(device, self.rope, self.block_size, self.window)
-        twin.prepare(batch)
+        twin.prepare(replace(batch, lengths=batch.places[:, 1] + 1))
         expected_kv = kv.float()
         q = plain.rotate_and_store(qkv.float(), self.norms, self.rope, places, expected_kv)
 
@@ -83,7 +87,7 @@ class Case:
             rotate_and_store(qkv, self.norms, self.rope, places, kv)
         for out in outs:
             if fused:
-                self.kernel.rotate_store_and_attend(qkv, self.norms, kv, out)
+                self.kernel.rotate_store_and_attend(qkv, self.norms, places, kv, out)
             else:
                 self.kernel.attend(qkv, kv, out)
         assert_stored(kv, expected_kv)
@@ -91,6 +95,27 @@ class Case:
         assert_rows_close(outs[0, :-1], twin.read(q, kv if self.fp8_kv else expected_kv))
         assert outs[:, -1].isnan().all()
         assert torch.equal(outs[0, :-1], outs[1, :-1])
+
+    def check_drafts(self, starts, width, slack):
+        """The host knows each row's first position only to within `slack`."""
+        size = self.block_size
+        rows = self.batch([start + slack + width for start in starts], ())
+        tables = np.split(rows.blocks, rows.block_offsets[1:-1])
+        runs = [
+            (table, start + index, start + index + row * 3 % (slack + 1))
+            for row, (start, table) in enumerate(zip(starts, tables, strict=True))
+            for index in range(width)
+        ]
+        places = np.array([[0, at, table[at // size] * size + at % size] for table, _, at in runs])
+        lengths = np.array([least + slack + 1 for _, least, _ in runs], np.int32)
+        blocks = offsets(np.array([len(table) for table, _, _ in runs]))
+        batch = Batch(
+            *(Kind.SPECULATIVE, len(runs), 0 * lengths + 1, lengths, blocks),
+            *(np.concatenate([table for table, _, _ in runs]), places.astype(np.int32)),
+            width=width,
+            slack=slack,
+        )
+        self.check_batch(batch, len(rows.blocks), fused=True)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +140,19 @@ def test_windows_and_fp8(device, dim, block_size, window, fp8_kv):
     case.check([33, 257], fused=False)
 
 
+@pytest.mark.parametrize(
+    ("heads", "dim", "qk_norm", "window", "fp8_kv"),
+    [(8, 128, True, None, False), (3, 96, False, 20, False), (4, 64, True, None, True)],
+)
+def test_drafts_at_positions_that_only_the_device_knows(
+    device, heads, dim, qk_norm, window, fp8_kv
+):
+    case = Case(device, heads, 1, dim, qk_norm=qk_norm, sm_count=20, window=window, fp8_kv=fp8_kv)
+    case.check_drafts([0, 9, 125], width=8, slack=7)
+    case.check_drafts([3, 254], width=3, slack=4)
+    case.check_drafts([15, 31, 63], width=1, slack=2)
+
+
 def test_more_runs_than_blocks(device):
     Case(device, 4, 2, 64, sm_count=4).check([5, 70, 1, 48, 19])
 
@@ -132,6 +170,7 @@ def test_shared_prefixes(device, fp8_kv):
 def test_full_sizes(device, fp8_kv):
     case = Case(device, 32, 8, 128, sm_count=device.sm_count, fp8_kv=fp8_kv)
     case.check([8192])
+    case.check_drafts([40, 8185], width=5, slack=7)
     case.check(range(250, 410, 10))
     case.check(range(20, 1300, 16))
     case.check(range(4200, 4270), [(range(70), 4096)], fused=False)

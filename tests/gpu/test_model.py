@@ -3,7 +3,6 @@
 import gc
 import math
 import shutil
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,34 +12,20 @@ from headrace.worker.quantization.packed import FP8_MAX, Packing
 from headrace.worker.quantization.rounding import round_to_nearest, to_fp8
 from tests import packers
 from tests.checkpoints import edit_tensors, tiny_checkpoint
+from tests.gpu.cases import SETTINGS, SHAPE, VOCAB, Case
 from tests.worker.engine import (
     Engine,
     kv_in_fp8,
     random_prompts,
-    reference_logits,
-    reference_model,
     relative_error,
 )
 
 pytestmark = pytest.mark.needs_gpu
 
-VOCAB = 5000
-SHAPE = {
-    "vocab_size": VOCAB,
-    "hidden_size": 1024,
-    "intermediate_size": 2752,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-    "max_position_embeddings": 8400,
-    "initializer_range": 0.03,
-}
 SMOLLM2 = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 PHI3 = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 96, "sliding_window": 511}
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 1050}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
-SETTINGS = {"device": "cuda", "keep_logits": True, "max_running": 40, "kv_blocks": 2000}
 # Lengths, and steps between arrivals.
 BATCHES = {
     "alone": ([128], 0),
@@ -50,36 +35,6 @@ BATCHES = {
     "a-long-chunk-beside-decoding": ([40, 2500], 3),
     "8192-tokens": ([8192], 0),
 }
-
-
-class Case:
-    def __init__(self, folder, kernels, reference=None, **settings):
-        self.folder, self.kernels = folder, kernels
-        self.engine = Engine(folder, kernels=kernels, **SETTINGS | settings)
-        self.exact = reference_model(reference or folder).cuda()
-        self.theirs = reference_model(reference or folder, "auto").cuda()
-        self.their_rounding = nullcontext
-
-    def check(self, prompts, answers):
-        """No further from float32 than 1.5 times transformers' own error in 16 bits."""
-        for prompt, answer in zip(prompts, answers, strict=True):
-            exact = reference_logits(self.exact, prompt, answer.tokens)
-            with self.their_rounding():
-                theirs = reference_logits(self.theirs, prompt, answer.tokens)
-            ours = torch.stack(answer.logits)
-            assert relative_error(ours, exact) < 1.5 * relative_error(theirs, exact)
-            # The step's own head may differ from this one by a padded batch's rounding.
-            drawn = ours.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
-            assert (ours.amax(dim=1) - drawn).max() < 0.02
-
-    def check_a_mixed_batch(self):
-        prompts = random_prompts([5, 700, 33, 1200, 300], VOCAB)
-        self.check(prompts, self.engine.generate(prompts, 20, every=3))
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("model"), dtype="bfloat16", **SHAPE)
 
 
 @pytest.fixture(scope="module", params=["auto", "general"])

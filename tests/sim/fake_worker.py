@@ -2,13 +2,17 @@
 
 A slot holds its token and a digest of everything before it, salt included, as real KV depends on
 the whole prefix. So a row that reads a stale, foreign or unwritten slot is caught at once.
+Transfers happen at any time that the contract allows.
 """
 
+import random
 from array import array
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.wire.plan import (
+    DRAFT_COUNTS,
     RESERVED_BLOCK,
     TOKEN_TYPECODE,
     Capacity,
@@ -17,9 +21,11 @@ from headrace.wire.plan import (
     Plan,
     Result,
     Sampling,
+    Transfer,
 )
 
 Slot = tuple[int, int]  # token, digest of the history up to it
+REJECTED = (-1, -1)
 
 
 def extend(history: list[Slot], token: int, salt: int) -> None:
@@ -42,33 +48,95 @@ class Row:
     sampling: Sampling
     blocks: list[int]
     computed: int
+    drafts: int = 0  # of its last step
+    accepted: int = 0
 
 
 class FakeWorker:
     """`salt_of` and `max_len_of` look a request up by its seed: plans do not carry either."""
 
     def __init__(
-        self, capacity: Capacity, salt_of: Callable[[int], int], max_len_of: Callable[[int], int]
+        self,
+        capacity: Capacity,
+        salt_of: Callable[[int], int],
+        max_len_of: Callable[[int], int],
+        rng: random.Random,
     ) -> None:
+        self._random = rng
+        self._acceptance = rng.choice([0.2, 0.7, 0.95])
+        self._haste = rng.choice([0, 0.3, 0.8])  # of transfers
+        self._batches: deque[list[Transfer]] = deque()
+        self._batches_done = 0
+        self._host: dict[int, list[Slot]] = {}
         self._capacity = capacity
         self._salt_of = salt_of
         self._max_len_of = max_len_of
         self._rows: dict[int, Row] = {}
-        self._kv: dict[int, list[Slot]] = {}
+        self._kv: dict[int, list[Slot]] = defaultdict(list)
 
     def run(self, plan: Plan) -> Result:
         self._check_shape(plan)
+        if plan.transfers:
+            self._batches.append(plan.transfers)
+        self._transfer(at_least_to=plan.after_batch)
         for join in plan.joins:
             self._join(join, start=plan.starts[plan.rows.index(join.row)])
         for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
             self._rows[row].blocks.append(block)
             self._wipe(block)
+        result = self._verify(plan) if plan.slacks else self._compute(plan)
+        self._transfer(at_least_to=0)
+        result.batches_done = self._batches_done
+        return result
+
+    @property
+    def has_transfers_in_flight(self) -> bool:
+        return bool(self._batches)
+
+    def _transfer(self, at_least_to: int) -> None:
+        while self._batches_done < at_least_to or (
+            self._batches and self._random.random() < self._haste
+        ):
+            for each in self._batches.popleft():
+                assert 0 <= each.slot < self._capacity.host_blocks, "a slot outside the host's pool"
+                if each.to_host:
+                    self._host[each.slot] = [*self._kv[each.block]]
+                else:
+                    self._kv[each.block] = [*self._host[each.slot]]
+            self._batches_done += 1
+
+    def _verify(self, plan: Plan) -> Result:
+        assert not plan.joins and plan.drafts in DRAFT_COUNTS
+        assert len(plan.rows) * (1 + plan.drafts) <= self._capacity.max_batch_tokens
+        result = Result([])
+        for index, start, slack in zip(plan.rows, plan.starts, plan.slacks, strict=True):
+            row = self._rows[index]
+            assert slack in (0, row.drafts), "the slack is not that of the row's last step"
+            furthest = start + slack + plan.drafts
+            assert furthest + 2 <= self._capacity.max_model_len, "past the token table"
+            assert furthest < len(row.blocks) * self._capacity.block_size, "a draft has no slot"
+            start += row.accepted if slack else 0
+            row.drafts, row.accepted = plan.drafts, 0
+            while row.accepted < row.drafts and self._random.random() < self._acceptance:
+                row.accepted += 1
+            for position in range(start, start + 1 + row.accepted):
+                self._write(row, position, 1)
+                self._read(index, position, True, result)
+            for position in range(row.computed, start + 1 + row.drafts):
+                self._store(row, position, REJECTED)
+                result.tokens.append(self._random.randrange(self._capacity.vocab_size))
+            result.accepted.append(row.accepted)
+        return result
+
+    def _compute(self, plan: Plan) -> Result:
         runs = list(zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True))
         for row, start, count, _ in runs:
             self._write(self._rows[row], start, count)
         result = Result([])
         for row, start, _, samples in runs:
             self._read(row, start, samples, result)
+            longest = self._max_len_of(self._rows[row].sampling.seed)
+            assert len(self._rows[row].history) <= longest, "past max_tokens"
         return result
 
     def _check_shape(self, plan: Plan) -> None:
@@ -101,15 +169,19 @@ class FakeWorker:
         assert start == row.computed, "a position is skipped or computed twice"
         assert start + count <= len(row.history), "a token is computed before it exists"
         for position in range(start, start + count):
-            index, offset = divmod(position, self._capacity.block_size)
-            block = self._kv[row.blocks[index]]
-            assert len(block) == offset, "a slot is overwritten"
-            block.append(row.history[position])
+            self._store(row, position, row.history[position])
         row.computed += count
+
+    def _store(self, row: Row, position: int, slot: Slot) -> None:
+        index, offset = divmod(position, self._capacity.block_size)
+        block = self._kv[row.blocks[index]]
+        assert len(block) >= offset, "a slot is skipped"
+        assert block[offset : offset + 1] in ([], [REJECTED]), "a slot is overwritten"
+        block[offset : offset + 1] = [slot]
 
     def _read(self, index: int, start: int, samples: bool, result: Result) -> None:
         row = self._rows[index]
-        seen = [slot for block in row.blocks for slot in self._kv[block]]
+        seen = [slot for block in row.blocks for slot in self._kv[block] if slot != REJECTED]
         assert seen == row.history[: row.computed], "a row reads KV that is not its own history"
         assert samples == (row.computed == len(row.history)), "only the last token samples"
         if row.sampling.prompt_logprobs:
@@ -118,7 +190,6 @@ class FakeWorker:
         if samples:
             token = draw(seen[-1], self._capacity.vocab_size)
             extend(row.history, token, 0)
-            assert len(row.history) <= self._max_len_of(row.sampling.seed), "past max_tokens"
             result.tokens.append(token)
             if row.sampling.logprobs is not None:
-                result.logprobs[index] = Logprobs(logprob(row.history[-1]), [], [])
+                result.logprobs[len(result.tokens) - 1] = Logprobs(logprob(row.history[-1]), [], [])

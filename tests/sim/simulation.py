@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
-from headrace.wire.plan import TOKEN_TYPECODE, Capacity, Plan, Sampling
+from headrace.wire.plan import TOKEN_TYPECODE, Capacity, DraftCosts, Logprobs, Plan, Sampling
 from tests.sim.fake_worker import FakeWorker, Slot, draw, extend, logprob
 
 SALTS = ["", "tenant"]
@@ -50,16 +50,19 @@ class Simulation:
             max_batch_tokens=max_running + rng.choice([0, 1, 3, 8, 40]),
             block_size=rng.choice([1, 2, 4, 4]),
             kv_blocks=rng.randint(1, 24),
+            draft_costs=rng.choice([None, DraftCosts(0, 0, 0.01, 0), DraftCosts(0.1, 0.2, 0, 0)]),
+            host_blocks=rng.choice([0, 0, 2, 10, 100]),
         )
         self.depth = rng.choice([1, 2])
         self.prefix_cache = rng.random() < 0.85
         self.abort_rate = rng.choice([0, 0.03, 0.15])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
         self.scheduler = Scheduler(self.capacity, prefix_cache=self.prefix_cache)
-        self.worker = FakeWorker(self.capacity, self.salt_of, self.max_len_of)
+        self.worker = FakeWorker(self.capacity, self.salt_of, self.max_len_of, rng)
         self.callers: list[Caller] = []  # by id
         self.live: dict[int, Caller] = {}
         self.in_flight: deque[Plan] = deque()
+        self.last_drafts = 0
         self.seen: Counter[str] = Counter()
 
     def salt_of(self, request_id: int) -> int:
@@ -73,6 +76,8 @@ class Simulation:
         self.serve(arrivals=self.random.randint(1, 24))
         load = self.scheduler.load()
         self.seen.update(preemption=load.preemptions, cache_hit=load.cache_hit_tokens)
+        self.seen.update(accepted=load.accepted_tokens, restored=load.restored_blocks)
+        self.seen["rejected"] += load.draft_tokens - load.accepted_tokens
         self.seen[f"depth {self.depth}"] += 1
         # Nothing has leaked: a request that needs all that there is can still finish.
         self.abort_rate = 0
@@ -100,8 +105,12 @@ class Simulation:
         """Plans or commits once, so that arrivals and aborts fall between any two of those."""
         # Sometimes a result comes back before the scheduler has planned the step after it.
         may_plan = len(self.in_flight) < self.depth and self.random.random() < 0.9
+        preemptions, hazards = self.scheduler.load().preemptions, self.hazards()
         if (may_plan or not self.in_flight) and (plan := self.scheduler.plan()):
             self.in_flight.append(plan)
+            self.last_drafts = plan.drafts
+            if self.scheduler.load().preemptions > preemptions:
+                self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
             if self.random.random() < 0.5:
                 self.deliver(Events(started=self.scheduler.take_started()))
@@ -109,6 +118,11 @@ class Simulation:
             self.deliver(self.scheduler.commit(self.worker.run(self.in_flight.popleft())))
         else:
             assert not self.live, "a request waits while the worker has nothing to do"
+
+    def hazards(self) -> list[str]:
+        drafts = self.last_drafts > 0
+        transfers = self.worker.has_transfers_in_flight
+        return ["behind drafts"] * drafts + ["amid transfers"] * transfers
 
     def arrive(self) -> None:
         rng, longest = self.random, self.capacity.max_sequence_len
@@ -140,6 +154,7 @@ class Simulation:
     def abort(self) -> None:
         request_id = self.random.choice([*self.live, len(self.callers) - 1])
         self.scheduler.abort(request_id)
+        self.seen.update(f"abort {hazard}" for hazard in self.hazards())
         if not (caller := self.live.pop(request_id, None)):
             self.seen["abort after the end"] += 1
         elif caller.received:
@@ -156,8 +171,11 @@ class Simulation:
             assert not caller.started, "a request starts twice"
             assert cached_tokens < (caller.prompt_len if self.prefix_cache else 1)
             caller.started = True
+        for request_id, token, logprobs in events.accepted:
+            assert request_id in events.tokens and self.live[request_id].received
+            _receive(self.live[request_id], token, logprobs, events)
         for request_id, token in events.tokens.items():
-            _receive(self.live[request_id], token, events)
+            _receive(self.live[request_id], token, events.logprobs.get(request_id), events)
         for request_id, ending in events.ended.items():
             caller = self.live.pop(request_id)
             assert (caller.received, ending) == (caller.answer, caller.ending), "a wrong answer"
@@ -176,16 +194,16 @@ def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:
     return Caller(submit, history, len(prompt), Ending.LENGTH)
 
 
-def _receive(caller: Caller, token: int, events: Events) -> None:
+def _receive(caller: Caller, token: int, logprobs: Logprobs | None, events: Events) -> None:
     request_id, sampling = caller.submit.id, caller.submit.sampling
     assert caller.started, "a token before the start"
     position = caller.prompt_len + len(caller.received)
     assert position < len(caller.history), "a token after the end"
     assert token == caller.history[position][0], "a wrong token"
     if sampling.logprobs is None:
-        assert request_id not in events.logprobs
+        assert logprobs is None
     else:
-        assert events.logprobs[request_id].chosen == logprob(caller.history[position])
+        assert logprobs and logprobs.chosen == logprob(caller.history[position])
     if sampling.prompt_logprobs and not caller.received:
         expected = [logprob(slot) for slot in caller.history[1 : caller.prompt_len]]
         assert events.prompt_logprobs[request_id] == expected, "wrong prompt logprobs"

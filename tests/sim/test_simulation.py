@@ -3,14 +3,18 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from itertools import product
 
 import pytest
 
 from headrace.scheduler import prefix_cache
 from headrace.scheduler.core import Scheduler
+from headrace.scheduler.host_cache import HostCache
 from headrace.scheduler.pool import BlockPool
 from headrace.scheduler.prefix_cache import PrefixCache
 from headrace.scheduler.request import Request
+from headrace.scheduler.speculation import Speculation
+from headrace.wire.plan import Transfer
 from tests.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
@@ -27,7 +31,10 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     # The seeds prove little unless they keep reaching the hard cases.
     hard_cases = ["depth 1", "depth 2", "chunk", "preemption", "cache_hit", "STOP", "LENGTH"]
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
+    hard_cases += ["accepted", "rejected", "restored"]
     assert [case for case in hard_cases if seeds_with[case] < SEEDS / 10] == []
+    rare_cases = product(["abort", "preemption"], ["behind drafts", "amid transfers"])
+    assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
 
 
 def test_a_seed_replays_exactly() -> None:
@@ -78,6 +85,38 @@ def leak_a_block_on_preemption(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Scheduler, "_preempt", preempt_and_leak)
 
 
+def count_rejected_drafts_as_computed(patch: pytest.MonkeyPatch) -> None:
+    advance = Speculation._advance
+    patch.setattr(
+        Speculation, "_advance", lambda self, r, drafts, _: advance(self, r, drafts, drafts)
+    )
+
+
+def allocate_as_if_no_draft_were_in_flight(patch: pytest.MonkeyPatch) -> None:
+    missing = Speculation._missing_blocks
+    patch.setattr(Speculation, "_missing_blocks", lambda self, r, n: missing(self, r, n - r.slack))
+
+
+def reuse_a_block_that_is_being_saved(patch: pytest.MonkeyPatch) -> None:
+    forget_transfers(patch, to_host=True)
+
+
+def read_a_block_that_is_being_restored(patch: pytest.MonkeyPatch) -> None:
+    forget_transfers(patch, to_host=False)
+
+
+def forget_transfers(patch: pytest.MonkeyPatch, to_host: bool) -> None:
+    copy = HostCache._copy
+
+    def copy_unnoticed(self: HostCache, transfer: Transfer) -> None:
+        before = self._last_batch_of[transfer.block]
+        copy(self, transfer)
+        if transfer.to_host == to_host:
+            self._last_batch_of[transfer.block] = before
+
+    patch.setattr(HostCache, "_copy", copy_unnoticed)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -87,6 +126,10 @@ def leak_a_block_on_preemption(patch: pytest.MonkeyPatch) -> None:
         leave_evicted_blocks_in_the_cache,
         rejoin_while_a_token_is_in_flight,
         leak_a_block_on_preemption,
+        count_rejected_drafts_as_computed,
+        allocate_as_if_no_draft_were_in_flight,
+        reuse_a_block_that_is_being_saved,
+        read_a_block_that_is_being_restored,
     ],
 )
 def test_a_planted_fault_is_caught(

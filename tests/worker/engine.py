@@ -27,9 +27,9 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, folder, device="cpu", keep_logits=False, **settings):
+    def __init__(self, folder, device="cpu", keep_logits=False, rank=0, rendezvous="", **settings):
         self.settings = EngineSettings(device=device, **settings)
-        self.runner, self.capacity = start(folder, self.settings)
+        self.runner, self.capacity = start(folder, self.settings, rank, rendezvous)
         self.keep_logits = keep_logits
         self.forget()
 
@@ -64,17 +64,24 @@ class Engine:
         if not (self.keep_logits and any(plan.samples)):
             return None
         last = torch.tensor(plan.counts).cumsum(0)[torch.tensor(plan.samples)] - 1
-        return self.runner.decoder.logits(self.runner.hidden[last]).cpu()
+        if plan.drafts:
+            last = torch.arange(len(last) * (1 + plan.drafts))
+        return self.runner.decoder.logits(self.runner.hidden[last]).cpu().split(1 + plan.drafts)
 
     def _commit(self, pending, logits, answers):
+        samplers = self.scheduler._in_flight[0].samplers
         events = self.scheduler.commit(pending())
         if logits is not None:
-            for request, row in zip(events.tokens, logits, strict=True):
-                answers[request].logits.append(row)
+            for request, rows in zip(samplers, logits, strict=True):
+                accepted = sum(each == request.id for each, _, _ in events.accepted)
+                answers[request.id].logits += rows[: accepted + (request.id in events.tokens)]
         for request, cached in events.started.items():
             answers[request].cached_tokens = cached
         for request, values in events.prompt_logprobs.items():
             answers[request].prompt_logprobs = values
+        for request, token, logprobs in events.accepted:
+            answers[request].tokens.append(token)
+            answers[request].logprobs += [logprobs] if logprobs else []
         for request, token in events.tokens.items():
             answers[request].tokens.append(token)
         for request, logprobs in events.logprobs.items():

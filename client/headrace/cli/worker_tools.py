@@ -40,6 +40,8 @@ def profile(parser: Parser, argv: Sequence[str]) -> int:
         raise UsageError("--new-tokens and --shared-prefix together exceed --context")
     if settings.device == "cpu":
         raise UsageError("--device cpu: only a GPU can be profiled")
+    if settings.tensor_parallel > 1 or settings.speculate:
+        raise UsageError("only a plain step is profiled: drop --tensor-parallel and --speculate")
     if args.trace:
         check_writable(args.trace)
     if args.plot:
@@ -70,7 +72,7 @@ def parse_with_model(
 
 
 def _prepare(args: argparse.Namespace) -> Path:
-    from headrace.worker.startup import require_gpu
+    from headrace.worker.choices import require_gpu
 
     configure_logging("worker")
     require_gpu("this command")

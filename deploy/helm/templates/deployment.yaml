@@ -79,6 +79,7 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
             {{- if .Values.tls.secret }}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             {{- end }}
@@ -86,6 +87,7 @@ spec:
             - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
             {{- end }}
       volumes:
+        - {name: shm, emptyDir: {medium: Memory}} # NCCL needs more than the default 64 MiB
         - name: cache
           {{- .Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         {{- with .Values.tls.secret }}

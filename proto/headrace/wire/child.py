@@ -17,7 +17,9 @@ class Launch(Struct, frozen=True, kw_only=True):
     parent_pid: int
     settings: EngineSettings
     checkpoint: str  # a local folder
-    channel: ChannelEnd
+    channels: list[ChannelEnd]  # the scheduler's to each rank, or a worker's one
+    rank: int = 0
+    rendezvous_fd: int | None = None  # a file through which the ranks find each other
     server_fd: int | None = None  # the scheduler's stream socket to the server
 
 

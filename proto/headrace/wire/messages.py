@@ -35,6 +35,7 @@ class Events(Struct, array_like=True):
     started: dict[int, int] = {}  # left the queue for the first time, with so many cached tokens
     # Whole, with the request's first token: one value for each prompt token but the first.
     prompt_logprobs: dict[int, list[float]] = {}
+    accepted: list[tuple[int, int, Logprobs | None]] = []  # id and token, of verified drafts
     tokens: dict[int, int] = {}
     logprobs: dict[int, Logprobs] = {}
     ended: dict[int, Ending] = {}
@@ -49,6 +50,11 @@ class Load(Struct, array_like=True):
     preemptions: int = 0
     cache_queried_tokens: int = 0
     cache_hit_tokens: int = 0
+    host_held_blocks: int = 0
+    saved_blocks: int = 0
+    restored_blocks: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class StepStats(Struct, array_like=True):

@@ -14,6 +14,11 @@ MAX_JOIN_TOKENS = 1 << 20
 TOKEN_TYPECODE = "i"
 # The most ids that may end one request, the checkpoint's EOS ids included.
 MAX_STOP_IDS = 128
+# A speculative step gives each of its rows one of these numbers of drafts. Each has its graphs.
+DRAFT_COUNTS = (0, 2, 4, 7)
+MAX_DRAFTS = DRAFT_COUNTS[-1]
+MAX_SPECULATIVE_TOKENS = 32
+MAX_SPECULATIVE_ROWS = MAX_SPECULATIVE_TOKENS // (1 + DRAFT_COUNTS[1])
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -43,6 +48,14 @@ class Join(Struct, array_like=True):
     blocks: list[int]  # the start of the row's block table, cached blocks first
 
 
+class Transfer(Struct, array_like=True):
+    """Copies a KV block to a slot of the host's pool, or back."""
+
+    block: int
+    slot: int
+    to_host: bool
+
+
 class Plan(Struct, array_like=True):
     """One step. The worker applies the joins, appends the blocks, then computes the runs.
 
@@ -51,6 +64,12 @@ class Plan(Struct, array_like=True):
     A row has at most one run, decoding rows come first, and a plan has at least one run.
     Each layer writes the KV of all runs before any run reads it, so a row that joins may share
     blocks that this same plan writes.
+
+    A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
+    It starts later than starts[i] by the drafts that the previous plan accepted of its slacks[i].
+
+    Transfers run in order, after the earlier plans and beside this one. Each plan that has some
+    makes a batch of them, and batches count from 1. The runs wait for batch `after_batch`.
     """
 
     joins: list[Join]
@@ -60,6 +79,10 @@ class Plan(Struct, array_like=True):
     starts: list[int]
     counts: list[int]
     samples: list[bool]
+    slacks: list[int] = []
+    drafts: int = 0
+    transfers: list[Transfer] = []
+    after_batch: int = 0
 
 
 class Logprobs(Struct, array_like=True):
@@ -73,13 +96,24 @@ class Logprobs(Struct, array_like=True):
 class Result(Struct, tag=True, array_like=True):
     """The outcome of one plan. Results arrive in the order of their plans."""
 
-    tokens: list[int]  # one for each run that samples, in the plan's order
-    logprobs: dict[int, Logprobs] = {}  # by row, for the rows that sampled and asked
+    tokens: list[int]  # 1 + drafts for each run that samples, in the plan's order
+    logprobs: dict[int, Logprobs] = {}  # by index in `tokens`, for the rows that asked
     # By row, for the rows that asked: of the prompt's tokens at positions start + 1 .. start +
     # count, as far as the prompt goes.
     prompt_logprobs: dict[int, list[float]] = {}
     step_s: float = 0.0  # time on the device
     bytes_read: int = 0  # weights and KV that the step had to read
+    accepted: list[int] = []  # of a speculative plan: the first 1 + accepted[i] of run i hold
+    batches_done: int = 0  # of transfers
+
+
+class DraftCosts(Struct, frozen=True, array_like=True):
+    """What speculation adds to a step, as shares of a plain one."""
+
+    fixed: float
+    per_draft: float  # for proposing one more to all rows
+    per_token: float  # for verifying one more of one row
+    per_context_token: float  # likewise, for each token of that row's history
 
 
 class Capacity(Struct, frozen=True, tag=True, array_like=True):
@@ -97,6 +131,9 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     gpu_uuid: str = ""  # as NVML spells it; empty on the CPU
     quantization: str = ""
     kv_cache_dtype: str = ""
+    draft_costs: DraftCosts | None = None  # None: it does not speculate
+    host_blocks: int = 0  # slots are 0 .. host_blocks - 1
+    block_bytes: int = 0
 
     @property
     def max_sequence_len(self) -> int:

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+NGRAM = "ngram"
+
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """What the scheduler and the worker are started with. The worker decides what is None."""
@@ -49,6 +51,20 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     prefix_cache: Annotated[
         bool, Meta(description="reuse the KV of prefixes that were computed before")
     ] = True
+    kv_offload_gib: Annotated[
+        float,
+        Meta(ge=0, le=1 << 20, description="host memory for blocks that leave the KV pool"),
+    ] = 0.0
+    speculate: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="where drafts come from: ngram, or a small model's hub name or folder"),
+    ] = None
+    tensor_parallel: Annotated[
+        int, Meta(ge=1, le=64, description="workers that share the model, with a GPU each")
+    ] = 1
+    share_gpu: Annotated[
+        bool, Meta(description="for tests: put all workers on one GPU, over gloo, without graphs")
+    ] = False
     pipeline_depth: Annotated[
         Literal[1, 2], Meta(description="plans in flight; 2 keeps the GPU from waiting for Python")
     ] = 2

@@ -5,12 +5,12 @@ import socket
 import sys
 from contextlib import suppress
 
-from headrace.scheduler.loop import WorkerFailed, serve
+from headrace.scheduler.loop import serve
 from headrace.scheduler.server_link import ServerGone, ServerLink
-from headrace.wire.channel import Channel
+from headrace.scheduler.workers import WorkerFailed, Workers
 from headrace.wire.child import become_child
 from headrace.wire.logs import configure_logging
-from headrace.wire.plan import Fatal, WorkerMessage
+from headrace.wire.plan import Fatal
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def main() -> int:
     assert launch.server_fd is not None, "the scheduler is given a socket to the server"
     server = ServerLink(socket.socket(fileno=launch.server_fd))
     try:
-        serve(launch.settings, server, Channel(launch.channel, WorkerMessage))
+        serve(launch.settings, server, Workers(launch.channels))
     except ServerGone:
         return 0
     except WorkerFailed as failure:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from headrace.scheduler.host_cache import HostCache
 from headrace.scheduler.pool import BlockPool
 from headrace.scheduler.prefix_cache import PrefixCache
 from headrace.scheduler.request import NO_ROW, Request, State
+from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
 from headrace.wire.messages import Ending, Events, Load, Submit
 from headrace.wire.plan import MAX_JOIN_TOKENS, Capacity, Join, Plan, Result
@@ -33,6 +35,8 @@ class Scheduler:
         self._capacity = capacity
         self._pool = BlockPool(capacity.kv_blocks)
         self._cache = PrefixCache(self._pool, capacity.block_size, enabled=prefix_cache)
+        self._host = HostCache(self._pool, capacity)
+        self._speculation = Speculation(self._pool, capacity)
         self._free_rows = list(reversed(range(capacity.max_running)))
         self._live: dict[int, Request] = {}
         self._waiting = WaitingQueue()
@@ -57,6 +61,11 @@ class Scheduler:
             preemptions=self._preemptions,
             cache_queried_tokens=self._cache_queried_tokens,
             cache_hit_tokens=self._cache_hit_tokens,
+            host_held_blocks=len(self._host),
+            saved_blocks=self._host.saved,
+            restored_blocks=self._host.restored,
+            draft_tokens=self._speculation.drafted,
+            accepted_tokens=self._speculation.accepted,
         )
 
     def add(self, submit: Submit) -> None:
@@ -77,16 +86,11 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         step = _Step(Plan([], [], [], [], [], [], []), [], [])
-        unfinished_prompt = self._plan_decodes(step)
-        budget = self._capacity.max_batch_tokens - len(step.requests)
-        if unfinished_prompt:
-            budget -= self._plan_chunk(step, unfinished_prompt, budget)
-        joined_tokens = 0
-        while budget and joined_tokens < MAX_JOIN_TOKENS and (request := self._admit(step.plan)):
-            joined_tokens += request.known
-            budget -= self._plan_chunk(step, request, budget)
+        if not self._plan_speculatively(step):
+            self._plan_plainly(step)
         if not step.requests:
             return None
+        self._host.attach_transfers(step.plan)
         self._in_flight.append(step)
         return step.plan
 
@@ -94,8 +98,14 @@ class Scheduler:
         """Takes the result of the oldest plan in flight."""
         step = self._in_flight.popleft()
         events = Events(started=self.take_started())
-        if result.logprobs or result.prompt_logprobs:
-            _collect_logprobs(step, result, events)
+        self._host.batches_done = result.batches_done
+        if result.prompt_logprobs:
+            _collect_prompt_logprobs(step, result)
+        if step.plan.drafts:
+            result = self._speculation.commit(step.plan.drafts, step.samplers, result, events)
+        for index, logprobs in result.logprobs.items():
+            if step.samplers[index].live:
+                events.logprobs[step.samplers[index].id] = logprobs
         drawn = events.tokens
         for request, token in zip(step.samplers, result.tokens, strict=True):
             if not request.live:  # it ended while this plan was in flight
@@ -116,6 +126,28 @@ class Scheduler:
         started, self._started = self._started, {}
         return started
 
+    def _plan_speculatively(self, step: _Step) -> bool:
+        # The device remembers the outcome of one step only, and prompts go before drafts.
+        if len(self._in_flight) > 1 or not self._speculation.suits(self._running):
+            return False
+        if self._next_to_admit():
+            return False
+        for request in self._speculation.plan(step.plan, self._running):
+            step.requests.append(request)
+            step.samplers.append(request)
+            self._cache.publish(request)
+        return bool(step.requests)
+
+    def _plan_plainly(self, step: _Step) -> None:
+        unfinished_prompt = self._plan_decodes(step)
+        budget = self._capacity.max_batch_tokens - len(step.requests)
+        if unfinished_prompt:
+            budget -= self._plan_chunk(step, unfinished_prompt, budget)
+        joined_tokens = 0
+        while budget and joined_tokens < MAX_JOIN_TOKENS and (request := self._admit(step.plan)):
+            joined_tokens += request.known
+            budget -= self._plan_chunk(step, request, budget)
+
     def _plan_decodes(self, step: _Step) -> Request | None:
         """Runs every row that lacks one token. Returns the row that lacks more, if there is one."""
         plan, decoding, starts = step.plan, step.requests, step.plan.starts
@@ -128,7 +160,9 @@ class Scheduler:
                     assert not unfinished_prompt, "nobody joins while a prompt is unfinished"
                     unfinished_prompt = request
                     continue
-                if request.known == request.max_len or not self._clear_the_way(request, plan):
+                if request.slack or request.known >= request.max_len:
+                    continue
+                if not self._clear_the_way(request, plan):
                     continue
             decoding.append(request)
             starts.append(position)
@@ -172,24 +206,38 @@ class Scheduler:
         request.clear_until = min(len(blocks) * block_size, request.max_len - 1)
         return True
 
-    def _admit(self, plan: Plan) -> Request | None:
-        """Gives the first in the queue a row and blocks for all its tokens, if there is room.
+    def _next_to_admit(self) -> tuple[Request, list[int]] | None:
+        """The first in the queue and its cached blocks, if there is room for all its tokens.
 
         Nobody behind it is tried, or small requests would keep a large one out for ever.
         """
         if not self._waiting or not self._free_rows:
             return None
-        request, pool, block_size = self._waiting.peek(), self._pool, self._capacity.block_size
+        request, pool = self._waiting.peek(), self._pool
         if request.has_token_in_flight:  # a join must carry every token
             return None
         cached = self._cache.find(request)
-        missing = -(-request.known // block_size) - len(cached)
+        missing = -(-request.known // self._capacity.block_size) - len(cached)
         # Each running request is left a block to grow into, or it would soon undo this prefill.
         if missing + pool.count_free(cached) + len(self._running) > pool.free:
             return None
+        return request, cached
+
+    def _admit(self, plan: Plan) -> Request | None:
+        """Gives the first in the queue a row and blocks, if it can run now."""
+        if not (found := self._next_to_admit()):
+            return None
+        (request, cached), pool, block_size = found, self._pool, self._capacity.block_size
+        pool.share(cached)
+        if self._host:
+            cached += self._host.restore(self._cache.sought_keys(request)[len(cached) :])
+            # Its blocks stay cached while they arrive, and the others need not stop for that.
+            if (plan.rows or self._in_flight) and self._host.holds_back(cached):
+                pool.release(cached)
+                return None
 
         self._waiting.pop()
-        pool.share(cached)
+        missing = -(-request.known // block_size) - len(cached)
         request.blocks = cached + [pool.allocate() for _ in range(missing)]
         request.published_blocks = len(cached)
         request.computed = len(cached) * block_size
@@ -232,12 +280,8 @@ class Scheduler:
         request.computed = request.clear_until = 0
 
 
-def _collect_logprobs(step: _Step, result: Result, events: Events) -> None:
+def _collect_prompt_logprobs(step: _Step, result: Result) -> None:
     for request, row, start in zip(step.requests, step.plan.rows, step.plan.starts, strict=True):
-        if not request.live:
-            continue
-        if row in result.logprobs:
-            events.logprobs[request.id] = result.logprobs[row]
         if row in result.prompt_logprobs:
             # Replaces rather than appends: a preempted prompt starts again.
             request.prompt_logprobs[start:] = result.prompt_logprobs[row]

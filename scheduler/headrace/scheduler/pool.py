@@ -1,7 +1,7 @@
 """Who holds each KV block, and which blocks can be found again by their contents."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 
 from headrace.wire.plan import RESERVED_BLOCK
 
@@ -11,8 +11,9 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.on_evict: Callable[[bytes, int], None] | None = None  # gets the key and the block
         self._holders = [0] * (size + 1)
-        self._blank = list(range(size, RESERVED_BLOCK, -1))  # free and not cached; a stack
+        self._blank = deque(range(size, RESERVED_BLOCK, -1))  # free and not cached; a stack
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
@@ -66,7 +67,15 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def evict_ahead(self, blank: int) -> None:
+        """Evicts until so many blocks are blank. These are the last blank ones to be allocated."""
+        while len(self._blank) < blank and self._evictable:
+            self._blank.appendleft(self._evict())
+
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._block_by_key[self._key_by_block.pop(block)]
+        key = self._key_by_block.pop(block)
+        del self._block_by_key[key]
+        if self.on_evict:
+            self.on_evict(key, block)
         return block

@@ -17,11 +17,12 @@ class PrefixCache:
         return self._enabled and not request.sampling.prompt_logprobs
 
     def find(self, request: Request) -> list[int]:
-        """Never covers the last token: the next one is drawn from its logits."""
-        if not self.serves(request):
-            return []
+        return self._pool.find(self.sought_keys(request))
+
+    def sought_keys(self, request: Request) -> list[bytes]:
+        """They never cover the last token: the next one is drawn from its logits."""
         count = (len(request.tokens) - 1) // self._block_size
-        return self._pool.find(self._keys(request, 0, count))
+        return self._keys(request, 0, count) if self.serves(request) else []
 
     def publish(self, request: Request) -> None:
         """Offers the blocks whose tokens are confirmed and whose KV is planned.

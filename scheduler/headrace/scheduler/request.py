@@ -3,6 +3,7 @@
 import enum
 from array import array
 
+from headrace.scheduler.acceptance import Acceptance
 from headrace.wire.messages import Submit
 from headrace.wire.plan import TOKEN_TYPECODE
 
@@ -48,6 +49,8 @@ class Request:
         # Below this position it decodes without a new block or an ending, so one comparison does.
         self.clear_until = 0
         self.prompt_logprobs: list[float] = []
+        self.slack = 0  # drafts in flight; each that is accepted adds to `computed` and `known`
+        self.acceptance = Acceptance()
 
         self.row = NO_ROW
         self.blocks: list[int] = []

@@ -121,6 +121,14 @@ class Engine(asyncio.Protocol):
             if generation := live.get(id):
                 generation.prompt_logprobs = values
         delivered = 0
+        for id, token, logprobs in events.accepted:
+            if generation := live.get(id):
+                metrics.inter_token.observe(now - generation.last_token_at)
+                generation.last_token_at = now
+                generation.add(token, logprobs, None)
+                delivered += 1
+                if generation.finish_reason:
+                    self.release(generation)
         for id, token in events.tokens.items():
             if not (generation := live.get(id)):
                 continue

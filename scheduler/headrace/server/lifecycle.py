@@ -13,6 +13,7 @@ from typing import Any
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec.structs import replace
 
 from headrace.server.calls import SERVICE, Dispatcher, Method, Observer
 from headrace.server.checkpoint import read_generation_config, resolve_checkpoint
@@ -28,7 +29,7 @@ from headrace.server.service import Service
 from headrace.server.settings import ServerSettings
 from headrace.server.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
-from headrace.wire.settings import EngineSettings
+from headrace.wire.settings import NGRAM, EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -115,8 +116,11 @@ class Server:
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
-        folder = await asyncio.to_thread(self._find_checkpoint)
-        config = read_generation_config(folder)
+        folder = await asyncio.to_thread(self._find_checkpoint, settings.model, settings.revision)
+        config, draft = read_generation_config(folder), None
+        if engine_settings.speculate not in (None, NGRAM):
+            draft = await asyncio.to_thread(self._find_draft, engine_settings.speculate)
+            engine_settings = replace(engine_settings, speculate=str(draft))
 
         # The worker takes longest, so it starts before the tokenizer is even imported.
         self._children = children = Children(engine_settings, folder, settings.log_level)
@@ -127,6 +131,8 @@ class Server:
         for name, process in children.processes.items():
             self._metrics.watch_process(name, process.pid)
         tokenizer = await asyncio.to_thread(Tokenizer, folder, settings.allow_special_tokens)
+        if draft:
+            await asyncio.to_thread(tokenizer.check_same_vocabulary, draft)
         # A full collection over what was imported would pause every stream.
         gc.freeze()
 
@@ -150,10 +156,16 @@ class Server:
             },
         )
 
-    def _find_checkpoint(self) -> Path:
+    def _find_draft(self, model: str) -> Path:
+        try:
+            return self._find_checkpoint(model, None)
+        except StartupError as error:
+            raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
+
+    def _find_checkpoint(self, model: str, revision: str | None) -> Path:
         self.downloading = True
         try:
-            return resolve_checkpoint(self._settings.model, self._settings.revision)
+            return resolve_checkpoint(model, revision)
         finally:
             self.downloading = False
 

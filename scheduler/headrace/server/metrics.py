@@ -57,6 +57,13 @@ class Metrics:
         self._preemptions = counter("num_preemptions", "Requests preempted for lack of KV blocks")
         self._cache_queries = counter("prefix_cache_queries", "Tokens sought in the prefix cache")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache")
+        self._host_usage = gauge("host_cache_usage_perc", "Share of the host's KV blocks in use")
+        self._host_hits = counter("host_cache_hits", "Tokens restored from the host's memory")
+        self._moved_bytes = self._counters(
+            "host_cache_moved_bytes", "KV copied", "direction", ["to_host", "to_device"]
+        )
+        self._drafts = counter("spec_decode_num_draft_tokens", "Drafts verified")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted")
         self.successes = self._counters(
             "request_success", "Answers completed", "finished_reason", ["stop", "length"]
         )
@@ -80,7 +87,7 @@ class Metrics:
         self._bytes_read = counter("step_read_bytes", "Weights and KV that steps had to read")
 
         self._load = Load()
-        self._kv_blocks = 1
+        self._capacity: Capacity | None = None
         ProcessCollector(registry=self.registry)
 
     def watch_process(self, name: str, pid: int) -> None:
@@ -88,27 +95,40 @@ class Metrics:
         ProcessCollector(namespace=name, pid=lambda: pid, registry=self.registry)
 
     def record_limits(self, capacity: Capacity, max_waiting: int) -> None:
-        self._kv_blocks = capacity.kv_blocks
+        self._capacity = capacity
         self._kv_capacity.set(capacity.kv_blocks * capacity.block_size)
         self._max_running.set(capacity.max_running)
         self._max_waiting.set(max_waiting)
 
     def record_report(self, report: Report) -> None:
-        load, before = report.load, self._load
-        if load != before:
+        load, before, capacity = report.load, self._load, self._capacity
+        if capacity and load != before:
             self._load = load
             self._running.set(load.running)
             self._waiting.set(load.waiting)
-            self._kv_usage.set(load.held_blocks / self._kv_blocks)
+            self._kv_usage.set(load.held_blocks / capacity.kv_blocks)
             self._preemptions.inc(load.preemptions - before.preemptions)
             self._cache_queries.inc(load.cache_queried_tokens - before.cache_queried_tokens)
             self._cache_hits.inc(load.cache_hit_tokens - before.cache_hit_tokens)
+            if capacity.host_blocks:
+                self._record_transfers(load, before, capacity)
+            if capacity.draft_costs:
+                self._drafts.inc(load.draft_tokens - before.draft_tokens)
+                self._accepted.inc(load.accepted_tokens - before.accepted_tokens)
         if step := report.step:
             self._step_time.observe(step.step_s)
             self._scheduler_time.observe(step.scheduler_s)
             self._step_requests.observe(step.requests)
             self._step_tokens.observe(step.tokens)
             self._bytes_read.inc(step.bytes_read)
+
+    def _record_transfers(self, load: Load, before: Load, capacity: Capacity) -> None:
+        saved = load.saved_blocks - before.saved_blocks
+        restored = load.restored_blocks - before.restored_blocks
+        self._host_usage.set(load.host_held_blocks / capacity.host_blocks)
+        self._host_hits.inc(restored * capacity.block_size)
+        self._moved_bytes["to_host"].inc(saved * capacity.block_bytes)
+        self._moved_bytes["to_device"].inc(restored * capacity.block_bytes)
 
     def _gauge(self, name: str, about: str) -> Gauge:
         family = Gauge(self.prefix + name, about, ["model_name"], registry=self.registry)

@@ -1,15 +1,17 @@
-"""Starts the scheduler and the worker, and ends them."""
+"""Starts the scheduler and the workers, and ends them."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 from msgspec import json
+from msgspec.structs import replace
 
-from headrace.wire.channel import ChannelEnd, create_channel
+from headrace.wire.channel import create_channel
 from headrace.wire.child import Launch
 from headrace.wire.logs import LEVEL_VARIABLE
 from headrace.wire.settings import EngineSettings
@@ -21,18 +23,12 @@ class Children:
     """Create this on the main thread: a child dies with the thread that started it."""
 
     def __init__(self, settings: EngineSettings, checkpoint: Path, log_level: str) -> None:
-        def start(name: str, channel: ChannelEnd, server_fd: int | None = None) -> None:
-            launch = Launch(
-                parent_pid=os.getpid(),
-                settings=settings,
-                checkpoint=str(checkpoint),
-                channel=channel,
-                server_fd=server_fd,
-            )
-            inherited = [*channel] if server_fd is None else [*channel, server_fd]
+        def start(role: str, launch: Launch, other_fd: int) -> None:
+            name = f"{role}{launch.rank or ''}"
+            inherited = [*chain(*launch.channels), other_fd]
             # -P: files in the working directory must not shadow modules.
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", MODULES[name], json.encode(launch).decode()],
+                [sys.executable, "-P", "-m", MODULES[role], json.encode(launch).decode()],
                 stdin=subprocess.DEVNULL,
                 pass_fds=inherited,
                 env={**os.environ, LEVEL_VARIABLE: log_level},
@@ -42,9 +38,17 @@ class Children:
 
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.scheduler_socket, far_end = socket.socketpair()
-        scheduler_end, worker_end = create_channel()
-        start("worker", worker_end)
-        start("scheduler", scheduler_end, far_end.detach())
+        common = Launch(
+            parent_pid=os.getpid(), settings=settings, checkpoint=str(checkpoint), channels=[]
+        )
+        channels = [create_channel() for _ in range(settings.tensor_parallel)]
+        rendezvous = os.memfd_create("headrace")
+        for rank, (_, end) in enumerate(channels):
+            fd = os.dup(rendezvous)
+            start("worker", replace(common, channels=[end], rank=rank, rendezvous_fd=fd), fd)
+        os.close(rendezvous)
+        ends, fd = [end for end, _ in channels], far_end.detach()
+        start("scheduler", replace(common, channels=ends, server_fd=fd), fd)
 
     def killed(self) -> list[str]:
         """Which children a signal has ended, such as the kernel's when memory runs out."""

@@ -36,6 +36,15 @@ class Tokenizer:
         self.chat = ChatEncoder(loaded, allow_special_tokens) if loaded.chat_template else None
         self.new_detokenizer = detokenizer_factory(self._backend)
 
+    def check_same_vocabulary(self, folder: Path) -> None:
+        ours, theirs = self._backend.get_vocab(), _load(folder).backend_tokenizer.get_vocab()
+        if differing := ours.items() ^ theirs.items():
+            token, id = min(differing, key=lambda entry: entry[::-1])
+            raise StartupError(
+                f"--speculate: {folder} has another vocabulary: only one of the two models "
+                f"has {token!r} as token {id}"
+            )
+
     # Only the batch methods release the interpreter lock.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -48,7 +48,7 @@ class SchedulerProcess:
             parent_pid=os.getpid(),
             settings=settings,
             checkpoint="",
-            channel=scheduler_end,
+            channels=[scheduler_end],
             server_fd=theirs.fileno(),
         )
         self.process = subprocess.Popen(

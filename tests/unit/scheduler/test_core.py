@@ -66,7 +66,9 @@ def test_the_token_planned_behind_a_stop_is_dropped() -> None:
     scheduler = Scheduler(capacity())
     scheduler.add(submit(1, range(3), sampling=Sampling(stop_ids=(5, DRAWN))))
     first, second = plan(scheduler), plan(scheduler)
-    assert scheduler.commit(answer(first)) == Events({1: 0}, {}, {1: DRAWN}, {}, {1: Ending.STOP})
+    assert scheduler.commit(answer(first)) == Events(
+        {1: 0}, tokens={1: DRAWN}, ended={1: Ending.STOP}
+    )
     assert not scheduler.idle
     assert scheduler.commit(answer(second)) == Events()
     assert scheduler.idle

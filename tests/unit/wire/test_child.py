@@ -24,7 +24,9 @@ launch = sys.argv[2].replace('"parent_pid":0', f'"parent_pid":{os.getpid()}')
 subprocess.run([sys.executable, "-c", sys.argv[1], launch])
 """
 LAUNCH = json.encode(
-    Launch(parent_pid=0, settings=EngineSettings(), checkpoint="here", channel=ChannelEnd(3, 4, 5))
+    Launch(
+        parent_pid=0, settings=EngineSettings(), checkpoint="here", channels=[ChannelEnd(3, 4, 5)]
+    )
 ).decode()
 
 

@@ -25,7 +25,7 @@ _SWITCH_INTERVAL_S = 2e-4
 class Worker:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._channel: Channel[WorkerMessage, Plan] = Channel(launch.channel, Plan)
+        self._channel: Channel[WorkerMessage, Plan] = Channel(launch.channels[0], Plan)
         self._sending = threading.Lock()
         self._pending: SimpleQueue[Callable[[], Result]] = SimpleQueue()
 
@@ -38,7 +38,9 @@ class Worker:
         from headrace.worker.startup import start
 
         gc.disable()
-        runner, capacity = start(Path(self._launch.checkpoint), self._launch.settings)
+        launch = self._launch
+        rendezvous = f"/proc/self/fd/{launch.rendezvous_fd}"
+        runner, capacity = start(Path(launch.checkpoint), launch.settings, launch.rank, rendezvous)
         gc.freeze()  # a collection that walks all of torch would stall a step
         gc.enable()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -48,7 +50,9 @@ class Worker:
 
     def _report(self) -> NoReturn:
         while True:
-            self._send(self._pending.get()())
+            result = self._pending.get()()
+            if self._launch.rank == 0:  # every rank draws the same tokens
+                self._send(result)
 
     def _send(self, message: WorkerMessage) -> None:
         with self._sending:

@@ -21,12 +21,14 @@ class Kind(enum.Enum):
 
     DECODE = "decode"
     SHARED = "shared"  # decoding rows, some with a prefix in common
+    # Decoding runs, `width` in a row on one history. The device may move them back by `slack`.
+    SPECULATIVE = "speculative"
     PREFILL = "prefill"
     MIXED = "mixed"  # decoding rows, then prompt chunks
 
     @property
     def only_decodes(self) -> bool:
-        return self in (Kind.DECODE, Kind.SHARED)
+        return self in (Kind.DECODE, Kind.SHARED, Kind.SPECULATIVE)
 
 
 class SharedPrefix(NamedTuple):
@@ -47,6 +49,8 @@ class Batch:
     places: Ints  # [tokens, PLACE_FIELDS]
     shared: tuple[SharedPrefix, ...] = ()
     graphed: bool = False
+    width: int = 1
+    slack: Ints | int = 0
 
     @property
     def tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,8 +13,15 @@ from torch import Tensor
 from headrace.wire.plan import Plan, Result
 from headrace.worker.backends.seam import Device, Launch, Limits
 from headrace.worker.batch import PLACE_FIELDS, Batch, Ints, Kind, empty_batch
+from headrace.worker.host_pool import HostPool
 from headrace.worker.models.decoder import Decoder
-from headrace.worker.sampling.draws import DRAW_FIELDS, INDEX, any_filters, describe_draw
+from headrace.worker.sampling.draws import (
+    DRAW_FIELDS,
+    INDEX,
+    NEXT_POSITION,
+    any_filters,
+    describe_draw,
+)
 from headrace.worker.sampling.logprobs import DrawnLogprobs, prompt_logprobs
 from headrace.worker.sampling.penalties import Penalties
 from headrace.worker.sharing import saved_tokens, shared_prefixes
@@ -24,12 +32,20 @@ PendingResult = Callable[[], Result]
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, device: Device, limits: Limits, kv_pool: Tensor) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        device: Device,
+        limits: Limits,
+        kv_pool: Tensor,
+        tables: Tables | None = None,
+    ) -> None:
         self.decoder = decoder
         self.device = device
         self.limits = limits
         self.kv_pool = kv_pool  # [layers, blocks, 2, kv_heads, block_size, head_dim]
-        self.tables = Tables(device, limits)
+        self.host_pool: HostPool | None = None
+        self.tables = tables or Tables(device, limits)
         self.row_sizes = _row_sizes(limits.max_running)
         self.prefill_sizes = [
             size for size in device.graphed_prefill_sizes if size <= limits.max_batch_tokens
@@ -43,50 +59,61 @@ class Runner:
         self._draw_words = limits.max_running * DRAW_FIELDS
         words = self._draw_words + limits.max_batch_tokens * PLACE_FIELDS
         self._inputs = torch.zeros(words, dtype=torch.int32, device=device.torch)
-        self._draws = self._inputs[: self._draw_words].view(-1, DRAW_FIELDS)
-        self._places = self._inputs[self._draw_words :].view(-1, PLACE_FIELDS)
-        self._drawn = self._inputs.new_zeros(limits.max_running)
+        self.draws = self._inputs[: self._draw_words].view(-1, DRAW_FIELDS)
+        self.places = self._inputs[self._draw_words :].view(-1, PLACE_FIELDS)
+        self.drawn = self._inputs.new_zeros(limits.max_running)
         embedding = decoder.weights.embedding
         self.hidden = embedding.new_zeros(limits.max_batch_tokens, embedding.shape[1])
 
     def run(self, plan: Plan) -> PendingResult:
         timer = self.device.start_timer()
         self.tables.apply(plan)
+        host_pool = self.host_pool
+        with host_pool.transferring(plan, self.kv_pool) if host_pool else nullcontext():
+            read = self.compute(plan)
+            wait = timer.stop()
+
+        def result() -> Result:
+            step_s, outcome = wait(), read()
+            outcome.step_s = step_s
+            outcome.batches_done = host_pool.batches_done() if host_pool else 0
+            return outcome
+
+        return result
+
+    def compute(self, plan: Plan) -> Callable[[], Result]:
+        """Launches the runs. Their result may be read once the device is done with them."""
         batch = self._with_shared_prefixes(self.tables.batch(plan))
         kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
         sampled = sum(plan.samples)
         draws = self.tables.draws(plan, batch, _round_up(sampled, self.row_sizes))
         batch = self._padded(batch)
         with self.device.span("stage"):
-            self._stage(batch, draws)
+            self.stage(batch, draws)
         with self.device.span(batch.kind.value):
             if batch.graphed:
                 self._forward_graphs[batch.kind, batch.tokens]()
             elif batch.kind.only_decodes or self._scores_a_prompt(plan):
-                self._forward(batch.tokens)
+                self.forward(batch.tokens)
             else:
-                self._forward(batch.tokens, wanted=self._draws[: len(draws), INDEX])
+                self.forward(batch.tokens, wanted=self.draws[: len(draws), INDEX])
 
         logprobs = DrawnLogprobs(self.tables, draws, self.device)
         if sampled:
             with self.device.span("sample"):
-                self._sample(draws, logprobs)
-        drawn = self.device.download(self._drawn[:sampled])
+                self.sample(draws, logprobs)
+        drawn = self.device.download(self.drawn[:sampled])
         of_prompts = prompt_logprobs(plan, self.tables, self.hidden, self.decoder.logits)
         of_prompts = {row: self.device.download(each) for row, each in of_prompts.items()}
-        wait = timer.stop()
+        return lambda: Result(
+            tokens=drawn.tolist(),
+            logprobs=logprobs.read(),
+            prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
+            bytes_read=self.bytes_read(kv_tokens),
+        )
 
-        def result() -> Result:
-            step_s = wait()
-            return Result(
-                tokens=drawn.tolist(),
-                logprobs=logprobs.read(),
-                prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-                step_s=step_s,
-                bytes_read=self._weight_bytes + kv_tokens * self._token_bytes,
-            )
-
-        return result
+    def bytes_read(self, kv_tokens: int) -> int:
+        return self._weight_bytes + kv_tokens * self._token_bytes
 
     def capture_graphs(self) -> None:
         """Largest first, so that the smaller graphs fit in the memory that those took."""
@@ -105,13 +132,13 @@ class Runner:
 
     def capture_forward(self, kind: Kind, tokens: int) -> None:
         batch = empty_batch(kind).padded(tokens, self.tables.spare_row, self.limits.block_size)
-        self._stage(replace(batch, graphed=True), self._padding_draws(0))
-        self._forward_graphs[kind, tokens] = self.device.capture(partial(self._forward, tokens))
+        self.stage(replace(batch, graphed=True), self._padding_draws(0))
+        self._forward_graphs[kind, tokens] = self.device.capture(partial(self.forward, tokens))
 
     def capture_sampling(self, rows: int) -> None:
         self.device.upload(self._inputs, self._padding_draws(rows).ravel())
         for filtered in (False, True):
-            launch = partial(self._sample_plainly, rows, filtered)
+            launch = partial(self.sample_plainly, rows, filtered)
             self._sampling_graphs[rows, filtered] = self.device.capture(launch)
 
     def _with_shared_prefixes(self, batch: Batch) -> Batch:
@@ -139,19 +166,19 @@ class Runner:
         spare = self.tables.spare_row
         return np.tile(describe_draw(spare, self.tables.sampling[spare]), (rows, 1))
 
-    def _stage(self, batch: Batch, draws: Ints) -> None:
+    def stage(self, batch: Batch, draws: Ints) -> None:
         inputs = np.zeros(self._draw_words + batch.places.size, np.int32)
         inputs[: draws.size] = draws.ravel()
         inputs[self._draw_words :] = batch.places.ravel()
         self.device.upload(self._inputs, inputs)
         self.decoder.attention.prepare(batch)
 
-    def _forward(self, tokens: int, wanted: Tensor | None = None) -> None:
-        hidden, places = self.hidden[:tokens], self._places[:tokens]
+    def forward(self, tokens: int, wanted: Tensor | None = None) -> None:
+        hidden, places = self.hidden[:tokens], self.places[:tokens]
         self.decoder.ops.embed(self.decoder.weights.embedding, self.tables.tokens, places, hidden)
         self.decoder.forward(hidden, places, self.kv_pool, wanted)
 
-    def _sample(self, draws: Ints, logprobs: DrawnLogprobs) -> None:
+    def sample(self, draws: Ints, logprobs: DrawnLogprobs) -> None:
         rows, filtered = len(draws), any_filters(draws)
         penalties = Penalties(self.tables, draws)
         if not (penalties or logprobs) and (graph := self._sampling_graphs.get((rows, filtered))):
@@ -160,19 +187,19 @@ class Runner:
         logits = self._logits(rows)
         if logprobs:
             logprobs.measure(logits)
-        penalties.apply(logits, self.device)
+        penalties.apply(logits, self.draws[:, NEXT_POSITION], self.device)
         self._draw(logits, filtered)
         if logprobs:
-            logprobs.download(self._drawn)
+            logprobs.download(self.drawn)
 
-    def _sample_plainly(self, rows: int, filtered: bool) -> None:
+    def sample_plainly(self, rows: int, filtered: bool) -> None:
         self._draw(self._logits(rows), filtered)
 
     def _logits(self, rows: int) -> Tensor:
-        return self.decoder.logits(self.hidden[self._draws[:rows, INDEX]])
+        return self.decoder.logits(self.hidden[self.draws[:rows, INDEX]])
 
     def _draw(self, logits: Tensor, filtered: bool) -> None:
-        draws, drawn = self._draws[: len(logits)], self._drawn[: len(logits)]
+        draws, drawn = self.draws[: len(logits)], self.drawn[: len(logits)]
         self.decoder.ops.draw(logits, draws, filtered, self.tables.tokens, drawn)
 
 

@@ -17,6 +17,8 @@ class Tables:
         self.tokens = torch.zeros(
             (rows, limits.max_model_len), dtype=torch.int32, device=device.torch
         )
+        # How many of each row's last drafts were rejected, and then a zero.
+        self.rejected = self.tokens.new_zeros(rows + 1, dtype=torch.int64)
         self.sampling = [Sampling()] * rows
         self.prompt_lens = [0] * rows
         self._draws = np.stack([describe_draw(row, Sampling()) for row in range(rows)])
@@ -41,13 +43,16 @@ class Tables:
 
         run, index = expand(counts)
         positions = starts[run] + index
-        block, offset = np.divmod(positions, self._block_size)
-        slots = self._blocks[rows[run], block] * self._block_size + offset
-        places = np.stack([rows[run], positions, slots], axis=1)
+        places = np.stack([rows[run], positions, self.slots(rows[run], positions)], axis=1)
 
         decodes = _count_decodes(plan)
         kind = Kind.DECODE if decodes == len(rows) else Kind.MIXED if decodes else Kind.PREFILL
         return Batch(kind, decodes, counts, lengths, offsets(block_counts), blocks, places)
+
+    def slots(self, rows: Ints, positions: Ints) -> Ints:
+        block, offset = np.divmod(positions, self._block_size)
+        slots: Ints = self._blocks[rows, block] * self._block_size + offset
+        return slots
 
     def draws(self, plan: Plan, batch: Batch, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""

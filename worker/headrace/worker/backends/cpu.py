@@ -25,6 +25,14 @@ class CpuTimer:
         return lambda: seconds
 
 
+class CpuMark:
+    def wait(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
 class CpuDevice:
     name = "cpu"
     uuid = ""
@@ -52,6 +60,15 @@ class CpuDevice:
         return launch
 
     def span(self, name: str) -> nullcontext[None]:
+        return nullcontext()
+
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    def mark(self) -> CpuMark:
+        return CpuMark()
+
+    def aside(self) -> nullcontext[None]:
         return nullcontext()
 
     def start_timer(self) -> CpuTimer:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import RESERVED_BLOCK
 from headrace.worker.backends.seam import Device
-from headrace.worker.batch import POSITION, ROW, SLOT, Batch, offsets
+from headrace.worker.batch import POSITION, ROW, SLOT, Batch, Kind, offsets
 from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import FP8
 from headrace.worker.quantization.rounding import to_fp8
@@ -71,6 +71,7 @@ class PlainAttention:
     """Gathers blocks and calls PyTorch's attention: decoding runs at once, chunks one by one."""
 
     least_shared_saving: int | None = None
+    follows_places = True
 
     def __init__(self, device: Device, rope: Tensor, block_size: int, window: int | None) -> None:
         self._device = device
@@ -78,15 +79,20 @@ class PlainAttention:
         self._block_size = block_size
         self._window = window
         self._groups: list[tuple[slice, Tensor, Tensor]] = []  # tokens, block tables, visible keys
+        self._speculative = False
 
     def prepare(self, batch: Batch) -> None:
         groups = [slice(0, batch.decodes)] if batch.decodes else []
         groups += [slice(run, run + 1) for run in range(batch.decodes, len(batch.counts))]
         self._groups = [self._describe(batch, runs) for runs in groups]
+        self._speculative = batch.kind is Kind.SPECULATIVE
 
     def attend(
         self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
     ) -> Tensor:
+        if self._speculative:
+            ((tokens, tables, _),) = self._groups
+            self._groups = [(tokens, tables, self._visible(places[:, POSITION, None], tables))]
         return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
 
     def read(self, q: Tensor, kv: Tensor) -> Tensor:
@@ -107,8 +113,11 @@ class PlainAttention:
         tables[held] = batch.blocks[first_blocks[0] : first_blocks[-1]]
         count = batch.counts[runs.start]
         positions = self._device.tensor(batch.lengths[runs, None] - count + np.arange(count))
-        keys = torch.arange(held.shape[1] * self._block_size, device=positions.device)
         tokens = slice(*offsets(batch.counts)[[runs.start, runs.stop]])
+        on_device = self._device.tensor(tables)
+        return tokens, on_device, self._visible(positions, on_device)
+
+    def _visible(self, positions: Tensor, tables: Tensor) -> Tensor:
+        keys = torch.arange(tables.shape[1] * self._block_size, device=positions.device)
         ages = positions[:, None, :, None] - keys
-        visible = (ages >= 0) & (ages < (self._window or len(keys)))
-        return tokens, self._device.tensor(tables), visible
+        return (ages >= 0) & (ages < (self._window or len(keys)))

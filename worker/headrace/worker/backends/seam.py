@@ -59,6 +59,15 @@ class Device(Protocol):
     def span(self, name: str) -> AbstractContextManager[Any]:
         """Names the launches inside it, for a profiler."""
 
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Host memory that the device can copy to and from by itself."""
+
+    def mark(self) -> "Mark":
+        """The end of the work queued so far."""
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """Work queued inside it is in order with other such work, and runs beside the rest."""
+
     def start_timer(self) -> "Timer": ...
 
     def synchronize(self) -> None: ...
@@ -70,6 +79,14 @@ class Device(Protocol):
 
     @property
     def torch(self) -> torch.device: ...
+
+
+class Mark(Protocol):
+    def wait(self) -> None:
+        """Holds back the work that is queued from now on, but not the caller."""
+
+    def query(self) -> bool:
+        """Whether the device has passed it."""
 
 
 class Timer(Protocol):
@@ -84,6 +101,8 @@ class Ops(Protocol):
         """Looks up the token at each place of the token table."""
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor: ...
+
+    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor: ...
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None: ...
 
@@ -104,6 +123,8 @@ class Ops(Protocol):
 class Attention(Protocol):
     # Reading a prefix once must save so many tokens to pay. None: prefixes are never shared.
     least_shared_saving: int | None
+    # It takes a speculative batch's positions from `places`. Otherwise there may be no slack.
+    follows_places: bool
 
     def prepare(self, batch: Batch) -> None:
         """Once a step, outside the graph."""

@@ -27,7 +27,7 @@ def plan_work(
     """At most `items` items and one more for each run; long runs are cut, into `least_tokens` or
     more. Likewise `prefix_items`, and one more for each `most_readers` runs that share a prefix.
     """
-    lengths = batch.lengths[: batch.decodes]
+    lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds what is left of it
     starts, prefix_parts = np.zeros_like(lengths), np.zeros_like(lengths)
     if window:
         starts = np.maximum(lengths - window, 0) // _TILE * _TILE

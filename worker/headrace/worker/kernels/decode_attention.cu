@@ -2,6 +2,10 @@
 // and K and stores K and V; otherwise an earlier kernel has done that. The pool is BF16 or FP8.
 // With a WINDOW, only so many of the newest tokens count.
 //
+// With DRAFTS, each `width` adjacent runs are successive tokens of one history, and their positions
+// come from `places`: the host knows only a lower bound. A block makes the keys and values of the
+// runs before its own again, so that no block waits for another.
+//
 // Layout. The host cuts the runs into items (attention_work.py). A block takes one item for one KV
 // head, with that head's GROUP query heads as the 8 columns of the tensor core's product. Its warps
 // take turns at tiles of 16 tokens, each through a ring of its own.
@@ -18,7 +22,8 @@ using Stored = unsigned char;
 using Stored = bf16;
 #endif
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 16;
-constexpr int HEADS = KV_HEADS * GROUP, VECTORS = GROUP + 2;  // the queries, then K, then V
+constexpr int HEADS = KV_HEADS * GROUP, QKV_WORDS = (GROUP + 2) * KV_HEADS * DIM / 2;
+constexpr int VECTORS = GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V, the newest first
 constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
 constexpr int STEPS = DIM / 16, PADDED = DIM + 8;  // padded against bank conflicts
 constexpr int PIECE = 16 / sizeof(Stored);         // features in 16 bytes
@@ -111,31 +116,39 @@ DEVICE Halves rotate(Halves x, Halves weight, float2 cos, float2 sin) {
           pack(c * cos.x + a * sin.x, d * cos.y + b * sin.y)};
 }
 
-// Puts the run's queries, key and value for this KV head into `fresh`. Waits for the QKV product.
+// Puts the run's queries for this KV head into `fresh`, and the keys and values of its own token
+// and of so many `earlier` ones. Waits for the QKV product.
 DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32* k_norm,
-                    const float2* angles, int kv_head) {
+                    const float2* angles, int kv_head, int earlier) {
   constexpr int HALF = DIM / 4;  // in words
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, word = lane % HALF;
-  const float2 cos = angles[word], sin = angles[HALF + word];
+  const int count = GROUP + 2 + 2 * earlier;
+  const auto age = [&](int v) { return DRAFTS && v >= GROUP && v < count ? (v - GROUP) / 2 : 0; };
+  const auto is_value = [](int v) { return v >= GROUP && (v - GROUP) % 2; };
+  float2 cos[ROUNDS], sin[ROUNDS];
   Halves weights[ROUNDS] = {}, vectors[ROUNDS] = {};
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
-    const u32* norm = round * WARPS + warp < GROUP ? q_norm : k_norm;
+    const int v = round * WARPS + warp, at = word - age(v) * 2 * HALF;
+    cos[round] = angles[at], sin[round] = angles[HALF + at];
+    const u32* norm = v < GROUP ? q_norm : k_norm;
     if (FUSED && QK_NORM) weights[round] = {norm[word], norm[HALF + word]};
   }
   wait_for_previous_kernel();
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int v = round * WARPS + warp;
-    const int head = v < GROUP ? kv_head * GROUP + v : HEADS + (v - GROUP) * KV_HEADS + kv_head;
-    const u32* from = qkv + head * 2 * HALF + word;
-    if (v < VECTORS && lane < HALF) vectors[round] = {load_fresh(from), load_fresh(from + HALF)};
+    const int head = v < GROUP ? kv_head * GROUP + v : HEADS + is_value(v) * KV_HEADS + kv_head;
+    const u32* from = qkv - age(v) * QKV_WORDS + head * 2 * HALF + word;
+    if (v < count && lane < HALF) vectors[round] = {load_fresh(from), load_fresh(from + HALF)};
   }
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int v = round * WARPS + warp;
-    if (FUSED && v <= GROUP) vectors[round] = rotate(vectors[round], weights[round], cos, sin);
-    if (v >= VECTORS || lane >= HALF) continue;
+    if (v >= count) continue;
+    if (FUSED && !is_value(v))
+      vectors[round] = rotate(vectors[round], weights[round], cos[round], sin[round]);
+    if (lane >= HALF) continue;
     ((u32*)shared.fresh[v])[word] = vectors[round].first;
     ((u32*)shared.fresh[v])[HALF + word] = vectors[round].second;
   }
@@ -240,8 +253,8 @@ DEVICE Mean merge(const float* means, const float* log_masses, const Item& item,
 // work: the number of items, then (from ITEMS_AT) the items. tickets: zeros, [runs, KV_HEADS].
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL(const int* work, const bf16* qkv, const u32* q_norm, const u32* k_norm,
-           const float* rope, Stored* kv, float* means, float* log_masses, int* tickets,
-           bf16* out) {
+           const float* rope, const int* places, Stored* kv, float* means, float* log_masses,
+           int* tickets, bf16* out, int width) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
   const int kv_head = blockIdx.x % KV_HEADS;
@@ -251,9 +264,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   const int team = blockIdx.x / KV_HEADS, teams = gridDim.x / KV_HEADS;
   for (int index = team; team < teams && index < work[0]; index += teams) {
-    const Item item = ((const Item*)(work + ITEMS_AT))[index];
+    Item item = ((const Item*)(work + ITEMS_AT))[index];
+    if (DRAFTS) {
+      item.length = places[item.run * PLACE_FIELDS + POSITION] + 1;
+      if (item.part == item.parts - 1) item.end = item.length;
+    }
     const int* blocks = work + item.blocks_at;
-    const int position = item.length - 1, stored = FUSED ? min(item.end, position) : item.end;
+    const int position = item.length - 1, earlier = DRAFTS ? item.run % width : 0;
+    const int stored = FUSED ? min(item.end, position - earlier) : item.end;
     const auto fetch_into = [&](int slot, int first) {
       if (first < item.end) fetch(ring[slot], kv, blocks, kv_head, first, stored);
       close_copy_group();
@@ -262,19 +280,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
     for (int slot = 0; slot < RING; ++slot) fetch_into(slot, start + slot * WARPS * TILE);
     Stored* new_key = kv + key_offset(blocks, kv_head, position);
-    prepare(shared, (const u32*)(qkv + u64(item.run) * VECTORS * KV_HEADS * DIM), q_norm, k_norm,
-            (const float2*)(rope + u64(position) * DIM), kv_head);
+    prepare(shared, (const u32*)qkv + u64(item.run) * QKV_WORDS, q_norm, k_norm,
+            (const float2*)(rope + u64(position) * DIM), kv_head, earlier);
 
     Attender attender(shared, lane / 4, lane % 4);
     for (int first = start, slot = 0; first < item.end; first += WARPS * TILE) {
       wait_for_copy_groups<RING - 1>();
       __syncwarp();
-      if (FUSED && position < min(first + TILE, item.end)) {
+      if (FUSED && position - earlier < min(first + TILE, item.end)) {
         const int which = lane / 16, at = lane % 16 * 8;
-        if (at < DIM) {
-          const uint4 piece = (uint4&)shared.fresh[GROUP + which][at];
-          store_8(&ring[slot][which][position - first][at], piece);
-          store_8(&new_key[which * VALUE_OFFSET + at], piece);
+        for (int age = 0; age <= earlier && at < DIM; ++age) {
+          const int row = position - age - first;
+          if (DRAFTS && (row < 0 || row >= TILE)) continue;
+          const uint4 piece = (uint4&)shared.fresh[GROUP + 2 * age + which][at];
+          store_8(&ring[slot][which][row][at], piece);
+          if (age == 0) store_8(&new_key[which * VALUE_OFFSET + at], piece);
         }
         __syncwarp();
       }

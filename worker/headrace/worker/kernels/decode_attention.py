@@ -1,12 +1,14 @@
 """Specializes decode_attention.cu to a model's heads, and holds the buffers that it works in."""
 
 import math
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from headrace.wire.plan import MAX_DRAFTS
 from headrace.worker.backends.seam import Device, Limits
-from headrace.worker.batch import Batch, Kind
+from headrace.worker.batch import PLACE_FIELDS, POSITION, Batch, Kind
 from headrace.worker.kernels import attention_work as work
 from headrace.worker.kernels.nvrtc import Kernel
 from headrace.worker.kernels.prefix_attention import attend_to_prefixes, most_readers
@@ -38,6 +40,7 @@ class DecodeAttention:
         self._wave = max(1, sm_count // config.kv_heads)  # items that give each SM one block
         self._readers = most_readers(config.heads // config.kv_heads)
         self._fused, self._unfused = (_compile(config, limits, fused) for fused in (True, False))
+        self._speculative = cache(partial(_compile, config, limits, True, MAX_DRAFTS))
 
         items = runs + 2 * self._wave
         words = work.ITEMS_AT + items * (work.ITEM_FIELDS + work.PREFIX_ITEM_FIELDS)
@@ -48,10 +51,12 @@ class DecodeAttention:
         self._means = rope.new_zeros(slots, config.heads, config.head_dim)
         self._log_masses = rope.new_zeros(slots, config.heads)
         self._grid = self._prefix_grid = 0
+        self._width = 0  # unless the batch is speculative
 
     def prepare(self, batch: Batch) -> None:
         # A graph keeps the grids that it was captured with, so they follow from its shape alone.
         runs = min(batch.tokens, self._max_running) if batch.graphed else batch.decodes
+        self._width = batch.width if batch.kind is Kind.SPECULATIVE else 0
         few = runs <= _FEW_RUNS
         items = self._wave if few else 2 * self._wave
         self._grid = items if few else items + runs
@@ -63,10 +68,16 @@ class DecodeAttention:
         self._device.upload(self._work, planned)
 
     def rotate_store_and_attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, kv: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+        places: Tensor,
+        kv: Tensor,
+        out: Tensor,
     ) -> None:
         norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
-        self._launch(self._fused, qkv, *norms, self._rope, kv, out=out)
+        kernel = self._speculative() if self._width else self._fused
+        self._launch(kernel, qkv, *norms, self._rope, places, kv, out=out)
 
     def attend(self, qkv: Tensor, kv: Tensor, out: Tensor) -> None:
         """Q is already rotated, and K and V are stored."""
@@ -74,22 +85,25 @@ class DecodeAttention:
             attend_to_prefixes(
                 self._prefix_grid, self._work, qkv, kv, self._means, self._log_masses
             )
-        self._launch(self._unfused, qkv, None, None, self._rope, kv, out=out)
+        self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out)
 
     def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
         partial_results = self._means, self._log_masses, self._tickets
         # An SM left without a block would get two of the next kernel, and of every one after it.
         blocks = max(self._grid * self._kv_heads, self._sm_count)
-        kernel.launch(blocks, self._work, *inputs, *partial_results, out)
+        kernel.launch(blocks, self._work, *inputs, *partial_results, out, self._width)
 
 
-def _compile(config: ModelConfig, limits: Limits, fused: bool) -> Kernel:
+def _compile(config: ModelConfig, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
     ring, stored_bytes = (5, 1) if config.fp8_kv else (3, 2)
     defines = {
         "FP8": int(config.fp8_kv),
         "RING": ring,
         "WINDOW": config.window or 0,
         "FUSED": int(fused),
+        "DRAFTS": drafts,
+        "PLACE_FIELDS": PLACE_FIELDS,
+        "POSITION": POSITION,
         "KV_HEADS": config.kv_heads,
         "GROUP": config.heads // config.kv_heads,
         "DIM": config.head_dim,
@@ -101,5 +115,5 @@ def _compile(config: ModelConfig, limits: Limits, fused: bool) -> Kernel:
     }
     # Each warp's ring of keys and values, and the new vectors.
     shared_bytes = 4 * ring * 2 * 16 * (config.head_dim * stored_bytes + 16)
-    shared_bytes += 11 * (config.head_dim * 2 + 16)
+    shared_bytes += (11 + 2 * drafts) * (config.head_dim * 2 + 16)
     return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)

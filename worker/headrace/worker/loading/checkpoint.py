@@ -30,14 +30,16 @@ class Checkpoint:
         """The number format, as safetensors names it."""
         return str(self._stored(name).get_dtype())
 
-    def pieces(self, name: str, rows: int) -> Iterator[Tensor]:
-        """The tensor, `rows` rows at a time, so that no whole copy is made. A scalar is one row."""
+    def pieces(self, name: str, rows: int, part: tuple[slice, ...] = ()) -> Iterator[Tensor]:
+        """The tensor or a part, `rows` rows at a time, so that no whole copy is made."""
         stored, shape = self._stored(name), self.shape(name)
         self.unread.discard(name)
         if not shape:
             yield stored[...].reshape(1)
-        for start in range(0, shape[0] if shape else 0, rows):
-            yield stored[start : min(start + rows, shape[0])]
+            return
+        wanted, *others = part or [slice(0, shape[0])]
+        for start in range(wanted.start, wanted.stop, rows):
+            yield stored[slice(start, min(start + rows, wanted.stop)), *others]
 
     def fault(self, name: str, what: str) -> StartupError:
         return StartupError(f"{self._homes[name][0]}: {name} {what}")

@@ -1,36 +1,49 @@
 """What a checkpoint calls the parts of the decoder."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
+from headrace.worker.loading.reader import Span
 from headrace.worker.models.config import ModelConfig
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
 
-class Modules(NamedTuple):
-    """Those that one of the decoder's matrices is stacked from."""
+class Part(NamedTuple):
+    """Of one module's matrix."""
 
-    rows: dict[str, int]
-    inputs: int
+    module: str
+    outputs: Span
+    inputs: Span
 
 
-def layer_matrices(config: ModelConfig, layer: int) -> dict[str, Modules]:
-    """By their fields in `Layer`."""
-    hidden, mlp = config.hidden_size, config.mlp_size
-    q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-    gate_up = {"gate_proj": mlp, "up_proj": mlp}
-    if config.merged_tensors:
-        qkv, gate_up = {"qkv_proj": config.qkv_size}, {"gate_up_proj": 2 * mlp}
+def own_span(config: ModelConfig, size: int) -> Span:
+    return Span(config.rank * size, size, config.ranks * size)
 
-    def under(block: str, parts: dict[str, int], inputs: int) -> Modules:
-        return Modules({f"model.layers.{layer}.{block}.{k}": n for k, n in parts.items()}, inputs)
+
+def layer_matrices(config: ModelConfig, layer: int) -> dict[str, list[Part]]:
+    """What each of `Layer`'s matrices is stacked from, by its field."""
+    attention, mlp = (f"model.layers.{layer}.{block}" for block in ("self_attn", "mlp"))
+    hidden = Span(0, config.hidden_size, config.hidden_size)
+    q, kv = (own_span(config, n * config.head_dim) for n in (config.heads, config.kv_heads))
+    wide = own_span(config, config.mlp_size)
+
+    def stacked(block: str, merged: str, **modules: Span) -> list[Part]:
+        if not config.merged_tensors:
+            return [Part(f"{block}.{name}", span, hidden) for name, span in modules.items()]
+        *starts, whole = accumulate((span.whole for span in modules.values()), initial=0)
+        spans = [
+            Span(start + span.start, span.size, whole)
+            for start, span in zip(starts, modules.values(), strict=True)
+        ]
+        spans = spans if config.ranks > 1 else [Span(0, whole, whole)]
+        return [Part(f"{block}.{merged}", span, hidden) for span in spans]
 
     return {
-        "qkv": under("self_attn", qkv, hidden),
-        "out": under("self_attn", {"o_proj": hidden}, q_size),
-        "gate_up": under("mlp", gate_up, hidden),
-        "down": under("mlp", {"down_proj": hidden}, mlp),
+        "qkv": stacked(attention, "qkv_proj", q_proj=q, k_proj=kv, v_proj=kv),
+        "out": [Part(f"{attention}.o_proj", hidden, q)],
+        "gate_up": stacked(mlp, "gate_up_proj", gate_proj=wide, up_proj=wide),
+        "down": [Part(f"{mlp}.down_proj", hidden, wide)],
     }
 
 

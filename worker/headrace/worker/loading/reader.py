@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,24 +16,45 @@ _PIECE_ELEMENTS = 16 << 20
 _EXACT = {torch.int32: ("I32",), torch.int8: ("I8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 
 
+class Span(NamedTuple):
+    """The rows or the columns that a rank takes of a matrix."""
+
+    start: int
+    size: int
+    whole: int
+
+    def of(self, length: int) -> slice:
+        """The same share of an axis along which they are packed or grouped. One group is shared."""
+        if length == 1:
+            return slice(0, 1)
+        start, stop = (at * length // self.whole for at in (self.start, self.start + self.size))
+        return slice(start, stop)
+
+
 @dataclass(frozen=True)
 class Reader:
     checkpoint: Checkpoint
     device: Device
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        target = torch.empty(shape, dtype=dtype, device=self.device.torch)
-        self.fill(target, name)
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *spans: Span) -> Tensor:
+        """`shape` is the stored one. With a span for each axis, only that part is read."""
+        sizes = [each.stop - each.start for each in _part(shape, spans)]
+        target = torch.empty(sizes or shape, dtype=dtype, device=self.device.torch)
+        self.fill(target, name, shape, *spans)
         return target
 
-    def fill(self, target: Tensor, name: str) -> None:
+    def fill(self, target: Tensor, name: str, shape: tuple[int, ...], *spans: Span) -> None:
         checkpoint, allowed = self.checkpoint, _EXACT.get(target.dtype, FLOATS)
-        if (shape := checkpoint.shape(name)) != target.shape:
-            implied = f"config.json implies {list(target.shape)}"
-            raise checkpoint.fault(name, f"has shape {list(shape)}, but {implied}")
+        if (found := checkpoint.shape(name)) != shape:
+            implied = f"config.json implies {list(shape)}"
+            raise checkpoint.fault(name, f"has shape {list(found)}, but {implied}")
         if (stored_as := checkpoint.stored_as(name)) not in allowed:
             raise checkpoint.fault(name, f"is stored as {stored_as}, not {' or '.join(allowed)}")
         rows = max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
-        pieces = checkpoint.pieces(name, rows)
+        pieces = checkpoint.pieces(name, rows, _part(shape, spans))
         for part, piece in zip(torch.atleast_1d(target).split(rows), pieces, strict=True):
             self.device.load(part, piece)
+
+
+def _part(shape: tuple[int, ...], spans: tuple[Span, ...]) -> tuple[slice, ...]:
+    return tuple(map(Span.of, spans, shape))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from headrace.wire.errors import StartupError
 from headrace.worker.backends.seam import Device
 from headrace.worker.loading import names
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.reader import FLOATS, Reader
+from headrace.worker.loading.names import Part
+from headrace.worker.loading.reader import FLOATS, Reader, Span
 from headrace.worker.models.config import ModelConfig
 from headrace.worker.models.weights import Layer, Linear, Norm, Weights
 from headrace.worker.quantization.layouts import StoredMatrix
@@ -31,8 +33,8 @@ _UNNEEDED = (
 def weight_bytes(config: ModelConfig, device: Device, dtype: torch.dtype) -> int:
     packing = config.packing if device.keeps_packed else None
     layer = 0
-    for rows, inputs in names.layer_matrices(config, 0).values():
-        outputs = sum(rows.values())
+    for _, rows, columns in chain(*names.layer_matrices(config, 0).values()):
+        outputs, inputs = rows.size, columns.size
         layer += packing.bytes(outputs, inputs) if packing else outputs * inputs * dtype.itemsize
     table = config.vocab_size * config.hidden_size * dtype.itemsize
     return config.layers * layer + table * (1 if config.tied_head else 2)
@@ -64,8 +66,8 @@ class _Loader:
         wanted = [names.EMBEDDING, names.HEAD]
         if self.config.tied_head:
             wanted = [name for name in wanted if name in self.reader.checkpoint] or wanted[:1]
-        shape = self.config.vocab_size, self.config.hidden_size
-        tables = [self.reader.tensor(name, shape, self.dtype) for name in wanted]
+        rows, hidden = names.own_span(self.config, self.config.vocab_size), self.config.hidden_size
+        tables = [self.read(name, self.dtype, rows, Span(0, hidden, hidden)) for name in wanted]
         # As in transformers, a head that was saved and differs wins over the config's tie.
         if self.config.tied_head and (len(tables) == 1 or torch.equal(*tables)):
             return tables[0], tables[0]
@@ -91,58 +93,75 @@ class _Loader:
         weight = self.reader.tensor(name, (size,), self.dtype)
         return Norm(weight if order is None else weight[order], self.config.norm_eps)
 
-    def bias(self, modules: names.Modules, expected: bool) -> Tensor | None:
+    def bias(self, parts: list[Part], expected: bool) -> Tensor | None:
+        biases = [(f"{part.module}.bias", part.outputs) for part in parts]
         if expected:
-            return self.stack(modules, "bias")
+            return torch.cat([self.read(name, self.dtype, rows) for name, rows in biases])
         # AutoGPTQ saves a bias of zeros where there is none.
-        for module, rows in modules.rows.items():
-            name, checkpoint = f"{module}.bias", self.reader.checkpoint
-            if name in checkpoint and self.reader.tensor(name, (rows,), self.dtype).any():
+        checkpoint = self.reader.checkpoint
+        for name, rows in biases:
+            if name in checkpoint and self.read(name, self.dtype, rows).any():
                 raise checkpoint.fault(name, "has no place in this family of models")
         return None
 
-    def matrix(self, modules: names.Modules) -> Tensor | Packed:
-        stored, packing, inputs = self.config.stored, self.config.packing, modules.inputs
-        if packing is None or (stored and all(map(self.is_dense, modules.rows))):
+    def matrix(self, parts: list[Part]) -> Tensor | Packed:
+        stored, packing, inputs = self.config.stored, self.config.packing, parts[0].inputs
+        modules = [part.module for part in parts]
+        if packing is None or (stored and all(map(self.is_dense, modules))):
             self.left_out += bool(stored)
-            return self.stack(modules, "weight", inputs)
-        if inputs % UNIT:
-            name = next(iter(modules.rows))
-            raise StartupError(f"{name} has {inputs} columns; {packing} needs a multiple of {UNIT}")
-        parts = [self.quantized(module, rows, inputs) for module, rows in modules.rows.items()]
+            return self.stack(parts)
+        if inputs.size % UNIT:
+            raise StartupError(
+                f"{modules[0]} has {inputs.size} columns; {packing} needs a multiple of {UNIT}"
+            )
         if not self.reader.device.keeps_packed:
-            return torch.cat([part.dense().to(self.dtype) for part in parts])
-        first, *others = packed = [part.packed() for part in parts]
+            return torch.cat([self.widened(part) for part in parts])
+        first, *others = packed = [self.packed(part) for part in parts]
         if not all(_same_order(first.order, other.order) for other in others):
             raise StartupError(
-                f"{self.reader.checkpoint.folder}: {' and '.join(modules.rows)} "
+                f"{self.reader.checkpoint.folder}: {' and '.join(modules)} "
                 "have different activation orders, which only the CPU can serve"
             )
         codes = torch.cat([part.codes for part in packed])
         return Packed(packing, codes, torch.cat([part.scales for part in packed], 1), first.order)
 
-    def quantized(self, module: str, rows: int, inputs: int) -> Quantized:
+    def widened(self, part: Part) -> Tensor:
+        weight = self.quantized(part).dense().to(self.dtype)
+        whole = weight.shape[1] == part.inputs.whole
+        return weight[:, part.inputs.of(part.inputs.whole)] if whole else weight
+
+    def packed(self, part: Part) -> Packed:
+        matrix = self.quantized(part)
+        if matrix.codes.shape[1] > part.inputs.size:
+            matrix = matrix.columns(part.inputs.of(part.inputs.whole))
+        return matrix.packed()
+
+    def quantized(self, part: Part) -> Quantized:
+        """With all its columns, if they have an activation order."""
         if self.config.stored:
-            return StoredMatrix(self.reader, self.config.stored, module, rows, inputs).read()
+            return StoredMatrix(self.reader, self.config.stored, *part).read()
         assert self.config.packing
-        name = f"{module}.weight"
+        name = f"{part.module}.weight"
         # As it is stored, so that the device widens it and the host copies half as much.
         dtype = FLOATS.get(self.reader.checkpoint.stored_as(name), torch.float32)
-        weight = self.reader.tensor(name, (rows, inputs), dtype)
+        weight = self.read(name, dtype, part.outputs, part.inputs)
         return round_to_nearest(weight, self.config.packing)
 
     def is_dense(self, module: str) -> bool:
         name, checkpoint = f"{module}.weight", self.reader.checkpoint
         return name in checkpoint and checkpoint.stored_as(name) in FLOATS
 
-    def stack(self, modules: names.Modules, kind: str, *row_shape: int) -> Tensor:
-        """The modules' tensors of this kind, one below the other on the device."""
-        rows = list(modules.rows.values())
-        device = self.reader.device.torch
-        stacked = torch.empty((sum(rows), *row_shape), dtype=self.dtype, device=device)
-        for module, part in zip(modules.rows, stacked.split(rows), strict=True):
-            self.reader.fill(part, f"{module}.{kind}")
+    def stack(self, parts: list[Part]) -> Tensor:
+        """Their weights, one below the other on the device."""
+        rows, device = [part.outputs.size for part in parts], self.reader.device.torch
+        stacked = torch.empty((sum(rows), parts[0].inputs.size), dtype=self.dtype, device=device)
+        for (module, outputs, inputs), target in zip(parts, stacked.split(rows), strict=True):
+            shape = outputs.whole, inputs.whole
+            self.reader.fill(target, f"{module}.weight", shape, outputs, inputs)
         return stacked
+
+    def read(self, name: str, dtype: torch.dtype, *spans: Span) -> Tensor:
+        return self.reader.tensor(name, tuple(span.whole for span in spans), dtype, *spans)
 
 
 def _same_order(one: Tensor | None, other: Tensor | None) -> bool:

@@ -75,6 +75,9 @@ class ModelConfig:
     stored: Stored | None = None  # how the checkpoint is quantized
     packing: Packing | None = None  # of the layers' matrices as served
     fp8_kv: bool = False
+    # The vocabulary, the MLP and the heads above are this rank's part of so many equal ones.
+    rank: int = 0
+    ranks: int = 1
 
     @property
     def qkv_size(self) -> int:

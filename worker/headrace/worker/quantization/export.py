@@ -68,10 +68,10 @@ class Export:
         all_names = *names.layer_norms(index), *names.qk_norms(index)
         floats = {name: norm.weight for name, norm in zip(all_names, norms, strict=False)}
         packed = {}
-        for field, modules in names.layer_matrices(self._config, index).items():
+        for field, parts in names.layer_matrices(self._config, index).items():
             start, bias = 0, getattr(layer, field).bias
-            for module, count in modules.rows.items():
-                rows, start = slice(start, start + count), start + count
+            for module, outputs, _ in parts:
+                rows, start = slice(start, start + outputs.size), start + outputs.size
                 for kind, tensor in gptq_tensors(matrices[field].rows(rows)).items():
                     packed[f"{module}.{kind}"] = tensor
                 if bias is not None:

@@ -1,12 +1,12 @@
 """How each library lays a quantized matrix out on disk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from headrace.wire.errors import StartupError
-from headrace.worker.loading.reader import Reader
+from headrace.worker.loading.reader import Reader, Span
 from headrace.worker.quantization.config import Layout, Stored
 from headrace.worker.quantization.packed import FP8, Quantized
 
@@ -19,10 +19,17 @@ class StoredMatrix:
     reader: Reader
     stored: Stored
     module: str
-    outputs: int
-    inputs: int
+    outputs: Span
+    inputs: Span
 
     def read(self) -> Quantized:
+        """Activation order scatters a group's columns. All are read, and put side by side again."""
+        if (order := self._order()) is None:
+            return self._read()
+        matrix = replace(self, inputs=Span(0, len(order), len(order)))._read()
+        return replace(matrix, codes=matrix.codes[:, order], order=order)
+
+    def _read(self) -> Quantized:
         match self.stored.layout:
             case Layout.AWQ:
                 return self._awq()
@@ -33,17 +40,19 @@ class StoredMatrix:
 
     def _awq(self) -> Quantized:
         def fields(kind: str, rows: int) -> Tensor:
-            shuffled = _split(self._words(kind, rows, self.outputs), 4)
-            return shuffled.view(rows, -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
+            shuffled = _split(self._words(kind, rows, self.outputs.whole), 4)
+            return shuffled.view(len(shuffled), -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
 
-        codes, zeros = fields("qweight", self.inputs), fields("qzeros", self._groups)
-        scales = self._scales("scales", self._groups, self.outputs).T
-        return self._quantized(codes, scales, zeros)
+        codes, zeros = fields("qweight", self.inputs.whole), fields("qzeros", self._groups)
+        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        return Quantized(self.stored.packing, codes, scales, zeros)
 
     def _gptq(self) -> Quantized:
         bits = self.stored.packing.bits
-        codes = self._tensor("qweight", torch.int32, self.inputs * bits // 32, self.outputs)
-        words = self._words("qzeros", self._groups, self.outputs)
+        codes = self._tensor(
+            "qweight", torch.int32, self.inputs.whole * bits // 32, self.outputs.whole
+        )
+        words = self._words("qzeros", self._groups, self.outputs.whole)
         if self.stored.layout is Layout.GPTQ_V2:
             zeros = _split(words, bits)
         elif bits == 3:
@@ -51,22 +60,24 @@ class StoredMatrix:
         else:
             # GPTQModel takes 1 from each zero by one subtraction a word, so a 0 borrows.
             zeros = _split(words + 0xFFFFFFFF // (2**bits - 1), bits)
-        scales = self._scales("scales", self._groups, self.outputs).T
-        return self._quantized(_split(codes.T, bits), scales, zeros.T, "g_idx")
+        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        return Quantized(self.stored.packing, _split(codes.T, bits), scales, zeros.T)
 
     def _by_rows(self) -> Quantized:
         packing = self.stored.packing
         middle = 0 if packing.fp8 else 1 << packing.bits - 1  # signed integers are shifted up
         if self.stored.layout is Layout.PACKED_ROWS:
-            codes = _split(self._words("weight_packed", self.outputs, self.inputs), packing.bits)
+            codes = _split(
+                self._words("weight_packed", self.outputs.whole, self.inputs.whole), packing.bits
+            )
         else:
             dtype = FP8 if packing.fp8 else torch.int8
-            codes = self._tensor("weight", dtype, self.outputs, self.inputs)
+            codes = self._tensor("weight", dtype, self.outputs.whole, self.inputs.whole)
             codes = codes.view(torch.uint8) ^ middle
 
         # Qwen's name says that it is the inverse of what the weights were multiplied by.
         kind = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
-        shape: tuple[int, ...] = -(-self.outputs // self.stored.scale_rows), self._groups
+        shape: tuple[int, ...] = -(-self.outputs.whole // self.stored.scale_rows), self._groups
         if not packing.group and (whole := self._shape(kind)) in [(), (1,), (1, 1)]:
             shape = whole
         scales = self._scales(kind, *shape)
@@ -79,27 +90,25 @@ class StoredMatrix:
             words = self._tensor(kind, torch.int32, shape[0] * packing.bits // 32, self._groups)
             zeros = _split(words.T, packing.bits).T
         scales, zeros = (self._for_each_row(each) for each in (scales, zeros))
-        return self._quantized(codes, scales, zeros, "weight_g_idx")
+        return Quantized(packing, codes, scales, zeros)
 
     def _for_each_row(self, shared: Tensor) -> Tensor:
         if shared.numel() == 1:
-            return shared.reshape(1, 1).expand(self.outputs, 1)
-        return shared.repeat_interleave(self.stored.scale_rows, dim=0)[: self.outputs]
+            return shared.reshape(1, 1).expand(self.outputs.size, 1)
+        return shared.repeat_interleave(self.stored.scale_rows, dim=0)[: self.outputs.size]
 
-    def _quantized(
-        self, codes: Tensor, scales: Tensor, zeros: Tensor, groups_kind: str | None = None
-    ) -> Quantized:
-        """Activation order scatters a group's columns. They are put side by side again."""
-        packing, order = self.stored.packing, None
-        if groups_kind and self._has(groups_kind):
-            groups = self._tensor(groups_kind, torch.int32, self.inputs)
-            in_order = torch.arange(self.inputs).to(groups) // (packing.group or self.inputs)
-            if not torch.equal(groups, in_order):
-                ascending, order = groups.sort(stable=True)
-                if not torch.equal(ascending, in_order):
-                    raise self._damaged(groups_kind, "does not give each group its size")
-                codes = codes[:, order]
-        return Quantized(packing, codes, scales, zeros, order)
+    def _order(self) -> Tensor | None:
+        kind, inputs = "weight_g_idx" if self._is_by_rows else "g_idx", self.inputs.whole
+        if self.stored.layout is Layout.AWQ or not self._has(kind):
+            return None
+        groups = self.reader.tensor(f"{self.module}.{kind}", (inputs,), torch.int32)
+        in_order = torch.arange(inputs).to(groups) // (self.stored.packing.group or inputs)
+        if torch.equal(groups, in_order):
+            return None
+        ascending, order = groups.sort(stable=True)
+        if not torch.equal(ascending, in_order):
+            raise self._damaged(kind, "does not give each group its size")
+        return order
 
     def _scales(self, kind: str, *shape: int) -> Tensor:
         scales = self._tensor(kind, torch.float32, *shape)
@@ -111,7 +120,9 @@ class StoredMatrix:
         return self._tensor(kind, torch.int32, rows, fields * self.stored.packing.bits // 32)
 
     def _tensor(self, kind: str, dtype: torch.dtype, *shape: int) -> Tensor:
-        return self.reader.tensor(f"{self.module}.{kind}", shape, dtype)
+        """This rank's part of a tensor that is stored in this shape."""
+        spans = (self.outputs, self.inputs) if self._is_by_rows else (self.inputs, self.outputs)
+        return self.reader.tensor(f"{self.module}.{kind}", shape, dtype, *spans)
 
     def _has(self, kind: str) -> bool:
         return f"{self.module}.{kind}" in self.reader.checkpoint
@@ -123,8 +134,12 @@ class StoredMatrix:
         return self.reader.checkpoint.fault(f"{self.module}.{kind}", fault)
 
     @property
+    def _is_by_rows(self) -> bool:
+        return self.stored.layout in (Layout.PACKED_ROWS, Layout.BYTES)
+
+    @property
     def _groups(self) -> int:
-        return self.stored.packing.groups(self.inputs)
+        return self.stored.packing.groups(self.inputs.whole)
 
 
 def gptq_tensors(matrix: Quantized) -> dict[str, Tensor]:

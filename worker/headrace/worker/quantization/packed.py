@@ -45,6 +45,13 @@ class Quantized:
         codes, scales, zeros = self.codes[which], self.scales[which], self.zeros[which]
         return Quantized(self.packing, codes, scales, zeros, self.order)
 
+    def columns(self, which: slice) -> "Quantized":
+        """Whole groups. Their order still counts all the inputs."""
+        assert self.packing.group and self.order is not None
+        groups = slice(which.start // self.packing.group, which.stop // self.packing.group)
+        codes, scales, zeros = self.codes[:, which], self.scales[:, groups], self.zeros[:, groups]
+        return Quantized(self.packing, codes, scales, zeros, self.order[which])
+
     def dense(self) -> Tensor:
         """float32, with its columns in the inputs' order."""
         inputs = self.codes.shape[1]

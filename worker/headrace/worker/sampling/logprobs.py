@@ -22,7 +22,7 @@ class DrawnLogprobs:
     def __init__(self, tables: Tables, draws: Ints, device: Device) -> None:
         self._device = device
         self._asked = [
-            (draw, row, alternatives)
+            (draw, alternatives)
             for draw, row in enumerate(draws[:, TABLE_ROW].tolist())
             if (alternatives := tables.sampling[row].logprobs) is not None
         ]
@@ -32,11 +32,11 @@ class DrawnLogprobs:
         return bool(self._asked)
 
     def measure(self, logits: Tensor) -> None:
-        self._draws = self._device.tensor(np.array([draw for draw, _, _ in self._asked]))
+        self._draws = self._device.tensor(np.array([draw for draw, _ in self._asked]))
         self._logprobs = logits[self._draws].log_softmax(dim=1)
 
     def download(self, drawn: Tensor) -> None:
-        most = max(alternatives for _, _, alternatives in self._asked)
+        most = max(alternatives for _, alternatives in self._asked)
         values, ids = self._logprobs.topk(min(most, self._logprobs.shape[1]))
         chosen = self._logprobs.gather(1, drawn[self._draws, None].long())[:, 0]
         self._on_host = [self._device.download(each) for each in (chosen, ids, values)]
@@ -45,8 +45,8 @@ class DrawnLogprobs:
     def read(self) -> dict[int, Logprobs]:
         columns = (each.tolist() for each in self._on_host)
         return {
-            row: Logprobs(chosen, ids[:count], values[:count])
-            for (_, row, count), chosen, ids, values in zip(self._asked, *columns, strict=True)
+            draw: Logprobs(chosen, ids[:count], values[:count])
+            for (draw, count), chosen, ids, values in zip(self._asked, *columns, strict=True)
         }
 
 

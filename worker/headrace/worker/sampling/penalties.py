@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.wire.plan import Sampling
+from headrace.wire.plan import MAX_DRAFTS, Sampling
 from headrace.worker.backends.seam import Device
 from headrace.worker.batch import Ints
 from headrace.worker.sampling.draws import NEXT_POSITION, TABLE_ROW
@@ -17,38 +17,46 @@ _LARGEST = 1e30
 
 
 class Penalties:
-    """What one step's draws ask for. False if that is nothing."""
+    """What one step's draws ask for. False if that is nothing.
+
+    After drafts, the host's lengths may be too long by MAX_DRAFTS. The device has the true ones.
+    """
 
     def __init__(self, tables: Tables, draws: Ints) -> None:
         self._table = tables.tokens
-        self._histories: list[tuple[int, int, int, int]] = []  # draw, row, prompt length, length
+        self._histories: list[tuple[int, int, int]] = []  # draw, row, prompt length
+        self._longest = 0
         self._strengths: list[tuple[float, float, float]] = []
-        self._banned: list[tuple[int, int]] = []  # draw, token
+        self._banned: list[tuple[int, int, int]] = []  # draw, token, below which length
         for draw, (row, length) in enumerate(draws[:, [TABLE_ROW, NEXT_POSITION]].tolist()):
             sampling, prompt_len = tables.sampling[row], tables.prompt_lens[row]
             if (strengths := _strengths(sampling)) != (1, 0, 0):
-                self._histories.append((draw, row, prompt_len, length))
+                self._histories.append((draw, row, prompt_len))
+                self._longest = max(self._longest, length)
                 self._strengths.append(strengths)
-            if length - prompt_len < sampling.min_tokens:
-                self._banned += [(draw, token) for token in sampling.stop_ids]
+            if sampling.min_tokens and length - MAX_DRAFTS < prompt_len + sampling.min_tokens:
+                until = prompt_len + sampling.min_tokens
+                self._banned += [(draw, token, until) for token in sampling.stop_ids]
 
     def __bool__(self) -> bool:
         return bool(self._histories or self._banned)
 
-    def apply(self, logits: Tensor, device: Device) -> None:
+    def apply(self, logits: Tensor, lengths: Tensor, device: Device) -> None:
+        """`lengths` has one for each draw."""
         if self._histories:
-            self._penalize(logits, device)
+            self._penalize(logits, lengths, device)
         if self._banned:
-            draws, tokens = device.tensor(np.array(self._banned)).T
-            logits.view(-1).index_fill_(0, draws * logits.shape[1] + tokens, -math.inf)
+            draws, tokens, until = device.tensor(np.array(self._banned)).T
+            flat, cells = logits.view(-1), draws * logits.shape[1] + tokens
+            flat.scatter_(0, cells, flat[cells].masked_fill(lengths[draws] < until, -math.inf))
 
-    def _penalize(self, logits: Tensor, device: Device) -> None:
-        draws, rows, prompt_lens, lengths = device.tensor(np.array(self._histories)).T[..., None]
+    def _penalize(self, logits: Tensor, lengths: Tensor, device: Device) -> None:
+        draws, rows, prompt_lens = device.tensor(np.array(self._histories)).T[..., None]
+        lengths = lengths[draws]
         strengths = np.array(self._strengths)
         strengths[:, 0] = strengths[:, 0].clip(1 / _LARGEST, _LARGEST)
         repetition, presence, frequency = device.tensor(strengths.astype(np.float32)).T[..., None]
-        longest = max(length for *_, length in self._histories)
-        positions = torch.arange(longest, device=logits.device)
+        positions = torch.arange(self._longest, device=logits.device)
         # Short rows repeat their last token. Writing a logit twice writes the same value.
         cells = draws * logits.shape[1] + self._table[rows, positions.minimum(lengths - 1)]
         generated = ((positions >= prompt_lens) & (positions < lengths)).float()

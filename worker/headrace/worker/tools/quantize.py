@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
-from headrace.worker import startup
+from headrace.worker import building, choices
 from headrace.worker.backends.seam import Device
 from headrace.worker.loading import names
 from headrace.worker.loading.checkpoint import Checkpoint
@@ -46,9 +46,9 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
         )
     packing = Packing(recipe.bits, _group_size(config))
     with folder_appearing_whole(out) as draft:
-        device = startup.open_device(settings)
-        dtype = startup.choose_dtype(settings, config, device)
-        startup.check_weights_fit(config, device, dtype)
+        device = choices.open_device(settings)
+        dtype = choices.choose_dtype(settings, config, device)
+        building.check_weights_fit(config, device, dtype)
         _check_finite(Checkpoint(source))
         weights = load_weights(Checkpoint(source), config, device, dtype)
         export = Export(draft, config)
@@ -66,14 +66,13 @@ def _check_finite(checkpoint: Checkpoint) -> None:
 
 
 def _group_size(config: ModelConfig) -> int:
-    matrices = names.layer_matrices(config, 0).values()
-    for modules in matrices:
-        for module, rows in modules.rows.items():
-            if rows % UNIT or modules.inputs % UNIT:
-                raise StartupError(
-                    f"{module} is {rows} by {modules.inputs}; both must be multiples of {UNIT}"
-                )
-    return next(size for size in _GROUPS if all(each.inputs % size == 0 for each in matrices))
+    parts = [part for each in names.layer_matrices(config, 0).values() for part in each]
+    for module, outputs, inputs in parts:
+        if outputs.size % UNIT or inputs.size % UNIT:
+            raise StartupError(
+                f"{module} is {outputs.size} by {inputs.size}; both must be multiples of {UNIT}"
+            )
+    return next(size for size in _GROUPS if all(part.inputs.size % size == 0 for part in parts))
 
 
 def _quantized_layers(

@@ -15,9 +15,10 @@ from headrace.worker.backends.cuda.assembly import Assembly
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.seam import Attention, Ops
 from headrace.worker.batch import Kind
+from headrace.worker.choices import served_config
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.rope import rope_table
-from headrace.worker.startup import served_config, start
+from headrace.worker.startup import start
 
 # The GPU is ahead of the host only from about here on.
 _UNTIMED_STEPS = 3

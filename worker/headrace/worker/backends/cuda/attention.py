@@ -12,6 +12,7 @@ from headrace.worker.models.weights import Norm
 
 class GeneralAttention:
     least_shared_saving: int | None = None
+    follows_places = False  # FlashInfer plans on the host
 
     def __init__(self, rope: Tensor, decode: PagedAttention, chunks: PagedAttention) -> None:
         self._rope = rope
@@ -36,6 +37,8 @@ class GeneralAttention:
 
 
 class HopperAttention:
+    follows_places = True
+
     def __init__(
         self,
         rope: Tensor,
@@ -69,8 +72,8 @@ class HopperAttention:
     ) -> Tensor:
         _, _, kv_heads, _, dim = kv.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * dim)
-        if self._kind is Kind.DECODE:
-            self.decode.rotate_store_and_attend(qkv, qk_norms, kv, out)
+        if self._kind in (Kind.DECODE, Kind.SPECULATIVE):
+            self.decode.rotate_store_and_attend(qkv, qk_norms, places, kv, out)
             return out
         q = rotate_and_store(qkv, qk_norms, self._rope, places, kv)
         if self._kind is not Kind.PREFILL:

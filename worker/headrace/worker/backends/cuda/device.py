@@ -1,5 +1,6 @@
-"""A GPU as a device: one stream, pinned staging and CUDA graphs."""
+"""A GPU as a device: a stream for steps and one for copies, pinned staging and CUDA graphs."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -48,17 +49,19 @@ class CudaDevice:
     graphed_prefill_sizes: tuple[int, ...] = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
     keeps_packed = True
 
-    def __init__(self, memory_fraction: float) -> None:
+    def __init__(self, memory_fraction: float, captures: bool = True) -> None:
         properties = torch.cuda.get_device_properties(self.torch)
         self.name: str = properties.name
         self.uuid = f"GPU-{properties.uuid}"
         self.sm_count: int = properties.multi_processor_count
         self.capability: tuple[int, int] = properties.major, properties.minor
         self._memory_fraction = memory_fraction
+        self._captures = captures
         self._graph_pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they share
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self._loads: deque[torch.cuda.Event] = deque()
         self._timers: deque[CudaTimer] = deque()
+        self._side_stream = torch.cuda.Stream()
         torch.cuda.set_stream(torch.cuda.Stream())
         self._stock_pinned_memory()
 
@@ -90,8 +93,10 @@ class CudaDevice:
 
     def capture(self, launch: Launch) -> Launch:
         launch()  # compiles and loads its kernels, which a capture forbids
+        if not self._captures:
+            return launch
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph_pool)
+        graph.capture_begin(self._graph_pool, "thread_local")  # NCCL's watchdog may look meanwhile
         try:
             launch()
         finally:
@@ -102,6 +107,20 @@ class CudaDevice:
 
     def span(self, name: str) -> AbstractContextManager[Any]:
         return torch.cuda.nvtx.range(name)
+
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)  # torch would pin the next power of two
+        tensor.view(-1).view(torch.uint8).zero_()  # faults its pages in on all cores
+        checked(driver.cuMemHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        weakref.finalize(tensor, driver.cuMemHostUnregister, tensor.data_ptr())
+        return tensor
+
+    def mark(self) -> torch.cuda.Event:
+        mark: torch.cuda.Event = torch.cuda.current_stream().record_event()
+        return mark
+
+    def aside(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._side_stream)
 
     def start_timer(self) -> CudaTimer:
         timer = self._timers.pop() if self._timers else CudaTimer(self._timers)

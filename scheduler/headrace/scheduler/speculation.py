@@ -1,0 +1,110 @@
+"""Plans steps that verify drafts, and takes their results.
+
+The drafts are made on the device. All that is decided here is how many there are.
+"""
+
+from headrace.scheduler.pool import BlockPool
+from headrace.scheduler.request import Request, State
+from headrace.wire.messages import Events
+from headrace.wire.plan import (
+    DRAFT_COUNTS,
+    MAX_SPECULATIVE_ROWS,
+    MAX_SPECULATIVE_TOKENS,
+    Capacity,
+    Plan,
+    Result,
+)
+
+
+class Speculation:
+    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
+        self.drafted = self.accepted = 0
+        self._pool = pool
+        self._capacity = capacity
+        self._most_tokens = min(MAX_SPECULATIVE_TOKENS, capacity.max_batch_tokens)
+
+    def suits(self, running: list[Request]) -> bool:
+        return (
+            self._capacity.draft_costs is not None
+            and 0 < len(running) <= MAX_SPECULATIVE_ROWS
+            and all(each.prompt_len <= each.computed == each.known - 1 for each in running)
+        )
+
+    def plan(self, plan: Plan, running: list[Request]) -> list[Request]:
+        """Fills the plan and returns whose its runs are, or none if a plain step should be."""
+        requests = [request for request in running if request.known < request.max_len]
+        fitting = [drafts for drafts in DRAFT_COUNTS if requests and self._fits(requests, drafts)]
+        if not fitting:
+            return []
+        plan.drafts = drafts = max(fitting, key=lambda drafts: self._speed(requests, drafts))
+        if not drafts:
+            for request in requests:
+                request.acceptance.rest()
+            # Only a speculative step can follow drafts without waiting for their result.
+            if not any(request.slack for request in requests):
+                return []
+        for request in requests:
+            for _ in range(self._missing_blocks(request, drafts)):
+                request.blocks.append(self._pool.allocate())
+                plan.block_rows.append(request.row)
+                plan.block_ids.append(request.blocks[-1])
+            plan.rows.append(request.row)
+            plan.starts.append(request.computed)
+            plan.slacks.append(request.slack)
+            request.computed += 1
+            request.known += 1
+            request.slack += drafts
+            request.clear_until = 0
+        plan.counts, plan.samples = [1] * len(requests), [True] * len(requests)
+        return requests
+
+    def commit(
+        self, drafts: int, requests: list[Request], result: Result, events: Events
+    ) -> Result:
+        """Takes the accepted drafts. Returns each run's last token, as a plain step would."""
+        last = Result([])
+        for run, (request, accepted) in enumerate(zip(requests, result.accepted, strict=True)):
+            index = first = run * (drafts + 1)
+            if request.live:
+                # A token that ends the request is its last, wherever it stands.
+                room = min(accepted, request.max_len - len(request.tokens) - 1)
+                while index < first + room and result.tokens[index] not in request.stop_ids:
+                    token = result.tokens[index]
+                    request.tokens.append(token)
+                    events.accepted.append((request.id, token, result.logprobs.get(index)))
+                    index += 1
+                self._advance(request, drafts, index - first)
+            last.tokens.append(result.tokens[index])
+            if index in result.logprobs:
+                last.logprobs[run] = result.logprobs[index]
+        return last
+
+    def _advance(self, request: Request, drafts: int, accepted: int) -> None:
+        request.slack -= drafts
+        request.known += accepted
+        if request.state is State.RUNNING:
+            request.computed += accepted
+        request.acceptance.record(drafts, accepted)
+        self.drafted += drafts
+        self.accepted += accepted
+
+    def _fits(self, requests: list[Request], drafts: int) -> bool:
+        """Even if every draft is accepted. Nobody is preempted for the sake of drafts."""
+        longest = max(request.known + request.slack for request in requests) + drafts + 1
+        return (
+            len(requests) * (drafts + 1) <= self._most_tokens
+            and longest <= self._capacity.max_model_len
+            and sum(self._missing_blocks(each, drafts) for each in requests) <= self._pool.free
+        )
+
+    def _missing_blocks(self, request: Request, drafts: int) -> int:
+        last = request.computed + request.slack + drafts
+        return max(0, last // self._capacity.block_size + 1 - len(request.blocks))
+
+    def _speed(self, requests: list[Request], drafts: int) -> float:
+        """Tokens to expect in the time of a plain step."""
+        costs = self._capacity.draft_costs
+        assert costs
+        verifying = sum(costs.per_token + costs.per_context_token * each.known for each in requests)
+        cost = 1 + costs.fixed + drafts * (costs.per_draft + verifying) if drafts else 1
+        return sum(request.acceptance.expected_tokens(drafts) for request in requests) / cost

@@ -1,0 +1,99 @@
+"""Speculation and the host cache on a GPU, on each path."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from headrace.wire.plan import DraftCosts, Sampling
+from tests.checkpoints import edit_tensors
+from tests.gpu.cases import SETTINGS, VOCAB, Case
+from tests.worker.engine import Engine, random_prompts
+
+pytestmark = pytest.mark.needs_gpu
+
+FREE = DraftCosts(0, 0, 0, 0)
+REPEATING = Sampling(presence_penalty=-1, frequency_penalty=-1, min_tokens=9, stop_ids=(1,))
+
+
+@pytest.fixture(scope="module")
+def similar(folder, tmp_path_factory):
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("similar") / "model")
+    head = load_file(copy / "model.safetensors")["lm_head.weight"]
+    edit_tensors(copy, **{"lm_head.weight": head + 0.003 * torch.randn_like(head)})
+    return copy
+
+
+@pytest.mark.parametrize("kernels", ["auto", "general"])
+def test_a_draft_model(folder, similar, kernels):
+    case = Case(folder, kernels, speculate=str(similar))
+    for lengths in ([700], [5, 1300, 33], range(10, 100, 10)):
+        case.engine.forget(draft_costs=FREE)
+        prompts = random_prompts(lengths, VOCAB)
+        case.check(prompts, case.engine.generate(prompts, 60, every=2))
+        load = case.engine.scheduler.load()
+        assert load.draft_tokens / 4 < load.accepted_tokens < load.draft_tokens
+
+
+@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_ngrams(folder, kernels, cuda_graphs):
+    case = Case(folder, kernels, speculate="ngram", cuda_graphs=cuda_graphs)
+    case.engine.forget(draft_costs=FREE)
+    prompts = random_prompts([5, 700, 33], VOCAB)
+    case.check(prompts, case.engine.generate(prompts, 60, REPEATING, every=2), greedy=False)
+    load = case.engine.scheduler.load()
+    assert 30 < load.accepted_tokens < load.draft_tokens
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("source", ["ngram", "model"])
+def test_steps_with_drafts_neither_compile_nor_wait(folder, similar, source, monkeypatch):
+    import triton
+
+    speculate = "ngram" if source == "ngram" else str(similar)
+    engine = Engine(folder, speculate=speculate, **SETTINGS | {"keep_logits": False})
+    compiled, runs, run = [], [], engine.runner.run
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kw: compiled.append(kw))
+    samplings = [REPEATING, Sampling(0.7, top_k=20, top_p=0.9, logprobs=2), Sampling()]
+    prompts = random_prompts([7, 1100, 301], VOCAB)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for cycles in (0, 40_000_000):
+            monkeypatch.setattr(engine.runner, "run", lambda p, n=cycles: delay(n) or run(p))
+            engine.forget(draft_costs=FREE)
+            runs.append([each.tokens for each in engine.generate(prompts, 30, samplings, every=2)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled and runs[0] == runs[1]
+    assert engine.scheduler.load().accepted_tokens > 0
+
+
+def delay(cycles):
+    torch.cuda._sleep(cycles)
+
+
+@pytest.mark.parametrize("late", [None, "copies", "steps"])
+def test_blocks_come_back_from_the_host_whichever_stream_is_late(folder, late, monkeypatch):
+    case = Case(folder, "auto", kv_blocks=200, kv_offload_gib=0.1)
+    engine = case.engine
+    if late:
+        owner, name = {
+            "copies": (engine.runner.host_pool, "_copy"),
+            "steps": (engine.runner, "compute"),
+        }[late]
+        launch = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *each: delay(20_000_000) or launch(*each))
+    history, flush, short = random_prompts([2000, 3100, 9], VOCAB)
+    engine.generate([history], 1)
+    (stayed,) = engine.generate([history], 8)
+    engine.generate([flush], 1)
+    (restored,) = engine.generate([history], 8)
+    assert restored.cached_tokens == stayed.cached_tokens == 1984
+    assert torch.equal(torch.stack(restored.logits), torch.stack(stayed.logits))
+
+    prompts = [short, flush[:1500], history[:1500], history[1:200]]
+    case.check(prompts, engine.generate(prompts, 100, every=3))
+    load = engine.scheduler.load()
+    assert load.preemptions > 0 and load.restored_blocks > 200

@@ -1,0 +1,68 @@
+"""As much of tensor parallelism as one GPU can show."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import distributed
+
+from headrace.wire.plan import Sampling
+from headrace.worker.parallel.group import join_group
+from headrace.worker.parallel.ops import ParallelOps
+from tests.gpu.cases import SETTINGS, VOCAB, Case
+from tests.worker.engine import random_prompts, relative_error
+from tests.worker.ranks import TwoRanks
+
+pytestmark = pytest.mark.needs_gpu
+
+
+def test_two_ranks_that_share_the_card(folder):
+    case, prompts = Case(folder, "auto"), random_prompts([5, 700, 33, 1200], VOCAB)
+    samplings = [Sampling(presence_penalty=-1, frequency_penalty=-1), *[Sampling()] * 3]
+    alone = case.engine.generate(prompts, 30, samplings)
+    settings = SETTINGS | {"share_gpu": True, "speculate": "ngram"}
+    with TwoRanks() as ranks:
+        (first, load, _), (second, _, _) = ranks.generate(
+            folder, prompts, 30, samplings, **settings
+        )
+    assert [each.tokens for each in first] == [each.tokens for each in second]
+    assert load.accepted_tokens > 0
+    for ours, theirs in zip(first, alone, strict=True):
+        ours.logits = [torch.from_numpy(row) for row in ours.logits]
+        for step in range(30):
+            assert relative_error(ours.logits[step], theirs.logits[step]) < 0.03
+            if ours.tokens[step] != theirs.tokens[step]:
+                break  # a near-tie, as `check` shows
+    case.check(prompts[:1], first[:1], greedy=False)
+    case.check(prompts[1:], first[1:])
+
+
+def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
+    """In a group of one, since NCCL refuses two ranks on a card."""
+    case = Case(folder, "auto")
+    engine, runner, captured = case.engine, case.engine.runner, []
+    join_group(str(tmp_path / "meeting"), 0, engine.settings, runner.device)
+    for name in ("all_reduce", "all_gather"):
+
+        def watched(*arguments, collective=getattr(distributed, name)):  # noqa: B008
+            captured.append(torch.cuda.is_current_stream_capturing())
+            collective(*arguments)
+
+        monkeypatch.setattr(distributed, name, watched)
+    try:
+        assert distributed.get_backend() == "nccl"
+        runner.decoder = replace(runner.decoder, ops=ParallelOps(runner.decoder.ops))
+        runner.capture_graphs()
+        assert any(captured)
+        prompts = random_prompts([5, 700, 33], VOCAB)
+        case.check(prompts, answers := engine.generate(prompts, 20, every=3))
+
+        captured.clear()
+        engine.keep_logits = False
+        engine.forget()
+        replayed = engine.generate(prompts, 20, every=3)
+        assert not captured and [each.tokens for each in replayed] == [a.tokens for a in answers]
+    finally:
+        runner.device.synchronize()
+        runner.drop_graphs()
+        distributed.destroy_process_group()

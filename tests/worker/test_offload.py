@@ -1,0 +1,78 @@
+"""Blocks that come back from the host's memory are the ones that left."""
+
+import random
+
+import pytest
+import torch
+
+from headrace.wire.errors import StartupError
+from headrace.wire.plan import Plan, Transfer
+from headrace.wire.settings import EngineSettings
+from headrace.worker import host_pool
+from headrace.worker.backends.cpu import CpuDevice
+from tests.worker.engine import Engine, random_prompts
+
+FIRST, FLUSH, REPLY = random_prompts([100, 180, 5], 320)
+
+
+@pytest.fixture(scope="module")
+def roomy(tiny_folder):
+    return Engine(tiny_folder, kv_blocks=100, prefix_cache=False)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_a_chats_next_turn_computes_only_what_is_new(tiny_folder, kv_cache_dtype):
+    turns = []
+    for settings in ({"kv_blocks": 100}, {"kv_blocks": 12, "kv_offload_gib": 0.001}):
+        engine = Engine(tiny_folder, kv_cache_dtype=kv_cache_dtype, keep_logits=True, **settings)
+        (answer,) = engine.generate([FIRST], 30)
+        engine.generate([FLUSH], 10)
+        turns += engine.generate([FIRST + answer.tokens + REPLY], 20)
+    stayed, restored = turns
+    assert stayed.cached_tokens == restored.cached_tokens == 128
+    assert engine.scheduler.load().restored_blocks == 8
+    assert torch.equal(torch.stack(stayed.logits), torch.stack(restored.logits))
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_preempted_requests_come_back_without_being_computed_again(tiny_folder, roomy, speculate):
+    engine = Engine(tiny_folder, kv_blocks=12, kv_offload_gib=0.001, speculate=speculate)
+    prompts = random_prompts([40, 50, 30, 20], 320)
+    answers, expected = (each.generate(prompts, 100) for each in (engine, roomy))
+    assert [each.tokens for each in answers] == [each.tokens for each in expected]
+    load = engine.scheduler.load()
+    assert load.preemptions > 0 and load.restored_blocks > 0
+
+
+def test_any_transfers_have_the_effect_of_their_order(monkeypatch):
+    draw, pool = random.Random(0), torch.randn(3, 9, 2, 1, 8, 16)
+    monkeypatch.setattr(host_pool, "_STAGING_BYTES", 3 * pool[:, 0].nbytes)
+    settings = EngineSettings(kv_offload_gib=7.5 * pool[:, 0].nbytes / 2**30)
+    host, slots = host_pool.HostPool(CpuDevice(), pool, settings), {}
+    for _ in range(300):
+        expected, transfers = torch.randn_like(pool), []
+        pool.copy_(expected)
+        for _ in range(draw.randint(1, 12)):
+            block, slot = draw.randrange(9), draw.randrange(7)
+            transfers.append(Transfer(block, slot, slot not in slots or draw.random() < 0.5))
+            if transfers[-1].to_host:
+                slots[slot] = expected[:, block].clone()
+            else:
+                expected[:, block] = slots[slot]
+        with host.transferring(Plan([], [], [], [], [], [], [], transfers=transfers), pool):
+            pass
+        assert torch.equal(pool, expected)
+    assert host.batches_done() == 300
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"kv_offload_gib": 1e-9}, "less than one KV block"),
+        ({"kv_offload_gib": 1e6}, "the host has only"),
+        ({"kv_offload_gib": 1, "prefix_cache": False}, "drop --no-prefix-cache"),
+    ],
+)
+def test_refusals(tiny_folder, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        Engine(tiny_folder, kv_blocks=4, **settings)

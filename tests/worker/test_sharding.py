@@ -1,0 +1,105 @@
+"""Two ranks hold half of the model each, and give what one rank gives."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.wire.errors import StartupError
+from headrace.wire.plan import Sampling
+from headrace.worker.backends.cpu import CpuDevice
+from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.weights import load_weights
+from headrace.worker.models.config import read_config
+from headrace.worker.parallel.group import claim_gpu
+from headrace.worker.parallel.sharding import shard
+from tests.checkpoints import tiny_checkpoint
+from tests.worker.engine import Engine, random_prompts
+from tests.worker.ranks import TwoRanks
+from tests.worker.test_layouts import LAYOUTS
+
+# Halves are whole blocks of 128.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 1}
+REPEATING = Sampling(presence_penalty=-0.5, logprobs=1, prompt_logprobs=True)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with TwoRanks() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("wide"), "qwen2", **WIDE)
+
+
+def assert_like_one_rank(ranks, folder, arguments, **settings):
+    alone = Engine(folder, keep_logits=True, kv_blocks=32, max_running=4)
+    expected = alone.generate(*arguments)
+    outcomes = ranks.generate(folder, *arguments, keep_logits=True, **settings)
+    for answers, _, held in outcomes:
+        assert 2 * held == alone.runner.decoder.weights.step_bytes
+        for ours, theirs in zip(answers, expected, strict=True):
+            assert ours.tokens == theirs.tokens
+            assert np.allclose(ours.logits, torch.stack(theirs.logits), atol=2e-4)
+            assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=2e-4)
+    return outcomes[0][1]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "qwen2", "qwen3"])
+def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
+    options = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 21}}
+    folder = tiny_checkpoint(tmp_path, family, **options.get(family, {}))
+    samplings = [REPEATING, Sampling(), Sampling(0.8, seed=1, top_k=9)]
+    arguments = random_prompts([20, 30, 5], 320), 40, samplings
+    load = assert_like_one_rank(
+        ranks, folder, arguments, kv_blocks=8, max_running=4, speculate="ngram"
+    )
+    assert load.preemptions > 0 and load.accepted_tokens > 0
+
+
+def test_a_draft_model_is_sharded_too(ranks, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "served", num_hidden_layers=8)
+    draft = tiny_checkpoint(tmp_path / "draft", num_hidden_layers=1)
+    arguments = random_prompts([20], 320), 30, Sampling(50.0)  # the shared noise decides
+    load = assert_like_one_rank(ranks, folder, arguments, kv_blocks=8, speculate=str(draft))
+    assert load.accepted_tokens > 10
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_quantized_layout(ranks, wide, tmp_path, layout):
+    LAYOUTS[layout](folder := shutil.copytree(wide, tmp_path / "quantized"))
+    assert_like_one_rank(ranks, folder, (random_prompts([9], 320), 3), kv_blocks=2, max_running=1)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq-4-act-order", "qwen-fp8"])
+def test_packed_halves_are_halves_of_the_packed_whole(wide, tmp_path, layout):
+    LAYOUTS[layout](folder := shutil.copytree(wide, tmp_path / "quantized"))
+    config, device = read_config(folder), CpuDevice()
+    device.keeps_packed = True
+    whole, *halves = (
+        load_weights(Checkpoint(folder), each, device, torch.bfloat16).layers[0].down.weight
+        for each in [config, *shard([config], 0, 2), *shard([config], 1, 2)]
+    )
+    assert torch.equal(whole.codes, torch.cat([half.codes for half in halves], dim=1))
+    assert torch.equal(whole.scales, torch.cat([half.scales for half in halves]))
+    if whole.order is not None:
+        assert torch.equal(whole.order, torch.cat([half.order for half in halves]))
+
+
+def test_no_cut_goes_through_a_group(wide, tmp_path):
+    LAYOUTS["awq"](folder := shutil.copytree(wide, tmp_path / "quantized"))
+    with pytest.raises(StartupError, match=r"these do: 1$"):
+        shard([replace(read_config(folder), mlp_size=384)], 0, 2)
+
+
+def test_each_rank_puts_its_own_card_first(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr("os.environ", environment := {"CUDA_VISIBLE_DEVICES": "4,6,GPU-a,7"})
+    claim_gpu(1, 3)
+    assert environment == {"CUDA_VISIBLE_DEVICES": "6,GPU-a,4"}
+    with pytest.raises(StartupError, match="needs 8 GPUs, and there are 4"):
+        claim_gpu(0, 8)

@@ -1,0 +1,1 @@
+"""Drafts, and the steps that verify them."""

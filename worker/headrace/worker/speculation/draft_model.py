@@ -1,0 +1,68 @@
+"""Drafts with a small model, which has a pool of its own under the same block numbers.
+
+It draws with the request's own noise, so where two models agree on the odds they agree on the
+token. Its KV is made only when drafts are wanted, so it costs a busy server nothing but memory.
+"""
+
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
+from headrace.worker.backends.seam import Launch
+from headrace.worker.batch import Kind
+from headrace.worker.runner import Runner
+from headrace.worker.sampling.draws import any_filters
+from headrace.worker.speculation.placing import Placer, idle_plan
+
+# If every draft was accepted, the last of them has no KV here yet. So a pass takes two tokens.
+_WIDTH = 2
+_UP_TO_DATE = np.iinfo(np.int32).max
+
+
+class ModelDrafter:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.needs_positions = not runner.decoder.attention.follows_places
+        self._placer = Placer(runner)
+        self._computed = np.zeros(runner.limits.max_running, np.int32)  # by row
+        self._graphs: dict[tuple[int, bool], Launch] = {}
+
+    def capture_graphs(self) -> None:
+        runner = self.runner
+        for tokens in reversed(runner.prefill_sizes):
+            runner.capture_forward(Kind.PREFILL, tokens)
+        runner.capture_forward(Kind.DECODE, 1)
+        for rows in range(1, MAX_SPECULATIVE_ROWS + 1):
+            self._placer.stage(idle_plan(runner, rows, 0), -1, _WIDTH, drawing=1)
+            for filtered in (False, True):
+                launch = partial(self._pass, rows, filtered)
+                self._graphs[rows, filtered] = runner.device.capture(launch)
+
+    def before_step(self, plan: Plan) -> None:
+        computed = self._computed
+        computed[[join.row for join in plan.joins]] = 0
+        if not plan.drafts:
+            computed[plan.rows] = (np.array(plan.starts) - 1).clip(0, computed[plan.rows])
+            return
+        with self.runner.device.span("draft"):
+            for row, start in zip(plan.rows, plan.starts, strict=True):
+                self._catch_up(row, start - 1)
+            for index in range(plan.drafts):
+                draws = self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
+                self._graphs[len(plan.rows), any_filters(draws)]()
+        computed[plan.rows] = _UP_TO_DATE
+
+    def inside_graph(self, places: Tensor, table: Tensor) -> None:
+        pass
+
+    def _catch_up(self, row: int, end: int) -> None:
+        most = self.runner.limits.max_batch_tokens
+        for start in range(self._computed[row], end, most):
+            self.runner.compute(Plan([], [], [], [row], [start], [min(most, end - start)], [False]))
+
+    def _pass(self, rows: int, filtered: bool) -> None:
+        self._placer.settle(rows, _WIDTH, drawing=1)
+        self.runner.forward(rows * _WIDTH)
+        self.runner.sample_plainly(rows, filtered)

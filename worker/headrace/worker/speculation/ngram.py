@@ -1,0 +1,38 @@
+"""Drafts what followed the most similar earlier stretch of a row's own tokens."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from headrace.wire.plan import Plan
+from headrace.worker.backends.seam import Device, Limits
+from headrace.worker.batch import POSITION, ROW
+
+_COMPARED = 6  # tokens
+
+
+class NgramDrafter:
+    needs_positions = False
+
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self._positions = torch.arange(limits.max_model_len, dtype=torch.int32, device=device.torch)
+        # A token outweighs all that are before it, and the position only breaks ties.
+        self._weights = limits.max_model_len << torch.arange(_COMPARED).to(self._positions)
+
+    def capture_graphs(self) -> None:
+        pass
+
+    def before_step(self, plan: Plan) -> None:
+        pass
+
+    def inside_graph(self, places: Tensor, table: Tensor) -> None:
+        rows, last = places[:, :1, ROW].long(), places[:, :1, POSITION].long()
+        tokens = table.index_select(0, rows[:, 0])
+        # [rows, positions, _COMPARED]: the stretch that ends at each position
+        stretches = F.pad(tokens, (_COMPARED - 1, 0), value=-1).unfold(1, _COMPARED, 1)
+        newest = stretches.gather(1, last[:, :, None].expand(-1, -1, _COMPARED))
+        scores = ((stretches == newest) * self._weights).sum(dim=2) + self._positions
+        match = (scores * (self._positions < last)).argmax(dim=1, keepdim=True)
+        # A match that is closer than the drafts are long repeats itself.
+        ahead = self._positions[: places.shape[1] - 1] % (last - match)
+        table[rows, places[:, 1:, POSITION]] = tokens.gather(1, match + 1 + ahead)
