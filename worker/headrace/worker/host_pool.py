@@ -34,8 +34,8 @@ class HostPool:
         self._staging = block.new_empty(max(1, _STAGING_BYTES // block.nbytes), *block.shape)
         self._marks: dict[int, Mark] = {}  # the end of each batch that may still be running
         self._launched = self._done = 0
-        with device.aside():  # loads the kernels
-            self._copy([Transfer(RESERVED_BLOCK, 0, to_host) for to_host in (True, False)], kv_pool)
+        # Loads the kernels. On the steps' stream, which may still be filling the pool with zeros.
+        self._copy([Transfer(RESERVED_BLOCK, 0, to_host) for to_host in (True, False)], kv_pool)
 
     @contextmanager
     def transferring(self, plan: Plan, kv_pool: Tensor) -> Iterator[None]:
