@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from headrace.wire.plan import DraftCosts, Sampling
+from headrace.wire.plan import DraftCosts, Join, Plan, Sampling, Transfer
 from tests.checkpoints import edit_tensors
 from tests.gpu.cases import SETTINGS, VOCAB, Case
 from tests.worker.engine import Engine, random_prompts
@@ -74,17 +74,9 @@ def delay(cycles):
     torch.cuda._sleep(cycles)
 
 
-@pytest.mark.parametrize("late", [None, "copies", "steps"])
-def test_blocks_come_back_from_the_host_whichever_stream_is_late(folder, late, monkeypatch):
+def test_blocks_come_back_from_the_host(folder):
     case = Case(folder, "auto", kv_blocks=200, kv_offload_gib=0.1)
     engine = case.engine
-    if late:
-        owner, name = {
-            "copies": (engine.runner.host_pool, "_copy"),
-            "steps": (engine.runner, "compute"),
-        }[late]
-        launch = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *each: delay(20_000_000) or launch(*each))
     history, flush, short = random_prompts([2000, 3100, 9], VOCAB)
     engine.generate([history], 1)
     (stayed,) = engine.generate([history], 8)
@@ -97,3 +89,27 @@ def test_blocks_come_back_from_the_host_whichever_stream_is_late(folder, late, m
     case.check(prompts, engine.generate(prompts, 100, every=3))
     load = engine.scheduler.load()
     assert load.preemptions > 0 and load.restored_blocks > 200
+
+
+@pytest.mark.parametrize("late", ["copies", "steps"])
+def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
+    """A block is saved in the plan after the one that writes it, and overwritten at once."""
+    settings = SETTINGS | {"keep_logits": False, "kv_blocks": 8, "max_running": 1}
+    engine = Engine(folder, kv_offload_gib=0.1, **settings)
+    runner = engine.runner
+    owner, name = (runner.host_pool, "_copy") if late == "copies" else (runner, "compute")
+    launch = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *each: delay(60_000_000) or launch(*each))
+    one, other = random_prompts([128, 128], VOCAB)
+    joins = [
+        Join(0, torch.tensor(each).int().numpy().tobytes(), 128, Sampling(), [*range(1, 9)])
+        for each in (one, other)
+    ]
+    saves, loads = ([Transfer(n + 1, n, to_host) for n in range(8)] for to_host in (True, False))
+    whole, last = ([0], [0], [128], [False]), ([0], [127], [1], [False])
+    runner.run(Plan(joins[:1], [], [], *whole))
+    expected = runner.kv_pool[:, 1:8].clone()
+    runner.run(Plan(joins[1:], [], [], *whole, transfers=saves, after_batch=1))
+    overwritten = runner.kv_pool[:, 1:8].clone()
+    runner.run(Plan([], [], [], *last, transfers=loads, after_batch=2))
+    assert torch.equal(runner.kv_pool[:, 1:8], expected) and not torch.equal(overwritten, expected)

@@ -1,6 +1,7 @@
 """As much of tensor parallelism as one GPU can show."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -42,9 +43,11 @@ def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
     case = Case(folder, "auto")
     engine, runner, captured = case.engine, case.engine.runner, []
     join_group(str(tmp_path / "meeting"), 0, engine.settings, runner.device)
-    for name in ("all_reduce", "all_gather"):
+    # A group of one skips a sum, but launches a kernel for a mean.
+    averaging = partial(distributed.all_reduce, op=distributed.ReduceOp.AVG)
+    for name, real in [("all_reduce", averaging), ("all_gather", distributed.all_gather)]:
 
-        def watched(*arguments, collective=getattr(distributed, name)):  # noqa: B008
+        def watched(*arguments, collective=real):
             captured.append(torch.cuda.is_current_stream_capturing())
             collective(*arguments)
 

@@ -68,11 +68,14 @@ def test_any_transfers_have_the_effect_of_their_order(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"kv_offload_gib": 1e-9}, "less than one KV block"),
-        ({"kv_offload_gib": 1e6}, "the host has only"),
+        ({"kv_offload_gib": 1e-9}, "holds no KV block"),
+        ({"kv_offload_gib": 1e6}, "has only"),
+        ({"kv_offload_gib": 0.3, "tensor_parallel": 2}, "has only 0.2 GiB"),
         ({"kv_offload_gib": 1, "prefix_cache": False}, "drop --no-prefix-cache"),
     ],
 )
-def test_refusals(tiny_folder, settings, cause):
+def test_refusals(tiny_folder, settings, cause, tmp_path, monkeypatch):
+    (limit := tmp_path / "memory.max").write_text("200000000\n")
+    monkeypatch.setattr(host_pool, "_CONTAINER_LIMIT", limit)
     with pytest.raises(StartupError, match=cause):
         Engine(tiny_folder, kv_blocks=4, **settings)

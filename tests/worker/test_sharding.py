@@ -37,7 +37,8 @@ def wide(tmp_path_factory):
 
 
 def assert_like_one_rank(ranks, folder, arguments, **settings):
-    alone = Engine(folder, keep_logits=True, kv_blocks=32, max_running=4)
+    quantization = settings.get("quantization")
+    alone = Engine(folder, keep_logits=True, kv_blocks=32, quantization=quantization)
     expected = alone.generate(*arguments)
     outcomes = ranks.generate(folder, *arguments, keep_logits=True, **settings)
     for answers, _, held in outcomes:
@@ -73,6 +74,12 @@ def test_a_draft_model_is_sharded_too(ranks, tmp_path):
 def test_each_quantized_layout(ranks, wide, tmp_path, layout):
     LAYOUTS[layout](folder := shutil.copytree(wide, tmp_path / "quantized"))
     assert_like_one_rank(ranks, folder, (random_prompts([9], 320), 3), kv_blocks=2, max_running=1)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_quantizing_on_load(ranks, wide, quantization):
+    arguments = random_prompts([9], 320), 3
+    assert_like_one_rank(ranks, wide, arguments, kv_blocks=2, quantization=quantization)
 
 
 @pytest.mark.parametrize("layout", ["awq", "gptq-4-act-order", "qwen-fp8"])

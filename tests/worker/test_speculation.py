@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -87,7 +88,12 @@ def test_preempted_and_up_to_the_last_position(engine, plain):
 
 
 def test_attention_that_needs_positions_on_the_host(engine, plain, monkeypatch):
+    def prepare(batch, real=engine.runner.decoder.attention.prepare):
+        assert not np.any(batch.slack)
+        real(batch)
+
     monkeypatch.setattr(engine.runner.decoder.attention, "follows_places", False)
+    monkeypatch.setattr(engine.runner.decoder.attention, "prepare", prepare)
     assert_same(engine.generate(PROMPTS, 45), plain.generate(PROMPTS, 45))
     assert_some_drafts_held(engine)
 
@@ -112,13 +118,26 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
     """So its KV is whole after catching up, after full acceptance, and after a pause."""
     engine = Engine(folder, speculate=str(folder), **LIMITS | {"max_batch_tokens": 32})
     engine.forget(draft_costs=FREE)
+    rejected, catching_up = [], []
+    draft, run = engine.runner.drafter.runner, engine.runner.run
+
+    def forward_runs(plan, real=draft.forward_runs):
+        catching_up[-1] += sum(plan.counts)
+        return real(plan)
+
+    def watched(plan):
+        catching_up.append(0)
+        result = run(plan)()
+        rejected.extend(plan.drafts - n for n in result.accepted if not result.catching_up)
+        return lambda: result
+
+    draft.forward_runs, engine.runner.run = forward_runs, watched
     prompts = random_prompts([50, 3, 41], VOCAB)
     answers = engine.generate(prompts, 48, [Sampling(1.0, seed=n) for n in range(3)], every=4)
     assert [len(each.tokens) for each in answers] == [48] * 3
     load = engine.scheduler.load()
-    # Only the end of an answer cuts drafts off.
-    assert load.accepted_tokens > 90 and load.draft_tokens - load.accepted_tokens <= 7 * 3
-    assert not engine.runner.tables.rejected[:3].any()
+    assert load.accepted_tokens > 90 and not any(rejected)
+    assert max(catching_up) == 32  # one budget a step
 
 
 def test_a_real_model_that_quotes_its_prompt():
@@ -133,7 +152,5 @@ def test_a_real_model_that_quotes_its_prompt():
 
 
 def test_another_vocabulary_is_refused(folder, tiny_folder):
-    with pytest.raises(
-        StartupError, match="another vocabulary: 320 tokens, and the served model 12"
-    ):
+    with pytest.raises(StartupError, match="vocab_size is 320, and the served model's 12"):
         Engine(folder, speculate=str(tiny_folder))

@@ -104,6 +104,7 @@ class Result(Struct, tag=True, array_like=True):
     step_s: float = 0.0  # time on the device
     bytes_read: int = 0  # weights and KV that the step had to read
     accepted: list[int] = []  # of a speculative plan: the first 1 + accepted[i] of run i hold
+    catching_up: bool = False  # the draft model was reading histories, and made no real drafts
     batches_done: int = 0  # of transfers
 
 

@@ -62,9 +62,11 @@ class HostCache:
             return
         touched = [plan.block_ids, *(join.blocks for join in plan.joins)]
         plan.after_batch = max(map(self._last_batch, touched))
-        # A wait is for a whole batch, and blocks that have just come back look as free as any.
-        if plan.after_batch < self._open_batch and not self._restoring:
-            self._pool.evict_ahead(self._blank_reserve)
+        blank = self._blank_reserve
+        if plan.after_batch == self._open_batch:  # it waits for all of it: just the next plan's
+            blank = min(blank, len(plan.rows))
+        if not self._restoring:  # blocks that have just come back look as free as any
+            self._pool.evict_ahead(blank)
         self._restoring = False
         if self._transfers:
             plan.transfers, self._transfers = self._transfers, []

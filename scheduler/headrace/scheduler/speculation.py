@@ -74,6 +74,8 @@ class Speculation:
                     events.accepted.append((request.id, token, result.logprobs.get(index)))
                     index += 1
                 self._advance(request, drafts, index - first)
+                if not result.catching_up:
+                    request.acceptance.record(drafts, accepted)
             last.tokens.append(result.tokens[index])
             if index in result.logprobs:
                 last.logprobs[run] = result.logprobs[index]
@@ -84,7 +86,6 @@ class Speculation:
         request.known += accepted
         if request.state is State.RUNNING:
             request.computed += accepted
-        request.acceptance.record(drafts, accepted)
         self.drafted += drafts
         self.accepted += accepted
 

@@ -197,3 +197,21 @@ def test_an_ended_request_cannot_run_again() -> None:
     request.move_to(State.ABORTED)
     with pytest.raises(AssertionError, match="ABORTED cannot become RUNNING"):
         request.move_to(State.RUNNING)
+
+
+def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank_blocks() -> None:
+    sizes = {"max_running": 9, "max_batch_tokens": 64, "kv_blocks": 400, "host_blocks": 1000}
+    scheduler, batches, waits = Scheduler(capacity(**sizes)), 0, []
+    for id in range(4):  # they leave the pool full of cached blocks
+        scheduler.add(submit(id, [id] * 400, max_tokens=1))
+    for step in range(150):
+        if step == 30:
+            for id in range(4, 12):
+                scheduler.add(submit(id, [id] * id, max_tokens=125))
+        if step == 40:
+            scheduler.add(submit(12, [12] * 300, max_tokens=1))
+        if plan := scheduler.plan():
+            batches += bool(plan.transfers)
+            waits.append(bool(plan.transfers) and plan.after_batch == batches)
+            scheduler.commit(answer(plan))
+    assert sum(waits) == 1 and batches > 50

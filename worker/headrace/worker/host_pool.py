@@ -1,8 +1,9 @@
 """KV blocks in the host's memory, and the copies to and from there, which run beside the steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -18,17 +19,29 @@ from headrace.worker.backends.seam import Device, Mark
 # would keep a step's own small copies waiting for longer.
 _STAGING_BYTES = 32 << 20
 _WORD = torch.complex128  # the widest that indexing moves at once
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def check_offload(settings: EngineSettings) -> None:
+    """For all ranks together, before any has taken its share."""
+    if not settings.prefix_cache:
+        raise StartupError("--kv-offload-gib extends the prefix cache: drop --no-prefix-cache")
+    room = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # there may be no limit
+        room = min(room, int(_CONTAINER_LIMIT.read_text()))
+    if settings.kv_offload_gib > room / 2**30:
+        raise StartupError(
+            f"--kv-offload-gib {settings.kv_offload_gib:g}: "
+            f"the host or the container has only {room / 2**30:.1f} GiB"
+        )
 
 
 class HostPool:
     def __init__(self, device: Device, kv_pool: Tensor, settings: EngineSettings) -> None:
         asked, block = int(settings.kv_offload_gib * 2**30), _by_block(kv_pool)[0]
         self.size = asked // settings.tensor_parallel // block.nbytes
-        flag = f"--kv-offload-gib {settings.kv_offload_gib:g}"
         if not self.size:
-            raise StartupError(f"{flag} is less than one KV block")
-        if self.size * block.nbytes > (available := psutil.virtual_memory().available):
-            raise StartupError(f"{flag}: the host has only {available / 2**30:.1f} GiB available")
+            raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
         self._device = device
         self._slots = device.host_tensor((self.size, *block.shape), _WORD)
         self._staging = block.new_empty(max(1, _STAGING_BYTES // block.nbytes), *block.shape)

@@ -83,21 +83,7 @@ class Runner:
 
     def compute(self, plan: Plan) -> Callable[[], Result]:
         """Launches the runs. Their result may be read once the device is done with them."""
-        batch = self._with_shared_prefixes(self.tables.batch(plan))
-        kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
-        sampled = sum(plan.samples)
-        draws = self.tables.draws(plan, batch, _round_up(sampled, self.row_sizes))
-        batch = self._padded(batch)
-        with self.device.span("stage"):
-            self.stage(batch, draws)
-        with self.device.span(batch.kind.value):
-            if batch.graphed:
-                self._forward_graphs[batch.kind, batch.tokens]()
-            elif batch.kind.only_decodes or self._scores_a_prompt(plan):
-                self.forward(batch.tokens)
-            else:
-                self.forward(batch.tokens, wanted=self.draws[: len(draws), INDEX])
-
+        (draws, kv_tokens), sampled = self.forward_runs(plan), sum(plan.samples)
         logprobs = DrawnLogprobs(self.tables, draws, self.device)
         if sampled:
             with self.device.span("sample"):
@@ -111,6 +97,23 @@ class Runner:
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
             bytes_read=self.bytes_read(kv_tokens),
         )
+
+    def forward_runs(self, plan: Plan) -> tuple[Ints, int]:
+        """Returns the draws that it has staged, and how many tokens' KV the runs read."""
+        batch = self._with_shared_prefixes(self.tables.batch(plan))
+        kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
+        draws = self.tables.draws(plan, batch, _round_up(sum(plan.samples), self.row_sizes))
+        batch = self._padded(batch)
+        with self.device.span("stage"):
+            self.stage(batch, draws)
+        with self.device.span(batch.kind.value):
+            if batch.graphed:
+                self._forward_graphs[batch.kind, batch.tokens]()
+            elif batch.kind.only_decodes or self._scores_a_prompt(plan):
+                self.forward(batch.tokens)
+            else:
+                self.forward(batch.tokens, wanted=self.draws[: len(draws), INDEX])
+        return draws, kv_tokens
 
     def bytes_read(self, kv_tokens: int) -> int:
         return self._weight_bytes + kv_tokens * self._token_bytes

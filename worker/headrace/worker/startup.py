@@ -20,7 +20,7 @@ from headrace.worker.choices import (
     served_config,
     uses_graphs,
 )
-from headrace.worker.host_pool import HostPool
+from headrace.worker.host_pool import HostPool, check_offload
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.models.config import ModelConfig
 from headrace.worker.parallel.group import join_group
@@ -40,8 +40,8 @@ def start(
     folder: Path, settings: EngineSettings, rank: int = 0, rendezvous: str = ""
 ) -> tuple[Runner, Capacity]:
     """With tensor parallelism, the ranks find each other through the file `rendezvous`."""
-    if settings.kv_offload_gib and not settings.prefix_cache:
-        raise StartupError("--kv-offload-gib extends the prefix cache: drop --no-prefix-cache")
+    if settings.kv_offload_gib:
+        check_offload(settings)
     config = served_config(folder, settings)
     models = [(folder, config), *speculation.draft_model(settings, config)]
     configs = shard([each for _, each in models], rank, settings.tensor_parallel)

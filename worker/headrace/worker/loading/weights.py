@@ -137,14 +137,14 @@ class _Loader:
         return matrix.packed()
 
     def quantized(self, part: Part) -> Quantized:
-        """With all its columns, if they have an activation order."""
+        """With all its columns, if they have an activation order or are rounded together here."""
         if self.config.stored:
             return StoredMatrix(self.reader, self.config.stored, *part).read()
         assert self.config.packing
         name = f"{part.module}.weight"
         # As it is stored, so that the device widens it and the host copies half as much.
         dtype = FLOATS.get(self.reader.checkpoint.stored_as(name), torch.float32)
-        weight = self.read(name, dtype, part.outputs, part.inputs)
+        weight = self.read(name, dtype, part.outputs, Span(0, part.inputs.whole, part.inputs.whole))
         return round_to_nearest(weight, self.config.packing)
 
     def is_dense(self, module: str) -> bool:

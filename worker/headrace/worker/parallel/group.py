@@ -38,3 +38,8 @@ def join_group(rendezvous: str, rank: int, settings: EngineSettings, device: Dev
         world_size=settings.tensor_parallel,
         device_id=device.torch if on_nccl else None,
     )
+    # Other cards take other kernels and graphs, and their collectives would not pair up.
+    names = [""] * settings.tensor_parallel
+    distributed.all_gather_object(names, device.name)
+    if len(set(names)) > 1:
+        raise StartupError(f"--tensor-parallel needs GPUs of one kind, not {', '.join(names)}")

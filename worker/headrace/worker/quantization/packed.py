@@ -46,11 +46,12 @@ class Quantized:
         return Quantized(self.packing, codes, scales, zeros, self.order)
 
     def columns(self, which: slice) -> "Quantized":
-        """Whole groups. Their order still counts all the inputs."""
-        assert self.packing.group and self.order is not None
-        groups = slice(which.start // self.packing.group, which.stop // self.packing.group)
+        """Whole groups, or part of the only one. Their order still counts all the inputs."""
+        size = self.packing.group
+        groups = slice(which.start // size, which.stop // size) if size else slice(None)
         codes, scales, zeros = self.codes[:, which], self.scales[:, groups], self.zeros[:, groups]
-        return Quantized(self.packing, codes, scales, zeros, self.order[which])
+        order = None if self.order is None else self.order[which]
+        return Quantized(self.packing, codes, scales, zeros, order)
 
     def dense(self) -> Tensor:
         """float32, with its columns in the inputs' order."""

@@ -40,27 +40,36 @@ class ModelDrafter:
                 launch = partial(self._pass, rows, filtered)
                 self._graphs[rows, filtered] = runner.device.capture(launch)
 
-    def before_step(self, plan: Plan) -> None:
+    def before_step(self, plan: Plan) -> bool:
         computed = self._computed
         computed[[join.row for join in plan.joins]] = 0
+        computed[plan.rows] = (np.array(plan.starts) - 1).clip(0, computed[plan.rows])
         if not plan.drafts:
-            computed[plan.rows] = (np.array(plan.starts) - 1).clip(0, computed[plan.rows])
-            return
+            return True
         with self.runner.device.span("draft"):
-            for row, start in zip(plan.rows, plan.starts, strict=True):
-                self._catch_up(row, start - 1)
+            if not self._catch_up(plan):
+                return False
             for index in range(plan.drafts):
                 draws = self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
                 self._graphs[len(plan.rows), any_filters(draws)]()
         computed[plan.rows] = _UP_TO_DATE
+        return True
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         pass
 
-    def _catch_up(self, row: int, end: int) -> None:
-        most = self.runner.limits.max_batch_tokens
-        for start in range(self._computed[row], end, most):
-            self.runner.compute(Plan([], [], [], [row], [start], [min(most, end - start)], [False]))
+    def _catch_up(self, plan: Plan) -> bool:
+        """By one token budget at most, so that no step takes much longer than a full one."""
+        budget = self.runner.limits.max_batch_tokens
+        for row, start in zip(plan.rows, plan.starts, strict=True):
+            first = int(self._computed[row])
+            if count := min(budget, start - 1 - first):
+                self.runner.forward_runs(Plan([], [], [], [row], [first], [count], [False]))
+                self._computed[row] += count
+                budget -= count
+            if first + count < start - 1:
+                return False
+        return True
 
     def _pass(self, rows: int, filtered: bool) -> None:
         self._placer.settle(rows, _WIDTH, drawing=1)

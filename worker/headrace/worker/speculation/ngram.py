@@ -22,8 +22,8 @@ class NgramDrafter:
     def capture_graphs(self) -> None:
         pass
 
-    def before_step(self, plan: Plan) -> None:
-        pass
+    def before_step(self, plan: Plan) -> bool:
+        return True
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         rows, last = places[:, :1, ROW].long(), places[:, :1, POSITION].long()

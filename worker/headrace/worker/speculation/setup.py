@@ -32,7 +32,7 @@ def draft_model(settings: EngineSettings, served: ModelConfig) -> list[tuple[Pat
     if config.vocab_size != served.vocab_size:
         raise StartupError(
             f"--speculate: {folder} has another vocabulary: "
-            f"{config.vocab_size} tokens, and the served model {served.vocab_size}"
+            f"its vocab_size is {config.vocab_size}, and the served model's {served.vocab_size}"
         )
     return [(folder, config)]
 

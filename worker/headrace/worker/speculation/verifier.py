@@ -36,8 +36,8 @@ class Drafter(Protocol):
 
     def capture_graphs(self) -> None: ...
 
-    def before_step(self, plan: Plan) -> None:
-        """Sees every plan."""
+    def before_step(self, plan: Plan) -> bool:
+        """Sees every plan. False if it cannot draft yet: what the table holds then stands in."""
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         """`places` is [rows, 1 + drafts, PLACE_FIELDS]."""
@@ -64,7 +64,7 @@ class Verifier(Runner):
         follows = self.decoder.attention.follows_places and not self.drafter.needs_positions
         if any(plan.slacks) and not follows:
             plan = self._wait_for_positions(plan)
-        self.drafter.before_step(plan)
+        ready = self.drafter.before_step(plan)
         if not plan.slacks:
             return super().compute(plan)
         rows, width = len(plan.rows), 1 + plan.drafts
@@ -82,6 +82,7 @@ class Verifier(Runner):
             logprobs=logprobs.read(),
             bytes_read=self.bytes_read(sum(plan.starts)),
             accepted=accepted.tolist(),
+            catching_up=not ready,
         )
 
     def capture_graphs(self) -> None:
@@ -89,8 +90,8 @@ class Verifier(Runner):
         self.drafter.capture_graphs()
         shapes = [
             (rows, 1 + drafts)
+            for rows in range(MAX_SPECULATIVE_ROWS, 0, -1)  # the smaller reuse the larger's memory
             for drafts in DRAFT_COUNTS
-            for rows in range(1, MAX_SPECULATIVE_ROWS + 1)
             if rows * (1 + drafts) <= MAX_SPECULATIVE_TOKENS
         ]
         for tokens in {rows * width for rows, width in shapes} - set(self.row_sizes):
