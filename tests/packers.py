@@ -49,7 +49,10 @@ def on_a_grid(weight, bits, groups):
     """A Linear near `weight`, and its scales and zeros. `groups` gives each column's group."""
     shape, top = (len(weight), int(groups.max()) + 1), 2**bits - 1
     scales = (4 * weight.std() / top * (1 + torch.rand(shape))).half().float()
-    zeros = (torch.randint(-1, 2, shape) + 2 ** (bits - 1)).float()
+    # Evenly around the middle. Clipping one side more gives all weights a common mean, and such
+    # a model magnifies rounding until no two implementations agree.
+    reach = min(2, top // 2)
+    zeros = (torch.randint(-reach, reach, shape) + 2 ** (bits - 1)).float()
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
     linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups]

@@ -2,7 +2,7 @@
 
 python -m tests.bench.offload MODEL
 
-The sizes suit Qwen3-4B's shape, for which they take 18 GiB of the GPU and 16 of the host.
+The sizes suit Qwen3-4B's shape, for which they take 18 GiB of the GPU and 20 of the host.
 """
 
 import random
@@ -18,7 +18,7 @@ from tests.e2e.serving import Served
 
 HISTORY, POOL, BLOCK = 8192, 131072, 16  # tokens
 REPEATS, OTHER_STREAMS = 3, 8
-FLAGS = {"device": "auto", "kv_blocks": POOL // BLOCK, "kv_offload_gib": 16}
+FLAGS = {"device": "auto", "kv_blocks": POOL // BLOCK, "kv_offload_gib": 20}
 
 
 def prompt(tokens, max_tokens=1):
@@ -71,6 +71,7 @@ def report(name, spans, times=None):
 
 
 def measure(server):
+    hits = -server.metric("host_cache_hits_total")
     # A turn adds a few tokens to its history.
     turns = [prompt(HISTORY + BLOCK) for _ in range(2 * REPEATS)]
     alone, beside = turns[:REPEATS], turns[REPEATS:]
@@ -86,7 +87,7 @@ def measure(server):
     with other_streams(server) as times:
         restored = [first_token(server, each) for each in beside]
     report("Beside others, restored", restored, times)
-    hits = server.metric("host_cache_hits_total")
+    hits += server.metric("host_cache_hits_total")
     assert hits == len(turns) * HISTORY, f"only {hits:.0f} tokens came from the host"
 
 

@@ -97,7 +97,7 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     settings = SETTINGS | {"keep_logits": False, "kv_blocks": 8, "max_running": 1}
     engine = Engine(folder, kv_offload_gib=0.1, **settings)
     runner = engine.runner
-    owner, name = (runner.host_pool, "_copy") if late == "copies" else (runner, "compute")
+    owner, name = (runner.device, "transfer") if late == "copies" else (runner, "compute")
     launch = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *each: delay(60_000_000) or launch(*each))
     one, other = random_prompts([128, 128], VOCAB)
@@ -113,3 +113,15 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     overwritten = runner.kv_pool[:, 1:8].clone()
     runner.run(Plan([], [], [], *last, transfers=loads, after_batch=2))
     assert torch.equal(runner.kv_pool[:, 1:8], expected) and not torch.equal(overwritten, expected)
+
+
+@pytest.mark.parametrize("blocks", [50, 2**31 // 8192 + 50])
+def test_transfers_of_layers_that_lie_any_distance_apart(device, blocks):
+    pool = torch.zeros((2, blocks, 8192), dtype=torch.uint8, device="cuda").transpose(0, 1)
+    pool[[1, 2, -1]] = expected = torch.randint_like(pool[:3], 256)
+    pairs = [(1, 2, True), (2, 0, True), (blocks - 1, 1, True), (blocks - 1, 0, False)]
+    pairs += [(1, 1, False), (2, 2, False), (2, 0, True)]
+    slots = device.host_bytes((3, 2, 8192))
+    device.transfer([Transfer(*each) for each in pairs], pool, slots)
+    assert torch.equal(pool[[2, -1, 1]], expected) and not pool[3:-1].any()
+    assert torch.equal(slots, expected[[0, 2, 0]].cpu())

@@ -93,6 +93,7 @@ def test_odd_sizes(device, epilogue, outputs, inputs, bias, tokens, split, stage
         (Packing(4, 32), Epilogue.STORE, 150, 32 * 41, 16, 2, 5),
         (Packing(3, 64), Epilogue.SWIGLU, 2 * 61, 32 * 36, 8, 2, 5),
         (Packing(3, 128), Epilogue.ADD, 58, 32 * 164, 8, 1, 1),
+        (Packing(2, 128), Epilogue.ADD, 260, 32 * 44, 8, 1, 5),
         (Packing(2, 256), Epilogue.STORE, 102, 32 * 38, 8, 4, 3),
     ],
     ids=str,

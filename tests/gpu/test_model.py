@@ -84,6 +84,15 @@ def test_a_shared_prefix(case):
     case.check(prompts, case.engine.generate(prompts, 24, every=1))
 
 
+def test_a_few_tokens_behind_a_long_history(case):
+    history, short, *turns = random_prompts([4100, 9, 13, 40, 1], VOCAB)
+    case.engine.generate([history], 1)
+    prompts = [history + turns[0], short, history + turns[1], history + turns[2]]
+    answers = case.engine.generate(prompts, 8, every=2)
+    assert answers[2].cached_tokens == 4096
+    case.check(prompts, answers)
+
+
 @pytest.mark.parametrize("lengths", [[3000], range(100, 1400, 100), range(10, 380, 10)])
 def test_the_same_batch_gives_the_same_bits(case, lengths):
     runs = []

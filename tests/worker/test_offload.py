@@ -1,15 +1,10 @@
 """Blocks that come back from the host's memory are the ones that left."""
 
-import random
-
 import pytest
 import torch
 
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import Plan, Transfer
-from headrace.wire.settings import EngineSettings
 from headrace.worker import host_pool
-from headrace.worker.backends.cpu import CpuDevice
 from tests.worker.engine import Engine, random_prompts
 
 FIRST, FLUSH, REPLY = random_prompts([100, 180, 5], 320)
@@ -42,27 +37,6 @@ def test_preempted_requests_come_back_without_being_computed_again(tiny_folder, 
     assert [each.tokens for each in answers] == [each.tokens for each in expected]
     load = engine.scheduler.load()
     assert load.preemptions > 0 and load.restored_blocks > 0
-
-
-def test_any_transfers_have_the_effect_of_their_order(monkeypatch):
-    draw, pool = random.Random(0), torch.randn(3, 9, 2, 1, 8, 16)
-    monkeypatch.setattr(host_pool, "_STAGING_BYTES", 3 * pool[:, 0].nbytes)
-    settings = EngineSettings(kv_offload_gib=7.5 * pool[:, 0].nbytes / 2**30)
-    host, slots = host_pool.HostPool(CpuDevice(), pool, settings), {}
-    for _ in range(300):
-        expected, transfers = torch.randn_like(pool), []
-        pool.copy_(expected)
-        for _ in range(draw.randint(1, 12)):
-            block, slot = draw.randrange(9), draw.randrange(7)
-            transfers.append(Transfer(block, slot, slot not in slots or draw.random() < 0.5))
-            if transfers[-1].to_host:
-                slots[slot] = expected[:, block].clone()
-            else:
-                expected[:, block] = slots[slot]
-        with host.transferring(Plan([], [], [], [], [], [], [], transfers=transfers), pool):
-            pass
-        assert torch.equal(pool, expected)
-    assert host.batches_done() == 300
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,19 @@
 import random
 
 import numpy as np
+import torch
 
 from headrace.worker.batch import Batch, Kind, offsets
+from headrace.worker.kernels.attention_work import _count_parts
 from headrace.worker.sharing import shared_prefixes
+from tests.checkpoints import tiny_checkpoint
+from tests.worker.engine import (
+    Engine,
+    random_prompts,
+    reference_logits,
+    reference_model,
+    relative_error,
+)
 
 
 def batch_of(tables, lengths):
@@ -38,3 +48,25 @@ def test_in_any_tree_of_prefixes_what_is_shared_is_equal_and_already_written():
             assert all(tokens < lengths[run] for run in runs)
         groups += len(prefixes)
     assert groups > 100
+
+
+def test_a_few_tokens_behind_a_long_history_become_runs_that_share_it(tmp_path, monkeypatch):
+    folder = tiny_checkpoint(tmp_path, max_position_embeddings=2200)
+    engine, batches = Engine(folder, keep_logits=True, max_running=32, kv_blocks=160), []
+    history, short, turn = random_prompts([2100, 9, 20], 320)
+    engine.generate([history], 1)
+    attention = engine.runner.decoder.attention
+    attention.least_shared_saving = 16384
+    monkeypatch.setattr(
+        attention, "prepare", lambda b, real=attention.prepare: real(b) or batches.append(b)
+    )
+    _, answer = engine.generate([short, history + turn], 4, every=1)
+    (prefix,) = next(batch.shared for batch in batches if batch.shared)
+    assert (len(prefix.runs), prefix.tokens) == (24, 2096)
+    expected = reference_logits(reference_model(folder), history + turn, answer.tokens)
+    assert relative_error(torch.stack(answer.logits), expected) < 1e-4
+
+
+def test_runs_of_nearly_one_length_are_all_cut():
+    assert _count_parts(np.arange(8000, 8008, dtype=np.int32), 16, 64).tolist() == [2] * 8
+    assert _count_parts(np.array([100, 130, 10], np.int32), 16, 64).tolist() == [1, 2, 1]

@@ -115,6 +115,7 @@ class DraftCosts(Struct, frozen=True, array_like=True):
     per_draft: float  # for proposing one more to all rows
     per_token: float  # for verifying one more of one row
     per_context_token: float  # likewise, for each token of that row's history
+    large_step: float = 0.0  # for having over half of MAX_SPECULATIVE_TOKENS
 
 
 class Capacity(Struct, frozen=True, tag=True, array_like=True):

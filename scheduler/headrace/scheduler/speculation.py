@@ -108,4 +108,6 @@ class Speculation:
         assert costs
         verifying = sum(costs.per_token + costs.per_context_token * each.known for each in requests)
         cost = 1 + costs.fixed + drafts * (costs.per_draft + verifying) if drafts else 1
+        if len(requests) * (1 + drafts) > MAX_SPECULATIVE_TOKENS // 2:
+            cost += costs.large_step
         return sum(request.acceptance.expected_tokens(drafts) for request in requests) / cost

@@ -21,6 +21,7 @@ from headrace.wire.plan import TOKEN_TYPECODE, Capacity, Plan, Result, Sampling,
 from headrace.wire.settings import EngineSettings
 
 ROOT = Path(__file__).parents[3]
+PATHS = f"{ROOT / 'proto'}", f"{ROOT / 'scheduler'}", os.environ.get("PYTHONPATH")
 DRAWN = 99
 
 
@@ -54,7 +55,7 @@ class SchedulerProcess:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "headrace.scheduler", json.encode(launch).decode()],
             pass_fds=[*scheduler_end, theirs.fileno()],
-            env={**os.environ, "PYTHONPATH": f"{ROOT / 'proto'}:{ROOT / 'scheduler'}"},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, PATHS))},
         )
         theirs.close()
         for descriptor in scheduler_end:

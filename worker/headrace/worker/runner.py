@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +23,7 @@ from headrace.worker.sampling.draws import (
 )
 from headrace.worker.sampling.logprobs import DrawnLogprobs, prompt_logprobs
 from headrace.worker.sampling.penalties import Penalties
-from headrace.worker.sharing import saved_tokens, shared_prefixes
+from headrace.worker.sharing import saved_tokens, with_sharing
 from headrace.worker.tables import Tables
 
 # Waits for its step to end.
@@ -69,9 +68,10 @@ class Runner:
         timer = self.device.start_timer()
         self.tables.apply(plan)
         host_pool = self.host_pool
-        with host_pool.transferring(plan, self.kv_pool) if host_pool else nullcontext():
-            read = self.compute(plan)
-            wait = timer.stop()
+        if host_pool:
+            host_pool.before_runs(plan)
+        read = self.compute(plan)
+        wait = timer.stop()
 
         def result() -> Result:
             step_s, outcome = wait(), read()
@@ -100,9 +100,11 @@ class Runner:
 
     def forward_runs(self, plan: Plan) -> tuple[Ints, int]:
         """Returns the draws that it has staged, and how many tokens' KV the runs read."""
-        batch = self._with_shared_prefixes(self.tables.batch(plan))
-        kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
+        batch = self.tables.batch(plan)
         draws = self.tables.draws(plan, batch, _round_up(sum(plan.samples), self.row_sizes))
+        if (least_saving := self.decoder.attention.least_shared_saving) is not None:
+            batch = with_sharing(batch, self.limits, least_saving)
+        kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
         batch = self._padded(batch)
         with self.device.span("stage"):
             self.stage(batch, draws)
@@ -143,15 +145,6 @@ class Runner:
         for filtered in (False, True):
             launch = partial(self.sample_plainly, rows, filtered)
             self._sampling_graphs[rows, filtered] = self.device.capture(launch)
-
-    def _with_shared_prefixes(self, batch: Batch) -> Batch:
-        least_saving = self.decoder.attention.least_shared_saving
-        if least_saving is None:
-            return batch
-        if not (shared := shared_prefixes(batch, self.limits.block_size, least_saving)):
-            return batch
-        kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
-        return replace(batch, kind=kind, shared=shared)
 
     def _padded(self, batch: Batch) -> Batch:
         sizes = self.row_sizes if batch.kind.only_decodes else self.prefill_sizes

@@ -1,10 +1,32 @@
 """Finds decoding runs whose histories start with the same blocks."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from headrace.worker.batch import Batch, Ints, SharedPrefix
+from headrace.worker.backends.seam import Limits
+from headrace.worker.batch import POSITION, Batch, Ints, Kind, SharedPrefix, expand, offsets
 
 _SHORTEST_TOKENS = 256
+# Prompt kernels spread over the card by tokens, so a few tokens behind a long history leave most
+# of it idle. As decoding runs that share that history, they are spread by its length.
+_FEW_PROMPT_TOKENS = 64
+_LONG_HISTORY_TOKENS = 2048
+
+
+def with_sharing(batch: Batch, limits: Limits, least_saving: int) -> Batch:
+    if (
+        0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS
+        and batch.tokens <= limits.max_running
+        and batch.lengths[batch.decodes :].max() >= _LONG_HISTORY_TOKENS
+    ):
+        split = _a_run_for_each_token(batch, limits.block_size)
+        if shared := shared_prefixes(split, limits.block_size, least_saving):
+            return replace(split, shared=shared)
+    if not (shared := shared_prefixes(batch, limits.block_size, least_saving)):
+        return batch
+    kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
+    return replace(batch, kind=kind, shared=shared)
 
 
 def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[SharedPrefix, ...]:
@@ -39,6 +61,17 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
 
 def saved_tokens(prefixes: tuple[SharedPrefix, ...]) -> int:
     return sum((len(prefix.runs) - 1) * prefix.tokens for prefix in prefixes)
+
+
+def _a_run_for_each_token(batch: Batch, block_size: int) -> Batch:
+    """They may read one another's KV, since a shared batch stores all of it before it attends."""
+    run, _ = expand(batch.counts)
+    lengths = batch.places[:, POSITION] + 1
+    block_counts = -(-lengths // block_size)
+    token, index = expand(block_counts)
+    blocks = batch.blocks[batch.block_offsets[run][token] + index]
+    ones = np.ones_like(lengths)
+    return Batch(Kind.SHARED, len(ones), ones, lengths, offsets(block_counts), blocks, batch.places)
 
 
 def _blocks_at(batch: Batch, full_blocks: Ints, depth: int) -> tuple[Ints, Ints]:

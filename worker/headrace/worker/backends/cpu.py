@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.wire.plan import Transfer
 from headrace.worker.backends.seam import Launch
 
 # The machine has other uses for its memory, so the default pool is modest.
@@ -62,8 +63,15 @@ class CpuDevice:
     def span(self, name: str) -> nullcontext[None]:
         return nullcontext()
 
-    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype)
+    def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8)
+
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+        for each in transfers:
+            if each.to_host:
+                slots[each.slot] = blocks[each.block]
+            else:
+                blocks[each.block] = slots[each.slot]
 
     def mark(self) -> CpuMark:
         return CpuMark()

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.wire.plan import Transfer
 from headrace.worker.batch import Batch
 from headrace.worker.models.weights import Linear, Norm
 
@@ -59,8 +60,11 @@ class Device(Protocol):
     def span(self, name: str) -> AbstractContextManager[Any]:
         """Names the launches inside it, for a profiler."""
 
-    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
         """Host memory that the device can copy to and from by itself."""
+
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+        """In order. Both are [count, layers, bytes]; `slots` is the host's, and contiguous."""
 
     def mark(self) -> "Mark":
         """The end of the work queued so far."""

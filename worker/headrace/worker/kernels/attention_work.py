@@ -70,6 +70,10 @@ def plan_work(
 def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
     shares = sizes.astype(np.int64) * items // max(1, int(sizes.sum()))
     parts: Ints = np.maximum(1, np.minimum(shares, sizes // least)).astype(np.int32)
+    # Rounding down leaves items over, and the longest part sets the time.
+    if (spare := items - int(parts.sum())) > 0:
+        longest = np.argsort(-sizes / parts, kind="stable")[:spare]
+        parts[longest] += parts[longest] < sizes[longest] // least
     return parts
 
 

@@ -25,6 +25,7 @@ class ModelDrafter:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.needs_positions = not runner.decoder.attention.follows_places
+        runner.decoder.attention.least_shared_saving = None  # it has no graphs for that
         self._placer = Placer(runner)
         self._computed = np.zeros(runner.limits.max_running, np.int32)  # by row
         self._graphs: dict[tuple[int, bool], Launch] = {}

@@ -20,7 +20,8 @@ from headrace.worker.speculation.verifier import Verifier
 # that could be read in the time that a layer's launches take.
 _TOKEN_COST = {"cuda": 0.012, "cpu": 0.2}
 _LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
-_FIXED_COST = 0.04
+_FIXED_COST = 0.02
+_LARGE_STEP_COST = {"cuda": 0.15, "cpu": 0.0}  # for leaving the small-batch kernels
 
 
 def draft_model(settings: EngineSettings, served: ModelConfig) -> list[tuple[Path, ModelConfig]]:
@@ -60,6 +61,7 @@ def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
         fixed=_FIXED_COST,
         per_draft=step(draft) / step(served) if draft else 0,
         per_token=_TOKEN_COST[kind],
-        # A row's drafts read its history together, so the cache serves about half.
-        per_context_token=(served.bytes_read(1) - served.bytes_read(0)) / 2 / step(served),
+        # A row's drafts read its history together, so the cache serves about a third.
+        per_context_token=(served.bytes_read(1) - served.bytes_read(0)) * 2 / 3 / step(served),
+        large_step=_LARGE_STEP_COST[kind],
     )

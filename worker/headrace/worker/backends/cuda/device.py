@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver, runtime
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.wire.plan import Transfer
 from headrace.worker.backends.seam import Launch
 from headrace.worker.kernels.nvrtc import checked
 
@@ -108,12 +109,22 @@ class CudaDevice:
     def span(self, name: str) -> AbstractContextManager[Any]:
         return torch.cuda.nvtx.range(name)
 
-    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype)  # torch would pin the next power of two
-        tensor.view(-1).view(torch.uint8).zero_()  # faults its pages in on all cores
+    def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.zeros(shape, dtype=torch.uint8)  # torch would pin the next power of two
         checked(driver.cuMemHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
         weakref.finalize(tensor, driver.cuMemHostUnregister, tensor.data_ptr())
         return tensor
+
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+        """On the copy engines alone. A kernel would take the places of a step's blocks."""
+        (_, layers, width), stream = blocks.shape, torch.cuda.current_stream().cuda_stream
+        first_block, first_slot, pitch = blocks.data_ptr(), slots.data_ptr(), blocks.stride(1)
+        kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
+        for each in transfers:
+            block = first_block + each.block * width, pitch
+            slot = first_slot + each.slot * layers * width, width
+            target, source = (slot, block) if each.to_host else (block, slot)
+            checked(runtime.cudaMemcpy2DAsync(*target, *source, width, layers, kind, stream))
 
     def mark(self) -> torch.cuda.Event:
         mark: torch.cuda.Event = torch.cuda.current_stream().record_event()
