@@ -63,18 +63,17 @@ def mean_gap(times, start, end):
 
 
 def report(name, spans, times=None):
-    line = f"{name}: first token after {1e3 * statistics.median(b - a for a, b in spans):.1f} ms"
+    line = f"{name}: first token after {', '.join(f'{1e3 * (b - a):.1f}' for a, b in spans)} ms"
     for label, more_s in [("until then", 0), ("with the next 100 ms", 0.1)] if times else []:
         ratios = [mean_gap(times, a - 0.1, a) / mean_gap(times, a, b + more_s) for a, b in spans]
-        line += f"; others {1 - statistics.median(ratios):.1%} slower {label}"
+        line += f"; others {', '.join(f'{1 - each:.1%}' for each in ratios)} slower {label}"
     print(line, flush=True)
 
 
 def measure(server):
     hits = -server.metric("host_cache_hits_total")
-    # A turn adds a few tokens to its history.
-    turns = [prompt(HISTORY + BLOCK) for _ in range(2 * REPEATS)]
-    alone, beside = turns[:REPEATS], turns[REPEATS:]
+    # A turn adds a few tokens to its history. Beside others it has no answer to slow them.
+    alone, beside = ([prompt(HISTORY + BLOCK, n) for _ in range(REPEATS)] for n in (64, 1))
     report("Alone, computed", [first_token(server, each) for each in alone])
     report("Alone, cached on the GPU", [first_token(server, each) for each in alone])
     with other_streams(server) as times:
@@ -88,7 +87,7 @@ def measure(server):
         restored = [first_token(server, each) for each in beside]
     report("Beside others, restored", restored, times)
     hits += server.metric("host_cache_hits_total")
-    assert hits == len(turns) * HISTORY, f"only {hits:.0f} tokens came from the host"
+    assert hits == 2 * REPEATS * HISTORY, f"only {hits:.0f} tokens came from the host"
 
 
 if __name__ == "__main__":

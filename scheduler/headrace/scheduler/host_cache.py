@@ -8,12 +8,15 @@ from collections import OrderedDict
 from headrace.scheduler.pool import BlockPool
 from headrace.wire.plan import Capacity, Plan, Transfer
 
+_EXTRA_SAVES = 16  # blocks a step, beyond those that it fills
+
 
 class HostCache:
     def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
         self.saved = self.restored = 0  # blocks
         self.batches_done = 0  # as the worker last reported
         self._pool = pool
+        self._block_size = capacity.block_size
         self._size = capacity.host_blocks
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._transfers: list[Transfer] = []  # of the open batch
@@ -62,11 +65,10 @@ class HostCache:
             return
         touched = [plan.block_ids, *(join.blocks for join in plan.joins)]
         plan.after_batch = max(map(self._last_batch, touched))
-        blank = self._blank_reserve
-        if plan.after_batch == self._open_batch:  # it waits for all of it: just the next plan's
-            blank = min(blank, len(plan.rows))
         if not self._restoring:  # blocks that have just come back look as free as any
-            self._pool.evict_ahead(blank)
+            # A step's tokens return through the same copy engine, so its saves must end first.
+            most = sum(plan.counts) // self._block_size + _EXTRA_SAVES
+            self._pool.evict_ahead(self._blank_reserve, most)
         self._restoring = False
         if self._transfers:
             plan.transfers, self._transfers = self._transfers, []

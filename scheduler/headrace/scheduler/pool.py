@@ -67,9 +67,9 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def evict_ahead(self, blank: int) -> None:
-        """Evicts until so many blocks are blank. These are the last blank ones to be allocated."""
-        while len(self._blank) < blank and self._evictable:
+    def evict_ahead(self, blank: int, most: int) -> None:
+        """Evicts towards so many blank blocks. These are the last blank ones to be allocated."""
+        for _ in range(min(most, blank - len(self._blank), len(self._evictable))):
             self._blank.appendleft(self._evict())
 
     def _evict(self) -> int:

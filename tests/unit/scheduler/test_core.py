@@ -213,5 +213,6 @@ def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank
         if plan := scheduler.plan():
             batches += bool(plan.transfers)
             waits.append(bool(plan.transfers) and plan.after_batch == batches)
+            assert waits[-1] or len(plan.transfers) <= sum(plan.counts) // 4 + 16
             scheduler.commit(answer(plan))
     assert sum(waits) == 1 and batches > 50
