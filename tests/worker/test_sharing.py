@@ -1,11 +1,14 @@
 import random
+from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
+from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import Batch, Kind, offsets
 from headrace.worker.kernels.attention_work import _count_parts
-from headrace.worker.sharing import shared_prefixes
+from headrace.worker.sharing import shared_prefixes, with_sharing
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import (
     Engine,
@@ -65,6 +68,19 @@ def test_a_few_tokens_behind_a_long_history_become_runs_that_share_it(tmp_path, 
     assert (len(prefix.runs), prefix.tokens) == (24, 2096)
     expected = reference_logits(reference_model(folder), history + turn, answer.tokens)
     assert relative_error(torch.stack(answer.logits), expected) < 1e-4
+
+
+@pytest.mark.parametrize(("others_share", "kind"), [(0, Kind.SHARED), (1024, Kind.MIXED)])
+def test_they_stay_a_chunk_if_a_longer_prefix_takes_the_sharing(others_share, kind):
+    tables = [[*range(others_share), 2000 + run] for run in range(40)] + [[*range(3000, 3202)]]
+    lengths = np.array([16 * len(table) for table in tables], np.int32)
+    counts = np.array([1] * 40 + [32], np.int32)
+    places = np.repeat(np.r_[lengths[:40] - 1, 3200:3232].astype(np.int32)[:, None], 3, axis=1)
+    batch = replace(
+        batch_of(tables, lengths), kind=Kind.MIXED, decodes=40, counts=counts, places=places
+    )
+    limits = Limits(max_model_len=1 << 15, max_running=256, max_batch_tokens=256, block_size=16)
+    assert with_sharing(batch, limits, 16384).kind is kind
 
 
 def test_runs_of_nearly_one_length_are_all_cut():

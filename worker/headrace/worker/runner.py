@@ -23,7 +23,7 @@ from headrace.worker.sampling.draws import (
 )
 from headrace.worker.sampling.logprobs import DrawnLogprobs, prompt_logprobs
 from headrace.worker.sampling.penalties import Penalties
-from headrace.worker.sharing import saved_tokens, with_sharing
+from headrace.worker.sharing import read_tokens, with_sharing
 from headrace.worker.tables import Tables
 
 # Waits for its step to end.
@@ -104,7 +104,7 @@ class Runner:
         draws = self.tables.draws(plan, batch, _round_up(sum(plan.samples), self.row_sizes))
         if (least_saving := self.decoder.attention.least_shared_saving) is not None:
             batch = with_sharing(batch, self.limits, least_saving)
-        kv_tokens = int(batch.lengths.sum()) - saved_tokens(batch.shared)
+        kv_tokens = read_tokens(batch)
         batch = self._padded(batch)
         with self.device.span("stage"):
             self.stage(batch, draws)

@@ -15,18 +15,25 @@ _LONG_HISTORY_TOKENS = 2048
 
 
 def with_sharing(batch: Batch, limits: Limits, least_saving: int) -> Batch:
-    if (
-        0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS
-        and batch.tokens <= limits.max_running
-        and batch.lengths[batch.decodes :].max() >= _LONG_HISTORY_TOKENS
-    ):
-        split = _a_run_for_each_token(batch, limits.block_size)
-        if shared := shared_prefixes(split, limits.block_size, least_saving):
-            return replace(split, shared=shared)
-    if not (shared := shared_prefixes(batch, limits.block_size, least_saving)):
+    if shared := shared_prefixes(batch, limits.block_size, least_saving):
+        kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
+        batch = replace(batch, kind=kind, shared=shared)
+    if not 0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS:
         return batch
-    kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
-    return replace(batch, kind=kind, shared=shared)
+    history = int(batch.lengths[batch.decodes :].max())
+    if history < _LONG_HISTORY_TOKENS or batch.tokens > limits.max_running:
+        return batch
+    split = _a_run_for_each_token(batch, limits.block_size)
+    split = replace(split, shared=shared_prefixes(split, limits.block_size, least_saving))
+    # If other runs' prefix is the one that gets shared, each token would read all the history.
+    return (
+        split if split.shared and read_tokens(split) < read_tokens(batch) + 3 * history else batch
+    )
+
+
+def read_tokens(batch: Batch) -> int:
+    """Of KV."""
+    return int(batch.lengths.sum()) - _saved_tokens(batch.shared)
 
 
 def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[SharedPrefix, ...]:
@@ -56,10 +63,10 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
         SharedPrefix(group, _common_blocks(batch, group, full_blocks) * block_size)
         for group in groups
     )
-    return prefixes if saved_tokens(prefixes) >= least_saving else ()
+    return prefixes if _saved_tokens(prefixes) >= least_saving else ()
 
 
-def saved_tokens(prefixes: tuple[SharedPrefix, ...]) -> int:
+def _saved_tokens(prefixes: tuple[SharedPrefix, ...]) -> int:
     return sum((len(prefix.runs) - 1) * prefix.tokens for prefix in prefixes)
 
 
