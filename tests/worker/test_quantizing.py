@@ -158,6 +158,7 @@ def disk_full(*_):
 def test_a_run_that_is_cut_short_leaves_nothing(source, tmp_path, monkeypatch, mishap):
     finish = mishap if callable(mishap) else lambda *_: os.kill(os.getpid(), mishap)
     monkeypatch.setattr(Export, "finish", finish)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     try:
         status = main(["quantize", str(source), str(tmp_path / "out"), "--method", "round"])
     except SystemExit as exit:
