@@ -15,7 +15,7 @@ from headrace.worker.backends.cuda.assembly import Assembly
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.seam import Attention, Ops
 from headrace.worker.batch import Kind
-from headrace.worker.choices import served_config
+from headrace.worker.choices import served_config, uses_graphs
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.rope import rope_table
 from headrace.worker.startup import start
@@ -38,6 +38,7 @@ class Step:
 class Rig:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
         self.config = config = served_config(folder, settings)
+        self._captures = uses_graphs(settings)
         self.runner, self._capacity = start(folder, replace(settings, device="cuda"))
         device, limits, pool = self.runner.device, self.runner.limits, self.runner.kv_pool
         assert isinstance(device, CudaDevice)
@@ -54,6 +55,7 @@ class Rig:
         runner.drop_graphs()
         runner.decoder = Decoder(runner.decoder.weights, ops, attention)
         if graphed_rows:
+            assert self._captures, "without graphs, these would be timed as eager launches"
             runner.capture_forward(Kind.DECODE, graphed_rows)
             runner.capture_sampling(graphed_rows)
 

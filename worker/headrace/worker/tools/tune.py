@@ -43,7 +43,7 @@ _CHOICES: dict[str, Iterable[int]] = {
 def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> Path:
     rows = max(TOKEN_SIZES)
     blocks = rows * _CONTEXT // settings.block_size
-    rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=False))
+    rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=True))
     if reason := rig.assembly.why_general():
         raise StartupError(f"there is nothing to tune: {reason}")
     path = tuning_path(rig.config, rig.runner.device.name)
