@@ -93,11 +93,12 @@ def draw_round(
     prefix = rng.choices(vocabulary, k=workload.shared_prefix_tokens)
     salt = rng.randbytes(8).hex()
 
+    def drawn(start: list[int]) -> list[int]:
+        return start + rng.choices(vocabulary, k=workload.prompt_tokens - len(start))
+
     def turn(conversation: int, index: int) -> bytes:
-        start = [] if index else prefix
-        drawn = start + rng.choices(vocabulary, k=workload.prompt_tokens - len(start))
         return build_request(
-            prompts[conversation % len(prompts)] if prompts else drawn,
+            prompts[conversation % len(prompts)] if prompts else drawn([] if index else prefix),
             cache_salt=f"{salt}{conversation // len(prompts)}" if prompts else None,
             max_tokens=workload.output_tokens,
             # Past its end a real answer goes round in circles, which would flatter speculation.

@@ -200,9 +200,7 @@ class Scheduler:
                 self._preempt(victim)
                 if victim is request:
                     return False
-            blocks.append(self._pool.allocate())
-            plan.block_rows.append(request.row)
-            plan.block_ids.append(blocks[-1])
+            request.append_block(self._pool.allocate(), plan)
         request.clear_until = min(len(blocks) * block_size, request.max_len - 1)
         return True
 

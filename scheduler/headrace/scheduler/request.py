@@ -5,7 +5,7 @@ from array import array
 
 from headrace.scheduler.acceptance import Acceptance
 from headrace.wire.messages import Submit
-from headrace.wire.plan import TOKEN_TYPECODE
+from headrace.wire.plan import TOKEN_TYPECODE, Plan
 
 
 class State(enum.Enum):
@@ -60,6 +60,11 @@ class Request:
     @property
     def has_token_in_flight(self) -> bool:
         return self.known > len(self.tokens)
+
+    def append_block(self, block: int, plan: Plan) -> None:
+        self.blocks.append(block)
+        plan.block_rows.append(self.row)
+        plan.block_ids.append(block)
 
     def move_to(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state.name} cannot become {state.name}"

@@ -45,9 +45,7 @@ class Speculation:
                 return []
         for request in requests:
             for _ in range(self._missing_blocks(request, drafts)):
-                request.blocks.append(self._pool.allocate())
-                plan.block_rows.append(request.row)
-                plan.block_ids.append(request.blocks[-1])
+                request.append_block(self._pool.allocate(), plan)
             plan.rows.append(request.row)
             plan.starts.append(request.computed)
             plan.slacks.append(request.slack)

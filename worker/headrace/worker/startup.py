@@ -28,6 +28,7 @@ from headrace.worker.parallel.sharding import shard
 from headrace.worker.quantization.packed import FP8
 from headrace.worker.runner import Runner
 from headrace.worker.speculation import setup as speculation
+from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.tables import Tables
 from headrace.worker.warmup import run_worst_case
 
@@ -53,13 +54,18 @@ def start(
     if settings.tensor_parallel > 1:
         join_group(rendezvous, rank, settings, device)
 
-    tables, runners = Tables(device, limits), []  # the served model's, and the draft model's
+    tables, loaded = Tables(device, limits), []
     for checkpoint, each in zip(checkpoints, configs, strict=True):
         decoder = load_decoder(checkpoint, each, settings, limits, device, dtype)
-        pool = new_pool(each, limits, 0, device, dtype)
-        runners.append(Runner(decoder, device, limits, pool, tables))
+        loaded.append((decoder, device, limits, new_pool(each, limits, 0, device, dtype), tables))
+    served, drafts = loaded[0], [Runner(*each) for each in loaded[1:]]
+    runner = (
+        Verifier(*served, speculation.drafter(device, limits, *drafts))
+        if settings.speculate
+        else Runner(*served)
+    )
+    runners = [runner, *drafts]
     costs = speculation.estimate_costs(*runners) if settings.speculate else None
-    runner = runners[0] = speculation.verifier(*runners) if settings.speculate else runners[0]
 
     log.info("warming up")
     began = time.perf_counter()

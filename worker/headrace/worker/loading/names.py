@@ -24,7 +24,7 @@ def own_span(config: ModelConfig, size: int) -> Span:
 def layer_matrices(config: ModelConfig, layer: int) -> dict[str, list[Part]]:
     """What each of `Layer`'s matrices is stacked from, by its field."""
     attention, mlp = (f"model.layers.{layer}.{block}" for block in ("self_attn", "mlp"))
-    hidden = Span(0, config.hidden_size, config.hidden_size)
+    hidden = Span.all(config.hidden_size)
     q, kv = (own_span(config, n * config.head_dim) for n in (config.heads, config.kv_heads))
     wide = own_span(config, config.mlp_size)
 
@@ -36,7 +36,7 @@ def layer_matrices(config: ModelConfig, layer: int) -> dict[str, list[Part]]:
             Span(start + span.start, span.size, whole)
             for start, span in zip(starts, modules.values(), strict=True)
         ]
-        spans = spans if config.ranks > 1 else [Span(0, whole, whole)]
+        spans = spans if config.ranks > 1 else [Span.all(whole)]
         return [Part(f"{block}.{merged}", span, hidden) for span in spans]
 
     return {

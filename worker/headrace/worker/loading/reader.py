@@ -23,6 +23,10 @@ class Span(NamedTuple):
     size: int
     whole: int
 
+    @classmethod
+    def all(cls, length: int) -> "Span":
+        return cls(0, length, length)
+
     def of(self, length: int) -> slice:
         """The same share of an axis along which they are packed or grouped. One group is shared."""
         if length == 1:

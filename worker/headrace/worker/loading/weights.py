@@ -67,7 +67,7 @@ class _Loader:
         if self.config.tied_head:
             wanted = [name for name in wanted if name in self.reader.checkpoint] or wanted[:1]
         rows, hidden = names.own_span(self.config, self.config.vocab_size), self.config.hidden_size
-        tables = [self.read(name, self.dtype, rows, Span(0, hidden, hidden)) for name in wanted]
+        tables = [self.read(name, self.dtype, rows, Span.all(hidden)) for name in wanted]
         # As in transformers, a head that was saved and differs wins over the config's tie.
         if self.config.tied_head and (len(tables) == 1 or torch.equal(*tables)):
             return tables[0], tables[0]
@@ -144,7 +144,7 @@ class _Loader:
         name = f"{part.module}.weight"
         # As it is stored, so that the device widens it and the host copies half as much.
         dtype = FLOATS.get(self.reader.checkpoint.stored_as(name), torch.float32)
-        weight = self.read(name, dtype, part.outputs, Span(0, part.inputs.whole, part.inputs.whole))
+        weight = self.read(name, dtype, part.outputs, Span.all(part.inputs.whole))
         return round_to_nearest(weight, self.config.packing)
 
     def is_dense(self, module: str) -> bool:

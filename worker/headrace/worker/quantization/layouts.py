@@ -26,7 +26,7 @@ class StoredMatrix:
         """Activation order scatters a group's columns. All are read, and put side by side again."""
         if (order := self._order()) is None:
             return self._read()
-        matrix = replace(self, inputs=Span(0, len(order), len(order)))._read()
+        matrix = replace(self, inputs=Span.all(len(order)))._read()
         return replace(matrix, codes=matrix.codes[:, order], order=order)
 
     def _read(self) -> Quantized:

@@ -8,13 +8,13 @@ from msgspec import structs
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import MAX_SPECULATIVE_TOKENS, DraftCosts
 from headrace.wire.settings import NGRAM, EngineSettings
-from headrace.worker.backends.seam import Limits
+from headrace.worker.backends.seam import Device, Limits
 from headrace.worker.choices import served_config
 from headrace.worker.models.config import ModelConfig
 from headrace.worker.runner import Runner
 from headrace.worker.speculation.draft_model import ModelDrafter
 from headrace.worker.speculation.ngram import NgramDrafter
-from headrace.worker.speculation.verifier import Verifier
+from headrace.worker.speculation.verifier import Drafter
 
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
 # that could be read in the time that a layer's launches take.
@@ -44,10 +44,8 @@ def with_room_for_drafts(limits: Limits) -> Limits:
     return replace(limits, **{n: max(getattr(limits, n), MAX_SPECULATIVE_TOKENS) for n in sizes})
 
 
-def verifier(served: Runner, draft: Runner | None = None) -> Verifier:
-    device, limits = served.device, served.limits
-    drafter = ModelDrafter(draft) if draft else NgramDrafter(device, limits)
-    return Verifier(served.decoder, device, limits, served.kv_pool, served.tables, drafter)
+def drafter(device: Device, limits: Limits, draft: Runner | None = None) -> Drafter:
+    return ModelDrafter(draft) if draft else NgramDrafter(device, limits)
 
 
 def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
