@@ -2,7 +2,7 @@
 
 python -m tests.bench.offload MODEL
 
-The sizes suit Qwen3-4B's shape, for which they take 18 GiB of the GPU and 20 of the host.
+The sizes suit Qwen3-4B's shape, for which they take 18 GiB of the GPU and 32 of the host.
 """
 
 import random
@@ -17,8 +17,8 @@ from headrace.client import build_request
 from tests.e2e.serving import Served
 
 HISTORY, POOL, BLOCK = 8192, 131072, 16  # tokens
-REPEATS, OTHER_STREAMS = 3, 8
-FLAGS = {"device": "auto", "kv_blocks": POOL // BLOCK, "kv_offload_gib": 20}
+REPEATS, OTHER_STREAMS = 5, 8
+FLAGS = {"device": "auto", "kv_blocks": POOL // BLOCK, "kv_offload_gib": 32}
 
 
 def prompt(tokens, max_tokens=1):
@@ -62,11 +62,15 @@ def mean_gap(times, start, end):
     return statistics.mean(b - a for a, b in pairwise(times) if b > start and a < end)
 
 
+def spread(values, form):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
 def report(name, spans, times=None):
-    line = f"{name}: first token after {', '.join(f'{1e3 * (b - a):.1f}' for a, b in spans)} ms"
+    line = f"{name}: first token after {spread([1e3 * (b - a) for a, b in spans], '.1f')} ms"
     for label, more_s in [("until then", 0), ("with the next 100 ms", 0.1)] if times else []:
         ratios = [mean_gap(times, a - 0.1, a) / mean_gap(times, a, b + more_s) for a, b in spans]
-        line += f"; others {', '.join(f'{1 - each:.1%}' for each in ratios)} slower {label}"
+        line += f"; others {spread([1 - each for each in ratios], '.1%')} slower {label}"
     print(line, flush=True)
 
 

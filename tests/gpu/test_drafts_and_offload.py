@@ -85,10 +85,11 @@ def test_blocks_come_back_from_the_host(folder):
     assert restored.cached_tokens == stayed.cached_tokens == 1984
     assert torch.equal(torch.stack(restored.logits), torch.stack(stayed.logits))
 
+    restored_alone = engine.scheduler.load().restored_blocks
     prompts = [short, flush[:1500], history[:1500], history[1:200]]
     case.check(prompts, engine.generate(prompts, 100, every=3))
     load = engine.scheduler.load()
-    assert load.preemptions > 0 and load.restored_blocks > 200
+    assert load.preemptions > 0 and load.restored_blocks > restored_alone
 
 
 @pytest.mark.parametrize("late", ["copies", "steps"])

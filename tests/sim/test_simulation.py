@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from headrace.scheduler import prefix_cache
+from headrace.scheduler import host_cache, prefix_cache
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.host_cache import HostCache
 from headrace.scheduler.pool import BlockPool
@@ -18,6 +18,11 @@ from headrace.wire.plan import Transfer
 from tests.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
+
+
+@pytest.fixture(autouse=True)
+def restore_in_pieces_of_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(host_cache, "_RESTORES_AT_ONCE", 2)
 
 
 def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:

@@ -77,6 +77,7 @@ class Scheduler:
         self._arrivals += 1
         self._live[request.id] = request
         self._waiting.push(request)
+        self._cache.sought_keys(request)  # hashing is better done now than while a plan is due
 
     def abort(self, request_id: int) -> None:
         if request := self._live.get(request_id):
@@ -228,9 +229,11 @@ class Scheduler:
         (request, cached), pool, block_size = found, self._pool, self._capacity.block_size
         pool.share(cached)
         if self._host:
-            cached += self._host.restore(self._cache.sought_keys(request)[len(cached) :])
+            keys = self._cache.sought_keys(request)[len(cached) :]
+            others_run = bool(plan.rows or self._in_flight)
+            cached += self._host.restore(keys, in_pieces=others_run)
             # Its blocks stay cached while they arrive, and the others need not stop for that.
-            if (plan.rows or self._in_flight) and self._host.holds_back(cached):
+            if others_run and self._host.holds_back(cached):
                 pool.release(cached)
                 return None
 

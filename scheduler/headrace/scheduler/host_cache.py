@@ -9,6 +9,8 @@ from headrace.scheduler.pool import BlockPool
 from headrace.wire.plan import Capacity, Plan, Transfer
 
 _EXTRA_SAVES = 16  # blocks a step, beyond those that it fills
+# Ordering a long history's copies at once would make the next plan late. So many outlast a step.
+_RESTORES_AT_ONCE = 128
 
 
 class HostCache:
@@ -33,16 +35,17 @@ class HostCache:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def restore(self, keys: list[bytes]) -> list[int]:
-        """Holds a block for each key, up to the first that is cached nowhere."""
+    def restore(self, keys: list[bytes], in_pieces: bool) -> list[int]:
+        """Holds a block for each key, up to the first that is cached nowhere, or one piece."""
         pool, slots, blocks = self._pool, self._slots, []
+        enough = self.restored + (_RESTORES_AT_ONCE if in_pieces else len(keys))
         for key in reversed(keys):  # or making room for the first would push the others out
             if key in slots:
                 slots.move_to_end(key)
         for key in keys:
             if found := pool.find([key]):
                 pool.share(found)
-            elif key in slots:
+            elif key in slots and self.restored < enough:
                 found = [pool.allocate()]
                 if key not in slots:  # the host's pool is smaller than this request
                     pool.release(found)

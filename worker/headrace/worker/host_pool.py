@@ -1,7 +1,8 @@
 """KV blocks in the host's memory, and the copies to and from there, which run beside the steps."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -44,13 +45,17 @@ class HostPool:
         self._batches: dict[int, Future[Mark]] = {}  # those that may still be running
         self._started = self._done = 0
 
-    def before_runs(self, plan: Plan) -> None:
-        if plan.transfers:
-            self._started += 1
-            batch = self._copier.submit(self._queue, plan.transfers, self._device.mark())
-            self._batches[self._started] = batch
+    @contextmanager
+    def around_runs(self, plan: Plan) -> Iterator[None]:
+        """Queuing copies would hold up the launches, so it follows them, unless they need it."""
+        earlier_plans, needs_own = self._device.mark(), plan.after_batch > self._started
+        if needs_own:
+            self._start(plan.transfers, earlier_plans)
         if needed := self._batches.get(plan.after_batch):
             needed.result().wait()
+        yield
+        if plan.transfers and not needs_own:
+            self._start(plan.transfers, earlier_plans)
 
     def batches_done(self) -> int:
         while (batch := self._batches.get(self._done + 1)) and batch.done():
@@ -59,6 +64,10 @@ class HostPool:
             self._done += 1
             del self._batches[self._done]
         return self._done
+
+    def _start(self, transfers: list[Transfer], earlier_plans: Mark) -> None:
+        self._started += 1
+        self._batches[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
 
     def _queue(self, transfers: list[Transfer], earlier_plans: Mark) -> Mark:
         with self._device.aside():

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -68,9 +69,8 @@ class Runner:
         timer = self.device.start_timer()
         self.tables.apply(plan)
         host_pool = self.host_pool
-        if host_pool:
-            host_pool.before_runs(plan)
-        read = self.compute(plan)
+        with host_pool.around_runs(plan) if host_pool else nullcontext():
+            read = self.compute(plan)
         wait = timer.stop()
 
         def result() -> Result:
