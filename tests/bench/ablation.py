@@ -16,6 +16,7 @@ from headrace.worker.backends.cuda.tuning import default_tuning
 from headrace.worker.backends.plain import PlainAttention, PlainOps
 from headrace.worker.batch import Kind
 from headrace.worker.kernels.nvrtc import Kernel
+from headrace.worker.models.decoder import Decoder
 from headrace.worker.tools.rig import Rig, Step
 
 # Each workload's step, halfway through its answer.
@@ -25,6 +26,14 @@ STEPS = {
     "E": Step(1, 8224),
     "G": Step(64, 4288, shared=4096),
 }
+
+compiled_layer = torch.compile(Decoder.apply_layer, fullgraph=True)
+
+
+class CompiledDecoder(Decoder):
+    def apply_layer(self, *arguments):
+        # Given all the weights, it would compile each layer anew.
+        compiled_layer(Decoder(None, self.ops, self.attention), *arguments)
 
 
 def open_rig(folder, block_size=16):
@@ -54,7 +63,7 @@ def ablate(rig):
                 runner.capture_forward(Kind.SHARED, step.rows)
             if compiled:
                 torch.compiler.reset()
-                runner.decoder.apply_layer = torch.compile(runner.decoder.apply_layer)
+                runner.decoder = CompiledDecoder(runner.decoder.weights, ops, attention)
             return rig.seconds(step, repeats=15 if graphs else 5)
 
         report(name, seconds_of)

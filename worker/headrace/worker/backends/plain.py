@@ -113,7 +113,7 @@ class PlainAttention:
         tables[held] = batch.blocks[first_blocks[0] : first_blocks[-1]]
         count = batch.counts[runs.start]
         positions = self._device.tensor(batch.lengths[runs, None] - count + np.arange(count))
-        tokens = slice(*offsets(batch.counts)[[runs.start, runs.stop]])
+        tokens = slice(*offsets(batch.counts)[[runs.start, runs.stop]].tolist())
         on_device = self._device.tensor(tables)
         return tokens, on_device, self._visible(positions, on_device)
 
