@@ -3,7 +3,6 @@ import torch
 
 from headrace.worker.backends import plain
 from headrace.worker.kernels import fused
-from headrace.worker.kernels.gated_matmul import gated_matmul
 from headrace.worker.models.rope import Rope, rope_table
 from headrace.worker.quantization.packed import FP8_MAX
 from headrace.worker.quantization.rounding import to_fp8
@@ -31,14 +30,6 @@ def test_rms_norm(device, size):
 def test_swiglu(device, size):
     gate_up = random(device, 3, 2 * size, scale=3)
     assert_rows_close(fused.swiglu(gate_up), plain.swiglu(gate_up.float()))
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(385, 72, 200), (1157, 136, 72)])
-def test_gated_matmul(device, tokens, outputs, inputs):
-    x, gate_up = random(device, tokens, inputs), random(device, 2 * outputs, inputs, scale=0.2)
-    expected = plain.swiglu(x.float() @ gate_up.float().T)
-    assert_rows_close(gated_matmul(x, gate_up, sm_count=3), expected)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import math
 
 import torch
 
-from headrace.worker.models.weights import Norm
+from headrace.worker.backends.plain import PlainOps
+from headrace.worker.kernels.product import Epilogue
+from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import FP8, Packing, Quantized
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.
@@ -57,3 +59,39 @@ def assert_stored(kv, exact):
         torch.testing.assert_close(kv.float(), exact, rtol=2**-4 + ROUNDING, atol=2**-10 + 1e-5)
     else:
         assert_rows_close(kv, exact)
+
+
+def check_product(device, kernel, product, batches):
+    """Against the twin in float32, between poisoned rows, and twice for the same bits."""
+    if product.packing:
+        quantized = random_quantized(device, product.packing, product.outputs, product.inputs)
+        weight, meant = quantized.packed(), quantized.dense()
+        meant = meant.bfloat16() if product.packing.fp8 else meant  # as they are widened
+    else:
+        weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
+    bias = random(device, product.outputs) if product.bias else None
+    norm = random_norm(device, product.inputs)
+    if product.packing and product.epilogue is Epilogue.SWIGLU:
+        # With such unlike scales a few outputs outweigh the rest, and one may be a sum that nearly
+        # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
+        norm.weight.copy_(2.0 ** torch.randint(-1, 2, norm.weight.shape))
+    exact, twin = Linear(meant.float(), None if bias is None else bias.float()), PlainOps()
+    for tokens in batches:
+        x = random(device, tokens, product.inputs, scale=3)
+        if product.epilogue is Epilogue.ADD:
+            residual = random(device, tokens, product.outputs)
+            expected = residual.float()
+            twin.linear_add(x.float(), exact, expected)
+        elif product.epilogue is Epilogue.SWIGLU:
+            expected = twin.norm_swiglu(x.float(), norm, exact)
+        else:
+            expected = twin.norm_linear(x.float(), norm, exact)
+        dtype = torch.float32 if product.epilogue is Epilogue.LOGITS else torch.bfloat16
+        first, second = poison(device, 2, tokens + 2, expected.shape[1], dtype=dtype)
+        for out in (first, second):
+            if product.epilogue is Epilogue.ADD:
+                out[1:-1] = residual
+            kernel(x, norm, Linear(weight, bias), out[1:-1])
+        assert_rows_close(first[1:-1], expected)
+        assert first[[0, -1]].isnan().all()
+        assert torch.equal(first[1:-1], second[1:-1])

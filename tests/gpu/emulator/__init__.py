@@ -28,8 +28,12 @@ class EmulatedKernel(nvrtc.Kernel):
         self._source = Path(nvrtc.__file__).with_name(file).read_text() + _ENTRY
         self._defines = {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes}
 
+    def load(self):
+        pass
+
     def launch(self, blocks, *arguments, cluster=1):
-        words = nvrtc.as_words(arguments)
+        values = [nvrtc.as_parameter(each) for each in arguments]
+        words = (ctypes.c_uint64 * len(values))(*map(_as_word, values))
         assert self._library.launch(blocks, self._threads, cluster, words), "a deadlock"
 
     @cached_property
@@ -44,8 +48,13 @@ class EmulatedKernel(nvrtc.Kernel):
             return ctypes.CDLL(f"{folder}/kernel.so")
 
 
+def _as_word(parameter):
+    return ctypes.addressof(parameter) if isinstance(parameter, ctypes.Array) else parameter
+
+
 def install(patch):
-    for module in ("matvec", "decode_attention"):
+    patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
+    for module in ("matvec", "matmul", "decode_attention"):
         patch.setattr(f"headrace.worker.kernels.{module}.Kernel", EmulatedKernel)
 
     # Triton's interpreter keeps bfloat16 as integers, and would multiply those.

@@ -89,11 +89,12 @@ DEVICE void wait_for_copy_groups() {
 DEVICE void cluster_barrier() {
   meet(emulator::cluster_meeting, emulator::blocks.size() * emulator::threads_per_block);
 }
-DEVICE void send(int rank, float2* to, float2 value, u64* barrier) {
+template <class T>
+DEVICE void send(int rank, T* to, T value, u64* barrier) {
   auto& block = emulator::blocks.at(rank);
   const auto theirs = [&](void* ours) { return (char*)&block.memory[0] + ((char*)ours - shared_memory()); };
   auto& state = block.barriers.at(theirs(barrier));
-  state.bytes -= 8, state.copies.push_back([to = theirs(to), value] { *(float2*)to = value; });
+  state.bytes -= sizeof(T), state.copies.push_back([to = theirs(to), value] { *(T*)to = value; });
   ++emulator::progress;
 }
 

@@ -1,8 +1,6 @@
 """Specializes matvec.cu to one product of the model, one batch size and one card."""
 
-import enum
 import math
-from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Literal
 
@@ -11,6 +9,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from headrace.worker.kernels.nvrtc import Kernel
+from headrace.worker.kernels.product import Epilogue, Product
 from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import UNIT, Packed, Packing
 
@@ -29,24 +28,6 @@ _MOST_WAITING_SUMS = 160  # of a pair of rows over one slice; they wait in share
 _MOST_TILE_RESULTS = 32  # bands times tokens
 _USUAL_STAGE_UNITS = 5
 _DENSE = Packing(16)
-
-
-class Epilogue(enum.Enum):
-    STORE = enum.auto()
-    SWIGLU = enum.auto()
-    ADD = enum.auto()
-    LOGITS = enum.auto()
-
-
-@dataclass(frozen=True)
-class Product:
-    name: str
-    epilogue: Epilogue
-    outputs: int
-    inputs: int
-    norm_eps: float
-    bias: bool = False
-    packing: Packing | None = None
 
 
 class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -104,12 +85,9 @@ class Matvec:
         packing = product.packing or _DENSE
         bands, stage_units = _stage_shape(product, tokens, schedule, split * passes)
         defines: dict[str, int | float | str] = {
+            **product.defines,
             "TOKENS": tokens,
-            "INPUTS": product.inputs,
             "PAIRS": pairs,
-            "EPILOGUE": product.epilogue.name,
-            "NORM_EPS": product.norm_eps,
-            "BIAS": int(product.bias),
             "CLUSTERS": clusters,
             "SPLIT": split,
             "PASSES": passes,

@@ -3,9 +3,9 @@
 import ctypes
 import hashlib
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -13,12 +13,21 @@ from torch import Tensor
 
 from headrace.worker.cache import cache_folder, write_atomically
 
-Argument = Tensor | int | None
-Defines = Mapping[str, int | float | str]
-
 _SOURCES = Path(__file__).parent
-_HEADERS = ("ptx.cuh", "widen.cuh")
-_ARCHITECTURE = "sm_90"
+_HEADERS = ("ptx.cuh", "warpgroup.cuh", "widen.cuh")
+_ARCHITECTURE = "sm_90a"
+_BOX_BYTES = 128
+
+
+class Boxes(NamedTuple):
+    """A contiguous 16-bit matrix, which the kernel gets as a TensorMap of warpgroup.cuh."""
+
+    matrix: Tensor
+    rows: int  # in a box
+
+
+Argument = Tensor | Boxes | int | None
+Defines = Mapping[str, int | float | str]
 
 
 class KernelError(RuntimeError):
@@ -38,6 +47,10 @@ class Kernel:
         self._shared_bytes = shared_bytes
         self._cubin = _cubin(file, {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes})
 
+    def load(self) -> None:
+        """Or the first launch would, and wait for the card."""
+        assert self._function
+
     def launch(self, blocks: int, *arguments: Argument, cluster: int = 1) -> None:
         """On the current stream. It may start before the previous kernel has ended."""
         dependent, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
@@ -56,9 +69,8 @@ class Kernel:
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         config.attrs, config.numAttrs = attributes, len(attributes)
 
-        words = as_words(arguments)
-        first = ctypes.addressof(words)
-        pointers = (ctypes.c_uint64 * len(words))(*range(first, first + 8 * len(words), 8))
+        values = [as_parameter(each) for each in arguments]
+        pointers = (ctypes.c_uint64 * len(values))(*map(ctypes.addressof, values))
         checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
     @cached_property
@@ -75,9 +87,27 @@ class Kernel:
         return function
 
 
-def as_words(arguments: tuple[Argument, ...]) -> ctypes.Array[ctypes.c_uint64]:
-    values = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]
-    return (ctypes.c_uint64 * len(values))(*values)
+def as_parameter(argument: Argument) -> Any:
+    if isinstance(argument, Boxes):
+        return _tensor_map(argument.matrix.data_ptr(), *argument.matrix.shape, argument.rows)
+    return ctypes.c_uint64(argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)
+
+
+@lru_cache(4096)
+def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> Any:
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    encoded = checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            *(2, address, [wide(columns), wide(rows)], [wide(2 * columns)]),
+            *([narrow(_BOX_BYTES // 2), narrow(box_rows)], [narrow(1), narrow(1)]),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
 def _cubin(file: str, defines: Defines) -> bytes:

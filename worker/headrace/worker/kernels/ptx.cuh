@@ -7,7 +7,7 @@ using u64 = unsigned long long;
 using bf16 = unsigned short;
 
 DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -37,7 +37,11 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
     ]
     weights, step_bytes = rig.runner.decoder.weights, results[0].bytes_read
     layer = weights.layers[0]
-    known_bytes = {f"matvec_{name}": getattr(layer, name).weight.nbytes for name in MATRICES}
+    known_bytes = {
+        f"{kernel}_{name}": getattr(layer, name).weight.nbytes
+        for kernel in ("matvec", "matmul")
+        for name in MATRICES
+    }
     *of_a_layer, head = (each.outputs * each.inputs for each in products(rig.config))
     layer_weights = sum(of_a_layer) * rig.config.layers
     known_bytes["matvec_head"] = weights.head.weight.nbytes

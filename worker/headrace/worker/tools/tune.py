@@ -22,12 +22,12 @@ from headrace.worker.backends.cuda.tuning import (
 )
 from headrace.worker.kernels.matvec import (
     TOKEN_SIZES,
-    Product,
     Schedule,
     default_schedule,
     schedule_for,
     splits_that_fit,
 )
+from headrace.worker.kernels.product import Product
 from headrace.worker.tools.rig import Rig, Step
 
 _CONTEXT = 512

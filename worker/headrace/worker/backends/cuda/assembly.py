@@ -22,14 +22,23 @@ from headrace.worker.backends.cuda.tuning import (
 from headrace.worker.backends.seam import Attention, Backend, Limits
 from headrace.worker.kernels import decode_attention
 from headrace.worker.kernels.chunk_attention import ChunkAttention
-from headrace.worker.kernels.matvec import Matvec
+from headrace.worker.kernels.matmul import Matmul, fitted_tilings
+from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.product import Product
 from headrace.worker.models.config import ModelConfig
+from headrace.worker.models.weights import MATRICES
 
 _HOPPER = (9, 0)
 _ADA = (8, 9)
 _AMPERE = (8, 0)
 
 cached_matvec = cache(Matvec)
+
+
+@cache
+def _fitted_matmul(product: Product, sm_count: int) -> Matmul | None:
+    tilings = fitted_tilings(product, sm_count)
+    return Matmul(product, tilings, sm_count) if tilings else None
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,11 @@ class Assembly:
             for name, schedule in schedules.items()
             if schedule is None
         ]
+        left += [
+            f"{each.name} above {max(TOKEN_SIZES)} tokens"
+            for each in products(self.config)
+            if each.name in MATRICES and not _fitted_matmul(each, self.device.sm_count)
+        ]
         left += ["decode attention"] if isinstance(attention, GeneralAttention) else []
         description = "Hopper path, " + (f"tuned by {path}" if tuned else "default schedules")
         if left:
@@ -74,17 +88,17 @@ class Assembly:
         return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
 
     def ops(self, tuning: Tuning) -> CudaOps:
+        sm_count = self.device.sm_count
         with ThreadPoolExecutor() as pool:
+            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products(self.config))
             compiling = {
-                (each, tokens): pool.submit(
-                    cached_matvec, each, tokens, chosen, self.device.sm_count
-                )
+                (each, tokens): pool.submit(cached_matvec, each, tokens, chosen, sm_count)
                 for tokens, schedules in tuning.schedules.items()
                 for each in products(self.config)
                 if (chosen := schedules.get(each.name))
             }
         matvecs = {key: each.result() for key, each in compiling.items()}
-        return CudaOps(matvecs, self._fp8_cores, self.device.sm_count)
+        return CudaOps(matvecs, filter(None, matmuls), self._fp8_cores)
 
     def attention(self, tuning: Tuning) -> Attention:
         if tuning.attention == "flashinfer" or not decode_attention.covers(self.config):
@@ -98,9 +112,8 @@ class Assembly:
 
     def _general(self, reason: str, for_chunks: Generation) -> Backend:
         description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
-        return Backend(
-            CudaOps({}, self._fp8_cores), self._general_attention(for_chunks), description
-        )
+        ops = CudaOps({}, fp8_cores=self._fp8_cores)
+        return Backend(ops, self._general_attention(for_chunks), description)
 
     def _general_attention(self, for_chunks: Generation) -> GeneralAttention:
         return GeneralAttention(self.rope, self._paged("fa2"), self._paged(for_chunks))

@@ -1,6 +1,6 @@
-"""The decoder's steps on a GPU: our matrix-vector kernels where one is given, else general ones."""
+"""The decoder's steps on a GPU: our matrix kernels where one is given, else general ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 from headrace.worker.kernels import fp8_matmul as fp8
 from headrace.worker.kernels import fused, sampler
-from headrace.worker.kernels import gated_matmul as gated
-from headrace.worker.kernels.matvec import TOKEN_SIZES, Epilogue, Matvec, Product
+from headrace.worker.kernels.matmul import Matmul, beats_cublas
+from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.packed_matmul import packed_linear, packed_linear_add
+from headrace.worker.kernels.product import Epilogue, Product
 from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import Packed
 
@@ -19,42 +20,36 @@ class CudaOps:
     def __init__(
         self,
         matvecs: Mapping[tuple[Product, int], Matvec],
+        matmuls: Iterable[Matmul] = (),
         fp8_cores: bool = False,
-        hopper_sm_count: int | None = None,
     ) -> None:
         """`matvecs` is keyed by product and one of TOKEN_SIZES."""
         self._fp8_cores = fp8_cores
-        self._hopper_sm_count = hopper_sm_count
-        self._matvecs = {
-            (product.epilogue, product.outputs, product.inputs, product.packing, tokens): matvec
-            for (product, tokens), matvec in matvecs.items()
-        }
+        self._matvecs = {(_key(each), tokens): matvec for (each, tokens), matvec in matvecs.items()}
+        self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
     embed = staticmethod(fused.embed)
     draw = staticmethod(sampler.draw_tokens)
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         x = _in_order(x, linear)
-        if matvec := self._matvec(Epilogue.STORE, x, linear):
-            return matvec(x, norm, linear, x.new_empty(len(x), linear.weight.shape[0]))
+        if ours := self._ours(Epilogue.STORE, x, linear):
+            return ours(x, norm, linear, x.new_empty(len(x), linear.weight.shape[0]))
         if matrix := self._for_fp8_cores(x, linear):
             out = x.new_empty(len(x), matrix.shape[0])
             return fp8.linear(fp8.rounded(x, norm, matrix), matrix, linear.bias, out, add=False)
         return _linear(fused.rms_norm(x, norm), linear)
 
     def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        x, weight = _in_order(x, gate_up), gate_up.weight
-        if matvec := self._matvec(Epilogue.SWIGLU, x, gate_up):
-            return matvec(x, norm, gate_up, x.new_empty(len(x), weight.shape[0] // 2))
-        x = fused.rms_norm(x, norm)
-        if self._hopper_sm_count and isinstance(weight, Tensor) and gated.covers(len(x), weight):
-            return gated.gated_matmul(x, weight, self._hopper_sm_count)
-        return fused.swiglu(_linear(x, gate_up))
+        x = _in_order(x, gate_up)
+        if ours := self._ours(Epilogue.SWIGLU, x, gate_up):
+            return ours(x, norm, gate_up, x.new_empty(len(x), gate_up.weight.shape[0] // 2))
+        return fused.swiglu(_linear(fused.rms_norm(x, norm), gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         x = _in_order(x, linear)
-        if matvec := self._matvec(Epilogue.ADD, x, linear):
-            matvec(x, None, linear, residual)
+        if ours := self._ours(Epilogue.ADD, x, linear):
+            ours(x, None, linear, residual)
         elif matrix := self._for_fp8_cores(x, linear):
             fp8.linear(fp8.rounded(x, None, matrix), matrix, None, residual, add=True)
         elif isinstance(linear.weight, Packed):
@@ -73,8 +68,8 @@ class CudaOps:
             self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        if matvec := self._matvec(Epilogue.LOGITS, x, head):
-            return matvec(x, norm, head, x.new_empty(len(x), len(head.dense), dtype=torch.float32))
+        if ours := self._ours(Epilogue.LOGITS, x, head):
+            return ours(x, norm, head, x.new_empty(len(x), len(head.dense), dtype=torch.float32))
         return torch.mm(fused.rms_norm(x, norm), head.dense.T, out_dtype=torch.float32)
 
     def _for_fp8_cores(self, x: Tensor, linear: Linear) -> Packed | None:
@@ -83,11 +78,17 @@ class CudaOps:
             return weight if weight.packing.fp8 and weight.order is None else None
         return None
 
-    def _matvec(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | None:
-        tokens = next((size for size in TOKEN_SIZES if len(x) <= size), 0)
-        outputs, inputs = linear.weight.shape
+    def _ours(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | Matmul | None:
         packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
-        return self._matvecs.get((epilogue, outputs, inputs, packing, tokens))
+        key = epilogue, *linear.weight.shape, packing
+        if tokens := next((size for size in TOKEN_SIZES if len(x) <= size), None):
+            return self._matvecs.get((key, tokens))
+        matmul = self._matmuls.get(key)
+        return matmul if matmul and beats_cublas(matmul.product, len(x)) else None
+
+
+def _key(product: Product) -> tuple[object, ...]:
+    return product.epilogue, product.outputs, product.inputs, product.packing
 
 
 def _linear(x: Tensor, linear: Linear) -> Tensor:

@@ -10,14 +10,8 @@ from msgspec import Meta, Struct
 
 from headrace.wire.errors import StartupError
 from headrace.worker.cache import cache_folder, write_atomically
-from headrace.worker.kernels.matvec import (
-    TOKEN_SIZES,
-    Epilogue,
-    Product,
-    Schedule,
-    default_schedule,
-    splits_that_fit,
-)
+from headrace.worker.kernels.matvec import TOKEN_SIZES, Schedule, default_schedule, splits_that_fit
+from headrace.worker.kernels.product import Epilogue, Product
 from headrace.worker.models.config import ModelConfig
 
 

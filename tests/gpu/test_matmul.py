@@ -1,0 +1,55 @@
+import pytest
+
+from headrace.worker.kernels.matmul import Matmul, Tiling, fitted_tilings
+from headrace.worker.kernels.product import Epilogue, Product
+from headrace.worker.quantization.packed import Packing
+from tests.gpu.twins import check_product
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "outputs", "inputs", "tiling", "batches"),
+    [
+        (Epilogue.STORE, 136, 64 * 3, Tiling(2, 40), [17, 150]),
+        (Epilogue.STORE, 24, 64, Tiling(1, 16), [64 * 13 + 5]),
+        (Epilogue.SWIGLU, 2 * 176, 64 * 7, Tiling(2, 152), [130]),
+        (Epilogue.SWIGLU, 2 * 56, 64 * 2, Tiling(1, 8), [63, 64]),
+        (Epilogue.ADD, 104, 64 * 5, Tiling(1, 40), [19, 70]),
+        (Epilogue.ADD, 264, 64 * 8, Tiling(2, 256), [33]),
+        (Epilogue.ADD, 56, 64, Tiling(2, 24), [129]),
+    ],
+)
+def test_odd_sizes(device, epilogue, outputs, inputs, tiling, batches):
+    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias=epilogue is Epilogue.STORE)
+    check_product(device, Matmul(product, [tiling], sm_count=3), product, batches)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize(
+    ("epilogue", "outputs", "inputs"),
+    [
+        (Epilogue.STORE, 6144, 2560),
+        (Epilogue.SWIGLU, 19456, 2560),
+        (Epilogue.SWIGLU, 24576, 4096),
+        (Epilogue.ADD, 2560, 9728),
+    ],
+)
+def test_full_sizes(device, epilogue, outputs, inputs):
+    product = Product("full", epilogue, outputs, inputs, 1e-6)
+    matmul = Matmul(product, fitted_tilings(product, device.sm_count), device.sm_count)
+    check_product(device, matmul, product, [17, 64, 96, 192, 256, 512, 640, 1025, 3333, 8192])
+
+
+def test_tiles_are_cut_to_fill_the_card():
+    product = Product("gate_up", Epilogue.SWIGLU, 2 * 9728, 2560, 1e-6)
+    # For 64 tokens, 122 tiles. For 512, 256 tiles, where powers of two would give 304.
+    assert {Tiling(1, 80), Tiling(2, 152)} <= fitted_tilings(product, sm_count=132)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "packing"), [(64, 96, None), (68, 64, None), (64, 64, Packing(8))]
+)
+def test_a_shape_that_is_not_covered_gets_no_tiling(outputs, inputs, packing):
+    product = Product("other", Epilogue.STORE, outputs, inputs, 1e-6, packing=packing)
+    assert not fitted_tilings(product, sm_count=132)

@@ -1,0 +1,234 @@
+// out[tokens, OUTPUTS] = epilogue(x[tokens, INPUTS] weight^T) in BF16, for more tokens than
+// matvec.cu takes. All but the ADD epilogue apply RMSNorm to x first.
+//
+// Layout. A tile is 64 tokens for each of GROUPS warpgroups, by COLUMNS outputs, and a block goes
+// from tile to tile. One more warpgroup keeps a ring in shared memory full, 64 inputs a stage. ADD
+// has too few outputs to fill the card, so there two blocks take one tile, half of its inputs each.
+//
+// Why it is fast. COLUMNS is any multiple of 8, so tiles can be cut to fill the card evenly. x
+// reaches the tensor cores through registers, where it takes the norm's weights and leaves its
+// squares; the norm's scale is applied to the sums. Sums are added in a fixed order.
+#include "warpgroup.cuh"
+
+enum Epilogue { STORE, SWIGLU, ADD };
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+constexpr bool NORM = EPILOGUE != ADD;
+constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
+constexpr int MATRICES = EPILOGUE == SWIGLU ? 2 : 1;  // gate rows, and their up rows
+constexpr int WARPS = 4 * GROUPS, TOKENS = 64 * GROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
+constexpr int STEPS = ceil_div(INPUTS / DEPTH, SPLIT), COLUMN_TILES = ceil_div(OUTPUTS, COLUMNS);
+constexpr int BAND = 12;  // tiles of tokens that pass over the weights together, and stay in L2
+static_assert(INPUTS % DEPTH == 0 && OUTPUTS % 8 == 0 && COLUMNS <= OUTPUTS);
+
+using Sums = float[MATRICES][4 * EIGHTS];
+using Row = bf16[DEPTH];
+struct Stage {
+  Row x[TOKENS], weights[MATRICES][COLUMNS];
+};
+struct Scratch {
+  uint4 outgoing[WARPS][32];
+  // Block 0 of a pair finishes the even warps, and block 1 the odd, with what the other sends here.
+  float4 inbox[SPLIT > 1 ? WARPS / 2 : 1][SPLIT > 1 ? EIGHTS : 1][32];
+  u64 received;
+};
+constexpr int STAGES = (SHARED_BYTES - sizeof(Scratch)) / (sizeof(Stage) + sizeof(Row) + 16);
+struct Shared {
+  Stage ring[STAGES];
+  Row norm[STAGES];
+  u64 filled[STAGES], emptied[STAGES];
+  Scratch scratch;
+};
+static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES, "the ring does not fit");
+
+struct Cursor {
+  int stage = 0, parity = 0;
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Copies that cross an edge are slow, so a tile there moves back, and writes only from `own_*` on.
+struct Tile {
+  int own_token, own_column, token, column;
+};
+
+template <class Work>
+DEVICE void for_each_tile(int tokens, Work work) {
+  const int token_tiles = ceil_div(tokens, TOKENS);
+  for (int i = blockIdx.x / SPLIT; i < token_tiles * COLUMN_TILES; i += gridDim.x / SPLIT) {
+    const int first = i / (BAND * COLUMN_TILES) * BAND, inside = i % (BAND * COLUMN_TILES);
+    const int height = min(token_tiles - first, BAND);
+    const int token = (first + inside % height) * TOKENS, column = inside / height * COLUMNS;
+    work(Tile{token, column, min(token, max(tokens - TOKENS, 0)), min(column, OUTPUTS - COLUMNS)});
+  }
+}
+
+DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, const TensorMap& weight,
+                      int tokens) {
+  // Stages whose weights are asked for before x is ready. The first x queues behind them all.
+  const int early = min(GROUPS == 1 ? STAGES : 2, STEPS);
+  const int first_input = blockIdx.x % SPLIT * STEPS * DEPTH;
+  const int bytes = (min(tokens, TOKENS) + MATRICES * COLUMNS + NORM) * sizeof(Row);
+  Cursor at;
+  bool waited = false;
+  for_each_tile(tokens, [&](Tile tile) {
+    const auto copy_x = [&](int stage, int step) {
+      const int input = first_input + step * DEPTH;
+      copy_box(shared.ring[stage].x, x, tile.token, input, &shared.filled[stage]);
+    };
+    for (int step = 0; step < STEPS; ++step, at.advance()) {
+      const int input = first_input + step * DEPTH;
+      u64* filled = &shared.filled[at.stage];
+      barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
+      barrier_arrive(filled, bytes);
+      auto& weights = shared.ring[at.stage].weights;
+      for (int m = 0; m < MATRICES; ++m)
+        copy_box_once(weights[m], weight, tile.column + m * OUTPUTS, input, filled);
+      if (NORM) bulk_copy(shared.norm[at.stage], norm + input, sizeof(Row), filled);
+      if (waited) {
+        copy_x(at.stage, step);
+      } else if (step == early - 1) {
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        waited = true;
+        for (int each = 0; each < early; ++each) copy_x(each, each);
+      }
+    }
+  });
+}
+
+DEVICE u32 weigh(u32 pair, u32 weights, float& squares) {
+  squares += low(pair) * low(pair), squares += high(pair) * high(pair);
+  return multiply(pair, weights);
+}
+
+// A warp's 16 tokens of one stage. `squares` are of tokens g and g + 8.
+DEVICE void read_x(Shared& shared, Cursor at, uint4 (&x)[4], float (&squares)[2]) {
+  const int lane = threadIdx.x % 32, token = threadIdx.x / 32 * 16 + lane % 16;
+  barrier_wait(&shared.filled[at.stage], at.parity);
+#pragma unroll
+  for (int k = 0; k < 4; ++k)
+    x[k] = load_matrices(&shared.ring[at.stage].x[token][((2 * k + lane / 16) ^ lane % 8) * 8]);
+  const auto weighed = [&](uint4 a, u32 left, u32 right) -> uint4 {
+    return {weigh(a.x, left, squares[0]), weigh(a.y, left, squares[1]),
+            weigh(a.z, right, squares[0]), weigh(a.w, right, squares[1])};
+  };
+#pragma unroll
+  for (int k = 0; k < 4 * NORM; k += 2) {
+    const uint4 w = load_matrices(&shared.norm[at.stage][16 * k + lane / 8 * 8]);
+    x[k] = weighed(x[k], w.x, w.y), x[k + 1] = weighed(x[k + 1], w.z, w.w);
+  }
+}
+
+DEVICE void multiply_tile(Shared& shared, Cursor& at, Sums& sums, float (&squares)[2]) {
+  int in_use = -1;  // the stage that the tensor cores may still be reading
+  const auto give_back = [&] {
+    if (in_use >= 0 && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[in_use], 0);
+  };
+  const auto take_stage = [&](uint4 (&x)[4]) {
+    read_x(shared, at, x, squares);
+    for (auto& each : x) pin(each);
+    open_products();
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+#pragma unroll
+      for (int m = 0; m < MATRICES; ++m)
+        add_product(sums[m], x[k], shared.ring[at.stage].weights[m][0], k);
+    close_products();
+    wait_for_products<1>();
+    give_back();
+    in_use = at.stage;
+    at.advance();
+  };
+  // Two sets by turns: a copy from one to the other would make the compiler wait for each product.
+  uint4 even[4], odd[4];
+  for (auto& each : sums) pin(each);
+#pragma unroll 1
+  for (int pairs = 0; pairs < STEPS / 2; ++pairs) take_stage(even), take_stage(odd);
+  if (STEPS % 2) take_stage(even);
+  wait_for_products<0>();
+  for (auto& each : sums) pin(each);
+  give_back();
+}
+
+// False if the other block finishes this warp's tokens.
+DEVICE bool join_halves(Scratch& scratch, float (&sums)[4 * EIGHTS]) {
+  const int warp = warp_index(), lane = threadIdx.x % 32;
+  const bool own = warp % 2 == blockIdx.x % 2;
+  if (own) barrier_wait(&scratch.received, 0);
+#pragma unroll
+  for (int eight = 0; eight < EIGHTS; ++eight) {
+    float* four = &sums[4 * eight];
+    float4& cell = scratch.inbox[warp / 2][eight][lane];
+    if (own) four[0] += cell.x, four[1] += cell.y, four[2] += cell.z, four[3] += cell.w;
+    else send(warp % 2, &cell, {four[0], four[1], four[2], four[3]}, &scratch.received);
+  }
+  return own;
+}
+
+DEVICE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// Of a warp's 16 tokens, the first or the second 8.
+DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, float squares,
+                       const u32* bias, bf16* out, int tokens) {
+  const int warp = warp_index(), lane = threadIdx.x % 32;
+  squares += from_lane_xor(squares, 1), squares += from_lane_xor(squares, 2);
+  const float scale = NORM ? rsqrtf(squares * (1.f / INPUTS) + float(NORM_EPS)) : 1;
+  const auto result = [&](int eight) -> u32 {
+    if (eight >= EIGHTS) return 0;
+    const auto sum = [&](int m, int i) { return sums[m][4 * eight + 2 * half + i] * scale; };
+    if constexpr (EPILOGUE == SWIGLU)
+      return pack(swiglu(sum(0, 0), sum(1, 0)), swiglu(sum(0, 1), sum(1, 1)));
+    const u32 added = BIAS ? bias[tile.column / 2 + 4 * eight + lane % 4] : 0;
+    return pack(sum(0, 0) + low(added), sum(0, 1) + high(added));
+  };
+  const int token = tile.token + 16 * warp + 8 * half + lane / 4;
+#pragma unroll
+  for (int first = 0; first < EIGHTS; first += 4) {
+    // A trip through shared memory gives each lane 16 adjacent bytes. The XOR spreads the banks.
+    const uint4 results = {result(first), result(first + 1), result(first + 2), result(first + 3)};
+    __syncwarp();
+    store_matrices(&scratch.outgoing[warp][lane % 8 * 4 + (lane / 8 ^ lane % 8 / 2)], results);
+    __syncwarp();
+    const int eight = first + (lane % 4 ^ lane / 8), column = tile.column + 8 * eight;
+    if (token < tile.own_token || token >= tokens || column < tile.own_column || eight >= EIGHTS)
+      continue;
+    uint4* target = (uint4*)(out + u64(token) * OUTPUTS + column);
+    if (EPILOGUE == ADD) add_to(target, scratch.outgoing[warp][lane]);  // one add a cell
+    else *target = scratch.outgoing[warp][lane];
+  }
+}
+
+// With ADD, the grid is a cluster of two for each tile.
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
+    KERNEL(const __grid_constant__ TensorMap x, const bf16* norm,
+           const __grid_constant__ TensorMap weight, const u32* bias, bf16* out, int tokens) {
+  Shared& shared = *(Shared*)shared_memory();
+  const int thread = threadIdx.x, warp = warp_index();
+  if (thread == 32 * WARPS) prefetch_map(x), prefetch_map(weight);
+  if (thread < STAGES)
+    barrier_init(&shared.filled[thread], 1), barrier_init(&shared.emptied[thread], WARPS);
+  if (SPLIT > 1 && thread == 0) {
+    barrier_init(&shared.scratch.received, 1);
+    barrier_arrive(&shared.scratch.received, sizeof(Scratch::inbox));
+  }
+  __syncthreads();
+  if (SPLIT > 1) cluster_barrier();
+
+  if (warp >= WARPS) {
+    if constexpr (GROUPS > 1) give_up_registers<40>();
+    if (warp == WARPS && elected()) fill_ring(shared, x, norm, weight, tokens);
+  } else {
+    if constexpr (GROUPS > 1) take_registers<232>();
+    Cursor at;
+    for_each_tile(tokens, [&](Tile tile) {
+      Sums sums = {};
+      float squares[2] = {};
+      multiply_tile(shared, at, sums, squares);
+      if (SPLIT > 1 && !join_halves(shared.scratch, sums[0])) return;
+      write_half(shared.scratch, tile, 0, sums, squares[0], bias, out, tokens);
+      write_half(shared.scratch, tile, 1, sums, squares[1], bias, out, tokens);
+    });
+  }
+}

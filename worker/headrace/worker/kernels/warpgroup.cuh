@@ -1,0 +1,77 @@
+// The instructions of a warpgroup, which is four warps, and the copies that feed them.
+#pragma once
+#include "ptx.cuh"
+
+template <int COUNT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// A box is rows of 128 bytes from a matrix, with zeros beyond its edges. It lands swizzled: piece p
+// of row r, 16 bytes long, takes the place of piece p ^ r % 8.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+#define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+DEVICE void copy_box(void* to, const TensorMap& map, int row, int column, u64* barrier) {
+  asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)), "l"(&map),
+               "r"(column), "r"(row), "r"(shared_address(barrier))
+               : "memory");
+}
+DEVICE void copy_box_once(void* to, const TensorMap& map, int row, int column, u64* barrier) {
+  asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+               "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)),
+               "l"(read_once_policy())
+               : "memory");
+}
+
+// Products run in the background, and are awaited in groups.
+DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving work on these registers across this place.
+template <int COUNT>
+DEVICE void pin(float (&values)[COUNT]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value));
+}
+DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
+// sums[16 x COLUMNS] += a[16x16] times the kth 16 columns of `box`, transposed. Each warp has its
+// own `a` and `sums`, laid out as for `mma`. matmul.py spells out the instruction's registers.
+DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, int k) {
+  constexpr u64 SWIZZLED_ROWS_OF_128_BYTES = 0x4000004000010000;
+  const u64 b = SWIZZLED_ROWS_OF_128_BYTES | (shared_address(box) % (1 << 18) / 16 + 2 * k);
+  asm volatile(PRODUCT : PRODUCT_SUMS : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+// What ptx.cuh has, reversed or wider.
+DEVICE void store_matrices(uint4* row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+DEVICE void add_to(uint4* target, uint4 a) {
+  asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(a.x),
+               "r"(a.y), "r"(a.z), "r"(a.w)
+               : "memory");
+}
+DEVICE void send(int rank, float4* to, float4 value, u64* barrier) {
+  asm volatile("{ .reg .b32 to, barrier;\n"
+               "mapa.shared::cluster.u32 to, %0, %2;\n"
+               "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to],"
+               " {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(to)),
+               "r"(shared_address(barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
+               "f"(value.w)
+               : "memory");
+}
