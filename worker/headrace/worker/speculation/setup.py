@@ -11,6 +11,7 @@ from headrace.wire.settings import NGRAM, EngineSettings
 from headrace.worker.backends.seam import Device, Limits
 from headrace.worker.choices import served_config
 from headrace.worker.models.config import ModelConfig
+from headrace.worker.quantization.packed import Packed
 from headrace.worker.runner import Runner
 from headrace.worker.speculation.draft_model import ModelDrafter
 from headrace.worker.speculation.ngram import NgramDrafter
@@ -21,7 +22,7 @@ from headrace.worker.speculation.verifier import Drafter
 _TOKEN_COST = {"cuda": 0.012, "cpu": 0.2}
 _LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
 _FIXED_COST = 0.02
-_LARGE_STEP_COST = {"cuda": 0.15, "cpu": 0.0}  # for leaving the small-batch kernels
+_LARGE_PACKED_STEP_COST = 0.15  # quantized weights have no fused kernel beyond the small batches
 
 
 def draft_model(settings: EngineSettings, served: ModelConfig) -> list[tuple[Path, ModelConfig]]:
@@ -51,6 +52,7 @@ def drafter(device: Device, limits: Limits, draft: Runner | None = None) -> Draf
 def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
     """From sizes, not from a clock, so that the same requests always get the same steps."""
     kind = served.device.torch.type
+    packed = isinstance(served.decoder.weights.layers[0].qkv.weight, Packed)
 
     def step(runner: Runner) -> int:
         return runner.bytes_read(0) + len(runner.decoder.weights.layers) * _LAYER_BYTES[kind]
@@ -61,5 +63,5 @@ def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
         per_token=_TOKEN_COST[kind],
         # A row's drafts read its history together, so the cache serves about a third.
         per_context_token=(served.bytes_read(1) - served.bytes_read(0)) * 2 / 3 / step(served),
-        large_step=_LARGE_STEP_COST[kind],
+        large_step=_LARGE_PACKED_STEP_COST if packed else 0,
     )
