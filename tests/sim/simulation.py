@@ -95,7 +95,8 @@ class Simulation:
             self.advance()
             load = self.scheduler.load()
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
-            assert load.running or not load.held_blocks, "blocks are held by nobody"
+            restoring = load.waiting and self.capacity.host_blocks
+            assert load.running or restoring or not load.held_blocks, "blocks are held by nobody"
             assert self.scheduler.idle == (not self.live and not self.in_flight)
             if not arrivals and self.scheduler.idle:
                 return

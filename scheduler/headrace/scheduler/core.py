@@ -41,6 +41,8 @@ class Scheduler:
         self._live: dict[int, Request] = {}
         self._waiting = WaitingQueue()
         self._running: list[Request] = []  # by rank
+        # The first in the queue, while it holds blocks that are coming back from the host.
+        self._restoring: Request | None = None
         self._in_flight: deque[_Step] = deque()
         self._started: dict[int, int] = {}
         self._arrivals = 0
@@ -77,7 +79,9 @@ class Scheduler:
         self._arrivals += 1
         self._live[request.id] = request
         self._waiting.push(request)
-        self._cache.sought_keys(request)  # hashing is better done now than while a plan is due
+        if self._waiting.peek() is request:
+            self._stop_restoring()
+            self._cache.sought_keys(request)  # hashing is better done now than when a plan is due
 
     def abort(self, request_id: int) -> None:
         if request := self._live.get(request_id):
@@ -91,7 +95,7 @@ class Scheduler:
             self._plan_plainly(step)
         if not step.requests:
             return None
-        self._host.attach_transfers(step.plan)
+        self._host.attach_transfers(step.plan, restoring=bool(self._restoring))
         self._in_flight.append(step)
         return step.plan
 
@@ -196,6 +200,8 @@ class Scheduler:
         blocks, block_size = request.blocks, self._capacity.block_size
         self._cache.publish(request)
         if request.computed == len(blocks) * block_size:
+            if not self._pool.free:
+                self._stop_restoring()
             while not self._pool.free:
                 victim = self._running[-1]
                 self._preempt(victim)
@@ -206,7 +212,7 @@ class Scheduler:
         return True
 
     def _next_to_admit(self) -> tuple[Request, list[int]] | None:
-        """The first in the queue and its cached blocks, if there is room for all its tokens.
+        """The first in the queue and the cached blocks that it lacks, if all its tokens fit.
 
         Nobody behind it is tried, or small requests would keep a large one out for ever.
         """
@@ -216,9 +222,10 @@ class Scheduler:
         if request.has_token_in_flight:  # a join must carry every token
             return None
         cached = self._cache.find(request)
-        missing = -(-request.known // self._capacity.block_size) - len(cached)
+        missing = -(-request.known // self._capacity.block_size) - len(request.blocks) - len(cached)
         # Each running request is left a block to grow into, or it would soon undo this prefill.
-        if missing + pool.count_free(cached) + len(self._running) > pool.free:
+        margin = 0 if request is self._restoring else len(self._running)
+        if missing + pool.count_free(cached) + margin > pool.free:
             return None
         return request, cached
 
@@ -228,20 +235,20 @@ class Scheduler:
             return None
         (request, cached), pool, block_size = found, self._pool, self._capacity.block_size
         pool.share(cached)
+        request.blocks += cached
         if self._host:
-            keys = self._cache.sought_keys(request)[len(cached) :]
             others_run = bool(plan.rows or self._in_flight)
-            cached += self._host.restore(keys, in_pieces=others_run)
-            # Its blocks stay cached while they arrive, and the others need not stop for that.
-            if others_run and self._host.holds_back(cached):
-                pool.release(cached)
+            request.blocks += self._host.restore(self._cache.sought_keys(request), others_run)
+            if others_run and self._host.holds_back(request.blocks):
+                self._restoring = request
                 return None
 
+        self._restoring = None
         self._waiting.pop()
-        missing = -(-request.known // block_size) - len(cached)
-        request.blocks = cached + [pool.allocate() for _ in range(missing)]
-        request.published_blocks = len(cached)
-        request.computed = len(cached) * block_size
+        request.published_blocks = len(request.blocks)
+        request.computed = len(request.blocks) * block_size
+        missing = -(-request.known // block_size) - len(request.blocks)
+        request.blocks += [pool.allocate() for _ in range(missing)]
         request.row = self._free_rows.pop()
         if request.state is State.WAITING:
             self._count_start(request)
@@ -250,6 +257,12 @@ class Scheduler:
         tokens, blocks = request.tokens.tobytes(), request.blocks.copy()
         plan.joins.append(Join(request.row, tokens, request.prompt_len, request.sampling, blocks))
         return request
+
+    def _stop_restoring(self) -> None:
+        """What has come back stays in the cache."""
+        if request := self._restoring:
+            self._pool.release(request.blocks)
+            self._restoring, request.blocks = None, []
 
     def _count_start(self, request: Request) -> None:
         self._started[request.id] = request.computed
@@ -268,6 +281,8 @@ class Scheduler:
             self._release(request)
         else:
             self._waiting.remove(request)
+            if request is self._restoring:
+                self._stop_restoring()
         request.move_to(state)
         del self._live[request.id]
 

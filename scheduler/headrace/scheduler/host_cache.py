@@ -24,11 +24,11 @@ class HostCache:
         self._transfers: list[Transfer] = []  # of the open batch
         self._open_batch = 1
         self._last_batch_of = [0] * (pool.size + 1 if self._size else 0)  # by block
-        self._restoring = False
         # Enough for the plans in flight, so that their blocks were saved before they are needed.
         self._blank_reserve = min(
             2 * capacity.max_batch_tokens // capacity.block_size, pool.size // 8
         )
+        self._kept_from_restores = self._blank_reserve // 4  # for the rows that go on decoding
         if self._size:
             pool.on_evict = self._save
 
@@ -46,7 +46,7 @@ class HostCache:
             if found := pool.find([key]):
                 pool.share(found)
             elif key in slots and self.restored < enough:
-                found = [pool.allocate()]
+                found = [pool.allocate(sparing=self._kept_from_restores)]
                 if key not in slots:  # the host's pool is smaller than this request
                     pool.release(found)
                     break
@@ -60,19 +60,16 @@ class HostCache:
 
     def holds_back(self, blocks: list[int]) -> bool:
         """Whether a plan that read these blocks would have to wait for them."""
-        self._restoring = self._last_batch(blocks) > self.batches_done
-        return self._restoring
+        return self._last_batch(blocks) > self.batches_done
 
-    def attach_transfers(self, plan: Plan) -> None:
+    def attach_transfers(self, plan: Plan, restoring: bool) -> None:
         if not self._size:
             return
         touched = [plan.block_ids, *(join.blocks for join in plan.joins)]
         plan.after_batch = max(map(self._last_batch, touched))
-        if not self._restoring:  # blocks that have just come back look as free as any
-            # A step's tokens return through the same copy engine, so its saves must end first.
-            most = sum(plan.counts) // self._block_size + _EXTRA_SAVES
-            self._pool.evict_ahead(self._blank_reserve, most)
-        self._restoring = False
+        # Saves hold up a restore, and a step's tokens, which return through the same copy engine.
+        blank = self._kept_from_restores if restoring else self._blank_reserve
+        self._pool.evict_ahead(blank, most=sum(plan.counts) // self._block_size + _EXTRA_SAVES)
         if self._transfers:
             plan.transfers, self._transfers = self._transfers, []
             self._open_batch += 1

@@ -22,8 +22,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def allocate(self) -> int:
-        block = self._blank.pop() if self._blank else self._evict()
+    def allocate(self, sparing: int = 0) -> int:
+        """It evicts, if it can, before it takes one of the last `sparing` blank blocks."""
+        evicts = len(self._blank) <= sparing and self._evictable
+        block = self._evict() if evicts else self._blank.pop()
         self._holders[block] = 1
         return block
 

@@ -20,9 +20,9 @@ class PrefixCache:
         return self._pool.find(self.sought_keys(request))
 
     def sought_keys(self, request: Request) -> list[bytes]:
-        """They never cover the last token: the next one is drawn from its logits."""
+        """Beyond its blocks, and short of its last token, whose logits give the next one."""
         count = (len(request.tokens) - 1) // self._block_size
-        return self._keys(request, 0, count) if self.serves(request) else []
+        return self._keys(request, len(request.blocks), count) if self.serves(request) else []
 
     def publish(self, request: Request) -> None:
         """Offers the blocks whose tokens are confirmed and whose KV is planned.

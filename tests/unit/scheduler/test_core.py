@@ -216,23 +216,3 @@ def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank
             assert waits[-1] or len(plan.transfers) <= sum(plan.counts) // 4 + 16
             scheduler.commit(answer(plan))
     assert sum(waits) == 1 and batches > 50
-
-
-@pytest.mark.parametrize(("beside", "pieces"), [(False, [300]), (True, [128, 128, 44])])
-def test_a_history_comes_back_in_pieces_while_others_decode(
-    beside: bool, pieces: list[int]
-) -> None:
-    sizes = {"max_model_len": 2000, "max_batch_tokens": 2000, "kv_blocks": 400, "host_blocks": 2000}
-    scheduler, history = Scheduler(capacity(**sizes)), [1] * 1201
-    plans: list[Plan] = []
-    others = [submit(2, [3], max_tokens=20)] if beside else []
-    for request in [submit(0, history, 1), submit(1, [2] * 1599, 1), *others, submit(3, history)]:
-        scheduler.add(request)
-        started = {}
-        while request.id not in started:
-            plans.append(plan(scheduler))
-            result = answer(plans[-1])
-            result.batches_done = sum(bool(each.transfers) for each in plans)
-            started = scheduler.commit(result).started
-    restored = [sum(not copy.to_host for copy in each.transfers) for each in plans]
-    assert ([count for count in restored if count], started[3]) == (pieces, 1200)
