@@ -41,6 +41,14 @@ def test_full_sizes(device, epilogue, outputs, inputs):
     check_product(device, matmul, product, [17, 64, 96, 192, 256, 512, 640, 1025, 3333, 8192])
 
 
+@pytest.mark.parametrize("steps", [9, 10])
+def test_the_compiler_lets_products_overlap(steps, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
+    Matmul(Product("qkv", Epilogue.STORE, 960, 64 * steps, 1e-6), [Tiling(2, 32)], sm_count=132)
+    assert not caplog.messages
+
+
 def test_tiles_are_cut_to_fill_the_card():
     product = Product("gate_up", Epilogue.SWIGLU, 2 * 9728, 2560, 1e-6)
     # For 64 tokens, 122 tiles. For 512, 256 tiles, where powers of two would give 304.

@@ -146,7 +146,7 @@ DEVICE void multiply_tile(Shared& shared, Cursor& at, Sums& sums, float (&square
   for (auto& each : sums) pin(each);
 #pragma unroll 1
   for (int pairs = 0; pairs < STEPS / 2; ++pairs) take_stage(even), take_stage(odd);
-  if (STEPS % 2) take_stage(even);
+  if (STEPS % 2) wait_for_products<0>(), take_stage(even);  // or the compiler would wait for all
   wait_for_products<0>();
   for (auto& each : sums) pin(each);
   give_back();

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from headrace.worker.cache import cache_folder, write_atomically
+
+log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
 _HEADERS = ("ptx.cuh", "warpgroup.cuh", "widen.cuh")
@@ -123,10 +126,13 @@ def _cubin(file: str, defines: Defines) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), len(names), headers, names))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        written = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, written))
+        remarks = written.decode().rstrip("\0")
         if status:
-            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise KernelError(f"{file} does not compile: {log.decode().rstrip(chr(0))}")
+            raise KernelError(f"{file} does not compile: {remarks}")
+        if "Performance Loss" in remarks:
+            log.warning("%s will be slow: %s", file, remarks)
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
