@@ -15,7 +15,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     )
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Meta(description="number format; auto is the checkpoint's on a GPU, float32 on the CPU"),
+        Meta(description="number format; auto is 16 bits on a GPU, float32 on the CPU"),
     ] = "auto"
     quantization: Annotated[
         Literal["fp8", "int8"] | None,
