@@ -9,11 +9,8 @@
 // reaches the tensor cores through registers, where it takes the norm's weights and leaves its
 // squares; the norm's scale is applied to the sums. Sums are added in a fixed order.
 #include "warpgroup.cuh"
+#include "product.cuh"
 
-enum Epilogue { STORE, SWIGLU, ADD };
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-constexpr bool NORM = EPILOGUE != ADD;
 constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
 constexpr int MATRICES = EPILOGUE == SWIGLU ? 2 : 1;  // gate rows, and their up rows
 constexpr int WARPS = 4 * GROUPS, TOKENS = 64 * GROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
@@ -167,14 +164,12 @@ DEVICE bool join_halves(Scratch& scratch, float (&sums)[4 * EIGHTS]) {
   return own;
 }
 
-DEVICE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
-
 // Of a warp's 16 tokens, the first or the second 8.
 DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, float squares,
                        const u32* bias, bf16* out, int tokens) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
   squares += from_lane_xor(squares, 1), squares += from_lane_xor(squares, 2);
-  const float scale = NORM ? rsqrtf(squares * (1.f / INPUTS) + float(NORM_EPS)) : 1;
+  const float scale = NORM ? scale_of(squares) : 1;
   const auto result = [&](int eight) -> u32 {
     if (eight >= EIGHTS) return 0;
     const auto sum = [&](int m, int i) { return sums[m][4 * eight + 2 * half + i] * scale; };

@@ -13,11 +13,9 @@
 // hands. Sums are added in a fixed order.
 #include "ptx.cuh"
 #include "widen.cuh"
+#include "product.cuh"
 
-enum Epilogue { STORE, SWIGLU, ADD, LOGITS };
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-constexpr bool NORM = EPILOGUE != ADD, PACKED = BITS < 16;
+constexpr bool PACKED = BITS < 16;
 constexpr int WARPS = 8, THREADS = 32 * WARPS, UNIT = 32, UNIT_BYTES = UNIT * BITS / 8;
 constexpr int TILE_PAIRS = 4 * BANDS, TILE_ROWS = 8 * BANDS, SLICES = SPLIT * PASSES;
 constexpr int LAST_SLICE_UNITS = INPUTS / UNIT - (SLICES - 1) * SLICE_UNITS;
@@ -199,7 +197,7 @@ DEVICE float2 total(const float2 (*parts)[WIDTH], int at) {
 DEVICE float norm_scale(const Scratch& scratch, int token) {
   if (!NORM) return 1;
   const float2 squares = total<SPLIT * WARPS>(scratch.squares, token % 8);
-  return rsqrtf((token < 8 ? squares.x : squares.y) * (1.f / INPUTS) + float(NORM_EPS));
+  return scale_of(token < 8 ? squares.x : squares.y);
 }
 
 DEVICE void finish(void* out, const u32* bias, int token, int pair, float2 sum, float scale) {
@@ -207,7 +205,7 @@ DEVICE void finish(void* out, const u32* bias, int token, int pair, float2 sum, 
   if (BIAS) a += low(bias[pair]), b += high(bias[pair]);
   const int at = token * PAIRS + pair;
   if (EPILOGUE == STORE) ((u32*)out)[at] = pack(a, b);
-  if (EPILOGUE == SWIGLU) ((bf16*)out)[at] = pack(__fdividef(a, 1 + __expf(-a)) * b, 0);
+  if (EPILOGUE == SWIGLU) ((bf16*)out)[at] = pack(swiglu(a, b), 0);
   if (EPILOGUE == ADD) add_to((u32*)out + at, pack(a, b));  // one add a cell, so repeatable
   if (EPILOGUE == LOGITS) ((float2*)out)[at] = {a, b};
 }

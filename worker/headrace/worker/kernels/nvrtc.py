@@ -17,7 +17,7 @@ from headrace.worker.cache import cache_folder, write_atomically
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_HEADERS = ("ptx.cuh", "warpgroup.cuh", "widen.cuh")
+_HEADERS = ("product.cuh", "ptx.cuh", "warpgroup.cuh", "widen.cuh")
 _ARCHITECTURE = "sm_90a"
 _BOX_BYTES = 128
 
