@@ -26,8 +26,8 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
     _run(runner, costly, counts, first_length=longest)
     scored = min(PROMPT_ROWS_AT_ONCE + 1, counts[0])
     _run(runner, Sampling(prompt_logprobs=True), [scored], scored)
-    # PyTorch picks other kernels for one row, and loads each at its first launch.
-    _run(runner, costly, [1], 1)
+    # PyTorch picks other kernels for one row, and FlashInfer compiles another for a history.
+    _run(runner, costly, [1], min(2, longest))
     for row in range(limits.max_running):
         runner.tables.sampling[row] = Sampling()
 
