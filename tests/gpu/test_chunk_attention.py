@@ -1,41 +1,71 @@
-from types import SimpleNamespace
+import math
 
 import numpy as np
 import pytest
+import torch
 
 from headrace.worker.backends.plain import PlainAttention
 from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import Batch, Kind, offsets
+from headrace.worker.kernels.attention_work import plan_chunks
 from headrace.worker.kernels.chunk_attention import ChunkAttention
 from headrace.worker.quantization.rounding import to_fp8
-from tests.gpu.twins import assert_rows_close, poison, random
+from tests.gpu.twins import assert_rows_close, heads_config, poison, random
+
+pytestmark = pytest.mark.hopper
+
+
+def check(device, config, block_size, sm_count, counts, lengths):
+    """Behind two decoding runs, and with NaN in the slots that earlier requests left."""
+    counts, lengths = np.array([[1, 1, *counts], [40, 9, *lengths]], np.int32)
+    heads, kv_heads, dim = config.heads, config.kv_heads, config.head_dim
+    starts, tokens = offsets(-(-lengths // block_size)), counts.sum()
+    blocks = np.random.default_rng(0).permutation(starts[-1]).astype(np.int32) + 1
+    batch = Batch(Kind.MIXED, 2, counts, lengths, starts, blocks, np.zeros((tokens, 3), np.int32))
+    qkv = random(device, tokens, heads + 2 * kv_heads, dim, scale=2)
+    kv = random(device, len(blocks) + 1, 2, kv_heads, block_size, dim)
+    kv = to_fp8(kv) if config.fp8_kv else kv
+    twin = PlainAttention(device, None, block_size, config.window)
+    twin.prepare(batch)
+    expected = twin.read(qkv[:, :heads].float(), kv)
+    for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
+        kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
+
+    limits = Limits(
+        max_model_len=lengths.max(),
+        max_running=len(counts),
+        max_batch_tokens=tokens,
+        block_size=block_size,
+    )
+    kernel = ChunkAttention(config, limits, device, sm_count, prefixes=False)
+    kernel.prepare(plan_chunks(batch, kernel.most_queries, config.window))
+    first, second = poison(device, 2, tokens + 1, heads * dim)
+    for out in (first, second):
+        kernel.attend(qkv, kv, out)
+    assert_rows_close(first[2:-1], expected[2:])
+    assert first[[0, 1, -1]].isnan().all()
+    assert torch.equal(first[2:-1], second[2:-1])
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "block_size", "window", "fp8_kv"),
     [
-        (8, 2, 128, 16, None, False),
+        (4, 1, 128, 16, None, False),
         (7, 1, 64, 8, None, True),
         (2, 2, 96, 32, 70, False),
-        (6, 2, 96, 16, 1, True),
+        (3, 1, 96, 16, 1, True),
     ],
 )
-def test_chunks_behind_two_decoding_runs(device, heads, kv_heads, dim, block_size, window, fp8_kv):
-    counts, lengths = np.array([[1, 1, 33, 1, 130, 19], [40, 9, 33, 1, 331, 64]], np.int32)
-    starts, tokens = offsets(-(-lengths // block_size)), counts.sum()
-    blocks = np.random.default_rng(0).permutation(starts[-1]).astype(np.int32) + 1
-    batch = Batch(Kind.MIXED, 2, counts, lengths, starts, blocks, np.zeros((tokens, 3), np.int32))
-    qkv = random(device, tokens, heads + 2 * kv_heads, dim)
-    kv = random(device, len(blocks) + 1, 2, kv_heads, block_size, dim)
-    kv = to_fp8(kv) if fp8_kv else kv
-    twin = PlainAttention(device, None, block_size, window)
-    twin.prepare(batch)
+def test_odd_chunks(device, heads, kv_heads, dim, block_size, window, fp8_kv):
+    config = heads_config(heads, kv_heads, dim, window=window, fp8_kv=fp8_kv)
+    check(device, config, block_size, 2, counts=[33, 1, 70, 19], lengths=[33, 1, 331, 64])
 
-    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=dim, window=window)
-    limits = Limits(max_model_len=331, max_running=6, max_batch_tokens=185, block_size=block_size)
-    kernel = ChunkAttention(config, limits, device, sm_count=1)
-    kernel.prepare(batch)
-    out = poison(device, tokens + 1, heads * dim)
-    kernel.attend(qkv, kv, out)
-    assert_rows_close(out[2:-1], twin.read(qkv[:, :heads].float(), kv)[2:])
-    assert out[[0, 1, -1]].isnan().all()
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("fp8_kv", [False, True])
+@pytest.mark.parametrize("window", [None, 500])
+def test_full_sizes(device, window, fp8_kv):
+    config = heads_config(32, 8, 128, window=window, fp8_kv=fp8_kv)
+    check(device, config, 16, device.sm_count, counts=[1022], lengths=[1022])
+    check(device, config, 16, device.sm_count, counts=[300, 77, 2], lengths=[4000, 77, 8191])
+    check(device, config, 16, device.sm_count, counts=[3] * 200, lengths=range(3, 603, 3))

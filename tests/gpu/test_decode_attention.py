@@ -1,19 +1,24 @@
-from dataclasses import replace
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace.worker.backends import plain
 from headrace.worker.backends.plain import PlainAttention
 from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import Batch, Kind, SharedPrefix, offsets
 from headrace.worker.kernels.decode_attention import DecodeAttention
-from headrace.worker.kernels.fused import rotate_and_store
+from headrace.worker.kernels.rotate import Rotate
 from headrace.worker.models.rope import Rope, rope_table
 from headrace.worker.quantization.rounding import to_fp8
-from tests.gpu.twins import assert_rows_close, assert_stored, poison, random, random_norm
+from tests.gpu.twins import (
+    assert_rows_close,
+    assert_stored,
+    heads_config,
+    poison,
+    random,
+    random_norm,
+)
 
 pytestmark = pytest.mark.hopper
 
@@ -34,15 +39,7 @@ class Case:
         self.window, self.fp8_kv = window, fp8_kv
         self.device, self.block_size = device, block_size
         self.heads, self.kv_heads, self.dim = heads, kv_heads, dim
-        config = SimpleNamespace(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=dim,
-            qk_norm=qk_norm,
-            norm_eps=1e-6,
-            window=window,
-            fp8_kv=fp8_kv,
-        )
+        config = heads_config(heads, kv_heads, dim, qk_norm, window, fp8_kv)
         limits = Limits(
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
@@ -50,6 +47,7 @@ class Case:
         self.rope = rope_table(rope, dim, 8200, device.torch)
         self.norms = (random_norm(device, dim), random_norm(device, dim)) if qk_norm else None
         self.kernel = DecodeAttention(config, limits, device, self.rope, sm_count)
+        self.rotate = Rotate(config, limits, self.rope)
 
     def batch(self, lengths, shared):
         lengths, size = np.array(lengths, np.int32), self.block_size
@@ -84,7 +82,7 @@ class Case:
         self.kernel.prepare(batch)
         outs = poison(device, 2, len(lengths) + 1, self.heads * self.dim)
         if not fused:
-            rotate_and_store(qkv, self.norms, self.rope, places, kv)
+            self.rotate(qkv, self.norms, places, kv)
         for out in outs:
             if fused:
                 self.kernel.rotate_store_and_attend(qkv, self.norms, places, kv, out)
@@ -157,10 +155,10 @@ def test_more_runs_than_blocks(device):
     Case(device, 4, 2, 64, sm_count=4).check([5, 70, 1, 48, 19])
 
 
-@pytest.mark.parametrize("fp8_kv", [False, True])
-def test_shared_prefixes(device, fp8_kv):
+@pytest.mark.parametrize(("dim", "fp8_kv"), [(96, False), (64, True)])
+def test_shared_prefixes(device, dim, fp8_kv):
     lengths = [530, 40, 513, 290, 700, 273]
-    Case(device, 7, 1, 64, fp8_kv=fp8_kv).check(
+    Case(device, 7, 1, dim, fp8_kv=fp8_kv).check(
         lengths, [([0, 2, 4], 512), ([3, 5], 272)], fused=False
     )
 

@@ -21,8 +21,11 @@ FILTERED = [
 
 
 def both_draw(device, logits, samplings):
-    described = np.stack([twin.describe_draw(row, each) for row, each in enumerate(samplings)])
-    described[:, twin.NEXT_POSITION] = np.arange(len(samplings)) % 97
+    records = (
+        twin.WHERE_TO_DRAW.pack(0, row, row % 97) + twin.how_to_draw(each)
+        for row, each in enumerate(samplings)
+    )
+    described = np.stack([np.frombuffer(record, np.int32) for record in records])
     draws, filtered = device.tensor(described), twin.any_filters(described)
     results = []
     for draw_tokens in (sampler.draw_tokens, twin.draw_tokens):

@@ -1,6 +1,7 @@
 """Random inputs for a kernel and its plain twin, and the comparison of their outputs."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 
@@ -21,6 +22,11 @@ PACKINGS = [
     Packing(3, 64),
     Packing(2, 256),
 ]
+
+
+def heads_config(heads, kv_heads, head_dim, qk_norm=False, window=None, fp8_kv=False):
+    """As much of a model's config as the attention kernels read."""
+    return SimpleNamespace(**locals(), norm_eps=1e-6)
 
 
 def random(device, *shape, scale=1.0):

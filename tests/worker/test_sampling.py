@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
-from headrace.worker.sampling.draws import NEXT_POSITION, describe_draw, draw_tokens
+from headrace.worker.sampling.draws import WHERE_TO_DRAW, draw_tokens, how_to_draw
 from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
 
 PROMPT, OTHER = random_prompts([20, 30], 320)
@@ -37,9 +37,12 @@ def test_draws_follow_transformers_distribution(options, varied):
     chances = scores.softmax(1)[0]
 
     seeds = range(count) if varied == "seed" else [7] * count
-    draws = np.stack([describe_draw(0, Sampling(0.7, seed=seed, **options)) for seed in seeds])
-    if varied == "position":
-        draws[:, NEXT_POSITION] = range(count)
+    positions = range(count) if varied == "position" else [1] * count
+    records = (
+        WHERE_TO_DRAW.pack(0, 0, position) + how_to_draw(Sampling(0.7, seed=seed, **options))
+        for seed, position in zip(seeds, positions, strict=True)
+    )
+    draws = np.stack([np.frombuffer(record, np.int32) for record in records])
     table, out = torch.zeros(1, count, dtype=torch.int32), torch.zeros(count, dtype=torch.int32)
     draw_tokens(logits.expand(count, -1), torch.from_numpy(draws), True, table, out)
     deviation = (chances * (1 - chances) * count).sqrt()

@@ -1,9 +1,9 @@
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import Batch, Kind, offsets

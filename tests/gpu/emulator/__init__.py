@@ -54,7 +54,7 @@ def _as_word(parameter):
 
 def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
-    for module in ("matvec", "matmul", "decode_attention"):
+    for module in ("matvec", "matmul", "decode_attention", "chunk_attention", "rotate"):
         patch.setattr(f"headrace.worker.kernels.{module}.Kernel", EmulatedKernel)
 
     # Triton's interpreter keeps bfloat16 as integers, and would multiply those.

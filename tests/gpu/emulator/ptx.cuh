@@ -30,6 +30,7 @@ DEVICE u32 to_fp8(u32 pair) {
   };
   return rounded(low(pair)) | rounded(high(pair)) << 8;
 }
+DEVICE float power_of_two(float x) { return exp2f(x); }
 DEVICE void add_to(u32* to, u32 pair) { *to = pack(low(*to) + low(pair), high(*to) + high(pair)); }
 
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 choice) {
@@ -74,6 +75,12 @@ DEVICE void copy_16(void* to, const void* from, bool valid) {
   memset(to, 0xff, 16);
   const uint4 piece = valid ? *(const uint4*)from : uint4{};
   emulator::self->copy_groups.back().push_back([=] { *(uint4*)to = piece; });
+}
+constexpr auto copy_16_once = copy_16;
+DEVICE void arrive_when_copied(u64* barrier) {
+  auto& copies = emulator::block().barriers.at(barrier).copies;
+  for (auto& copy : std::exchange(emulator::self->copy_groups.back(), {})) copies.push_back(copy);
+  barrier_arrive(barrier, 0);
 }
 DEVICE void copy_4(u32* to, const u32* from) {
   *to = ~0u;

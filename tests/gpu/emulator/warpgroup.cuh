@@ -39,17 +39,26 @@ template <int PENDING>
 DEVICE void wait_for_products() { wait_for_copy_groups<PENDING>(); }
 template <class T>
 DEVICE void pin(T&) {}
+DEVICE void show_to_tensor_cores() {}
+enum Manner { PLAIN, OVERWRITE, UNTRANSPOSED };
+template <Manner MANNER = PLAIN>
 DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, int k) {
+  assert(((char*)box - shared_memory()) % 1024 == 0);
   emulator::self->copy_groups.back().push_back([&sums, a, box, k] {
     emulator::with_warp(a, [&](auto of) {
       const int g = emulator::lane() / 4, t = emulator::lane() % 4;
-      for (int cell = 0; cell < COLUMNS / 2; ++cell)
+      for (int cell = 0; cell < COLUMNS / 2; ++cell) {
+        const int column = cell / 4 * 8 + 2 * t + cell % 2;
+        const auto b = [&](int i) {
+          const int inner = 16 * k + i;
+          return low(box[MANNER == UNTRANSPOSED ? swizzled(inner, column) : swizzled(column, inner)]);
+        };
+        if (MANNER == OVERWRITE) sums[cell] = 0;
         for (int pair = 0; pair < 8; ++pair) {
           const u32 row = (&of(4 * g + pair % 4).x)[pair / 4 * 2 + cell % 4 / 2];
-          const int at = swizzled(cell / 4 * 8 + 2 * t + cell % 2, 16 * k + 2 * pair);
-          const u32 column = *(const u32*)(box + at);
-          sums[cell] += low(row) * low(column) + high(row) * high(column);
+          sums[cell] += low(row) * b(2 * pair) + high(row) * b(2 * pair + 1);
         }
+      }
       return 0;
     });
   });

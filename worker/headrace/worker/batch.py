@@ -1,10 +1,11 @@
 """A step's runs as flat host arrays, padded to a size that has a graph."""
 
 import enum
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.wire.plan import RESERVED_BLOCK
@@ -36,8 +37,7 @@ class SharedPrefix(NamedTuple):
     tokens: int  # whole blocks
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Struct, frozen=True):
     """Run i computes counts[i] tokens, and attends to lengths[i] tokens, its own included."""
 
     kind: Kind

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.wire.plan import Plan, Result
@@ -15,13 +15,7 @@ from headrace.worker.backends.seam import Device, Launch, Limits
 from headrace.worker.batch import PLACE_FIELDS, Batch, Ints, Kind, empty_batch
 from headrace.worker.host_pool import HostPool
 from headrace.worker.models.decoder import Decoder
-from headrace.worker.sampling.draws import (
-    DRAW_FIELDS,
-    INDEX,
-    NEXT_POSITION,
-    any_filters,
-    describe_draw,
-)
+from headrace.worker.sampling.draws import DRAW_FIELDS, INDEX, NEXT_POSITION, any_filters
 from headrace.worker.sampling.logprobs import DrawnLogprobs, prompt_logprobs
 from headrace.worker.sampling.penalties import Penalties
 from headrace.worker.sharing import read_tokens, with_sharing
@@ -83,7 +77,7 @@ class Runner:
 
     def compute(self, plan: Plan) -> Callable[[], Result]:
         """Launches the runs. Their result may be read once the device is done with them."""
-        (draws, kv_tokens), sampled = self.forward_runs(plan), sum(plan.samples)
+        (draws, batch), sampled = self.forward_runs(plan), sum(plan.samples)
         logprobs = DrawnLogprobs(self.tables, draws, self.device)
         if sampled:
             with self.device.span("sample"):
@@ -95,19 +89,17 @@ class Runner:
             tokens=drawn.tolist(),
             logprobs=logprobs.read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-            bytes_read=self.bytes_read(kv_tokens),
+            bytes_read=self.bytes_read(read_tokens(batch)),
         )
 
-    def forward_runs(self, plan: Plan) -> tuple[Ints, int]:
-        """Returns the draws that it has staged, and how many tokens' KV the runs read."""
-        batch = self.tables.batch(plan)
-        draws = self.tables.draws(plan, batch, _round_up(sum(plan.samples), self.row_sizes))
+    def forward_runs(self, plan: Plan) -> tuple[Ints, Batch]:
+        """Returns the draws that it has staged, and the runs without their padding."""
+        runs = self.tables.batch(plan)
+        draws = self.tables.draws(plan, _round_up(sum(plan.samples), self.row_sizes))
         if (least_saving := self.decoder.attention.least_shared_saving) is not None:
-            batch = with_sharing(batch, self.limits, least_saving)
-        kv_tokens = read_tokens(batch)
-        batch = self._padded(batch)
-        with self.device.span("stage"):
-            self.stage(batch, draws)
+            runs = with_sharing(runs, self.limits, least_saving)
+        batch = self._padded(runs)
+        self.stage(batch, draws)
         with self.device.span(batch.kind.value):
             if batch.graphed:
                 self._forward_graphs[batch.kind, batch.tokens]()
@@ -115,7 +107,7 @@ class Runner:
                 self.forward(batch.tokens)
             else:
                 self.forward(batch.tokens, wanted=self.draws[: len(draws), INDEX])
-        return draws, kv_tokens
+        return draws, runs
 
     def bytes_read(self, kv_tokens: int) -> int:
         return self._weight_bytes + kv_tokens * self._token_bytes
@@ -159,8 +151,7 @@ class Runner:
         return any(self.tables.sampling[row].prompt_logprobs for row in plan.rows)
 
     def _padding_draws(self, rows: int) -> Ints:
-        spare = self.tables.spare_row
-        return np.tile(describe_draw(spare, self.tables.sampling[spare]), (rows, 1))
+        return self.tables.draws(Plan([], [], [], [], [], [], []), rows)
 
     def stage(self, batch: Batch, draws: Ints) -> None:
         inputs = np.zeros(self._draw_words + batch.places.size, np.int32)

@@ -1,8 +1,7 @@
 """Finds decoding runs whose histories start with the same blocks."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import POSITION, Batch, Ints, Kind, SharedPrefix, expand, offsets
@@ -42,8 +41,10 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
     A cached block is keyed by its whole prefix, so runs that agree on one block agree on all
     before it. Prefixes form a tree; this cuts it at the one depth that saves most.
     """
+    if batch.decodes < 2:
+        return ()
     full_blocks = (batch.lengths[: batch.decodes] - 1) // block_size
-    if batch.decodes < 2 or full_blocks.sum() * block_size < least_saving:
+    if full_blocks.sum() * block_size < least_saving:
         return ()
     best_saving, best_depth = 0, 0
     depth = _SHORTEST_TOKENS // block_size

@@ -1,12 +1,18 @@
-"""What the worker remembers about each row: its tokens, its blocks and how it samples."""
+"""What the worker remembers about each row: its tokens, its blocks and how it samples.
+
+A first token waits for this code, which then runs with the processor's caches cold. There each new
+kind of NumPy call costs as much as a plain loop over dozens of rows, so it makes few of them.
+"""
+
+from array import array
 
 import numpy as np
 import torch
 
-from headrace.wire.plan import Join, Plan, Sampling
+from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
 from headrace.worker.backends.seam import Device, Limits
-from headrace.worker.batch import Batch, Ints, Kind, expand, offsets
-from headrace.worker.sampling.draws import DRAW_FIELDS, INDEX, NEXT_POSITION, describe_draw
+from headrace.worker.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind
+from headrace.worker.sampling.draws import DRAW_FIELDS, WHERE_TO_DRAW, how_to_draw
 
 
 class Tables:
@@ -21,58 +27,76 @@ class Tables:
         self.rejected = self.tokens.new_zeros(rows + 1, dtype=torch.int64)
         self.sampling = [Sampling()] * rows
         self.prompt_lens = [0] * rows
-        self._draws = np.stack([describe_draw(row, Sampling()) for row in range(rows)])
-        self._blocks = np.zeros((rows, limits.blocks_per_row), np.int32)
-        self._block_counts = [0] * rows
+        self._token_rows = self.tokens.unbind()
+        self._how_to_draw = [how_to_draw(Sampling())] * rows
+        self._blocks = [array("i") for _ in range(rows)]
+        self._blocks[self.spare_row] = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
         self._block_size = limits.block_size
+        self._counting = np.arange(max(limits.max_model_len, limits.block_size), dtype=np.int32)
         self._device = device
 
     def apply(self, plan: Plan) -> None:
         for join in plan.joins:
             self._join(join)
         for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
-            self._blocks[row, self._block_counts[row]] = block
-            self._block_counts[row] += 1
+            self._blocks[row].append(block)
 
     def batch(self, plan: Plan) -> Batch:
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        lengths = starts + counts
-        block_counts = -(-lengths // self._block_size)
-        widest = block_counts.max()
-        blocks = self._blocks[rows, :widest][np.arange(widest) < block_counts[:, None]]
-
-        run, index = expand(counts)
-        positions = starts[run] + index
-        places = np.stack([rows[run], positions, self.slots(rows[run], positions)], axis=1)
+        lengths, block_offsets, blocks, places = [], [0], array("i"), array("i")
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            lengths.append(start + count)
+            blocks += self._blocks[row][: -(-(start + count) // self._block_size)]
+            block_offsets.append(len(blocks))
+            if count == 1:
+                places.extend((row, start, self.slot(row, start)))
+            else:
+                places.frombytes(self._chunk_places(row, start, count).tobytes())
 
         decodes = _count_decodes(plan)
-        kind = Kind.DECODE if decodes == len(rows) else Kind.MIXED if decodes else Kind.PREFILL
-        return Batch(kind, decodes, counts, lengths, offsets(block_counts), blocks, places)
+        kind = Kind.DECODE if decodes == len(lengths) else Kind.MIXED if decodes else Kind.PREFILL
+        return Batch(
+            kind,
+            decodes,
+            counts=np.array(plan.counts, np.int32),
+            lengths=np.array(lengths, np.int32),
+            block_offsets=np.array(block_offsets, np.int32),
+            blocks=np.frombuffer(blocks, np.int32),
+            places=np.frombuffer(places, np.int32).reshape(-1, PLACE_FIELDS),
+        )
 
-    def slots(self, rows: Ints, positions: Ints) -> Ints:
-        block, offset = np.divmod(positions, self._block_size)
-        slots: Ints = self._blocks[rows, block] * self._block_size + offset
-        return slots
+    def slot(self, row: int, position: int) -> int:
+        size = self._block_size
+        return self._blocks[row][position // size] * size + position % size
 
-    def draws(self, plan: Plan, batch: Batch, padded_to: int) -> Ints:
+    def draws(self, plan: Plan, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
-        runs = np.flatnonzero(plan.samples)
-        draws = np.empty((padded_to, DRAW_FIELDS), np.int32)
-        draws[len(runs) :] = self._draws[self.spare_row]
-        draws[: len(runs)] = self._draws[np.array(plan.rows)[runs]]
-        draws[: len(runs), INDEX] = batch.counts.cumsum()[runs] - 1
-        draws[: len(runs), NEXT_POSITION] = batch.lengths[runs]
-        return draws
+        draws, index = bytearray(), -1
+        runs = zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True)
+        for row, start, count, samples in runs:
+            index += count
+            if samples:
+                draws += WHERE_TO_DRAW.pack(index, row, start + count) + self._how_to_draw[row]
+        padding = WHERE_TO_DRAW.pack(0, self.spare_row, 1) + self._how_to_draw[self.spare_row]
+        draws += padding * (padded_to - sum(plan.samples))
+        return np.frombuffer(draws, np.int32).reshape(-1, DRAW_FIELDS)
+
+    def _chunk_places(self, row: int, start: int, count: int) -> Ints:
+        size, end = self._block_size, start + count
+        firsts = [block * size for block in self._blocks[row][start // size : -(-end // size)]]
+        slots = np.array(firsts, np.int32)[:, None] + self._counting[:size]
+        places = np.empty((count, PLACE_FIELDS), np.int32)
+        places[:, ROW] = row
+        places[:, POSITION] = self._counting[start:end]
+        places[:, SLOT] = slots.ravel()[start % size :][:count]
+        return places
 
     def _join(self, join: Join) -> None:
         row = join.row
-        tokens = np.frombuffer(join.tokens, np.int32)
-        self._device.upload(self.tokens[row], tokens)
+        self._device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
-        self._draws[row] = describe_draw(row, join.sampling)
-        self._blocks[row, : len(join.blocks)] = join.blocks
-        self._block_counts[row] = len(join.blocks)
+        self._how_to_draw[row] = how_to_draw(join.sampling)
+        self._blocks[row] = array("i", join.blocks)
 
 
 def _count_decodes(plan: Plan) -> int:

@@ -1,30 +1,56 @@
-"""Cuts a step's decoding runs into items of like size, for the attention kernels to take.
+"""Cuts a step's runs into items of like size, for the attention kernels to take.
 
-The work is one array: a header, the items of decode_attention.cu, the runs' block tables, and for
-shared prefixes the items of prefix_attention.py and their readers.
+A kernel's work is one array: the number of its items, the items, and the tables that they refer to.
 """
+
+from itertools import chain, pairwise
 
 import numpy as np
 
 from headrace.worker.batch import Batch, Ints, expand, offsets
 
-ITEM_COUNT, PREFIX_ITEM_COUNT, PREFIX_ITEMS_AT, ITEMS_AT = range(4)
-ITEM_FIELDS = 9
-PREFIX_ITEM_FIELDS = 6  # blocks at, start, end, readers at, readers, part
+DECODE_ITEM_FIELDS = 9
+CHUNK_ITEM_FIELDS = 6
 _TILE = 16
-_PREFIX_TILE = 64
+_CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
 
+# The Item of chunk_attention.cu: blocks at, start, end, first, count, part.
+_ChunkItem = tuple[int, int, int, int, int, int]
 
-def plan_work(
+
+def plan_chunks(batch: Batch, most_queries: int, window: int | None) -> Ints:
+    """For the runs that do not decode. In plain Python: a first token waits for this, and NumPy's
+    many code paths are slow while the processor's caches are cold.
+    """
+    counts, lengths, block_offsets = (
+        each.tolist()[batch.decodes :]
+        for each in (batch.counts, batch.lengths, batch.block_offsets)
+    )
+    items: list[_ChunkItem] = []
+    token = batch.decodes
+    for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=False):
+        for position in range(length - count, length, most_queries):
+            queries = min(most_queries, length - position)
+            start = max(position + 1 - window, 0) // _TILE * _TILE if window else 0
+            items.append(
+                (blocks_at - block_offsets[0], start, position + queries, token, queries, 0)
+            )
+            token += queries
+    return _chunk_work(items, [batch.blocks[block_offsets[0] :]])
+
+
+def plan_decodes(
     batch: Batch,
     items: int,
     least_tokens: int,
     prefix_items: int,
     most_readers: int,
     window: int | None,
-) -> Ints:
-    """At most `items` items and one more for each run; long runs are cut, into `least_tokens` or
+) -> tuple[Ints, Ints]:
+    """The work on the runs' own tokens, and that on their shared prefixes.
+
+    At most `items` items and one more for each run; long runs are cut, into `least_tokens` or
     more. Likewise `prefix_items`, and one more for each `most_readers` runs that share a prefix.
     """
     lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds what is left of it
@@ -32,7 +58,7 @@ def plan_work(
     if window:
         starts = np.maximum(lengths - window, 0) // _TILE * _TILE
     readerships = [
-        (prefix.runs[first : first + most_readers], prefix.tokens)
+        prefix._replace(runs=prefix.runs[first : first + most_readers])
         for prefix in batch.shared
         for first in range(0, len(prefix.runs), most_readers)
     ]
@@ -46,25 +72,30 @@ def plan_work(
     slots = parts + prefix_parts
     first_slots = offsets(slots)
     run, part = expand(parts)
-    start, end = _cut(starts[run], lengths[run], part, parts[run], _TILE)
+    start, end = _cut(starts[run], lengths[run], part, parts[run])
     blocks = batch.blocks[: batch.block_offsets[batch.decodes]]
-    blocks_at = batch.block_offsets + ITEMS_AT + len(run) * ITEM_FIELDS
+    blocks_at = batch.block_offsets + 1 + len(run) * DECODE_ITEM_FIELDS
     columns = run, blocks_at[run], lengths[run], start, end, first_slots[run], slots[run]
     table = np.stack([*columns, part, parts[run]], axis=1)
     table = table[np.argsort(start - end, kind="stable")]  # the longest first, for a short tail
+    own = np.concatenate([[len(table)], table.ravel(), blocks], dtype=np.int32)
 
-    readers_at = ITEMS_AT + table.size + len(blocks)
-    readers, prefix_table = [], []
+    shared: list[_ChunkItem] = []
+    tables, at = [], 0
     for runs, tokens in readerships:
-        count = prefix_parts[runs[0]]
-        part = np.arange(count, dtype=np.int32)
-        bounds = _cut(np.zeros_like(part), np.full_like(part, tokens), part, count, _PREFIX_TILE)
-        fields = np.broadcast_arrays(blocks_at[runs[0]], *bounds, readers_at, len(runs), part)
-        prefix_table.append(np.stack(fields, axis=1).ravel())
-        readers.append(np.concatenate([runs, first_slots[runs]]))
-        readers_at += 2 * len(runs)
-    header = [len(table), sum(map(len, prefix_table)) // PREFIX_ITEM_FIELDS, readers_at]
-    return np.concatenate([header, table.ravel(), blocks, *readers, *prefix_table], dtype=np.int32)
+        count, tiles = int(prefix_parts[runs[0]]), -(-tokens // _CHUNK_TILE)
+        bounds = [min(tiles * index // count * _CHUNK_TILE, tokens) for index in range(count + 1)]
+        for index, (first, last) in enumerate(pairwise(bounds)):
+            shared.append((at + 2 * len(runs), first, last, at, len(runs), index))
+        history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]
+        tables += [runs, first_slots[runs], history]
+        at += 2 * len(runs) + len(history)
+    return own, _chunk_work(shared, tables)
+
+
+def _chunk_work(items: list[_ChunkItem], tables: list[Ints]) -> Ints:
+    items.sort(key=lambda item: item[1] - item[2])  # the longest first
+    return np.concatenate([np.array([len(items), *chain(*items)], np.int32), *tables])
 
 
 def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
@@ -77,7 +108,7 @@ def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
     return parts
 
 
-def _cut(start: Ints, end: Ints, part: Ints, parts: Ints, tile: int) -> tuple[Ints, Ints]:
-    tiles = -((start - end) // tile)
-    first, last = (start + tiles * index // parts * tile for index in (part, part + 1))
+def _cut(start: Ints, end: Ints, part: Ints, parts: Ints) -> tuple[Ints, Ints]:
+    tiles = -((start - end) // _TILE)
+    first, last = (start + tiles * index // parts * _TILE for index in (part, part + 1))
     return first, np.minimum(last, end)

@@ -14,21 +14,12 @@
 // product still runs. A run that is cut into parts needs no second launch: the block that finishes
 // last merges them, in a fixed order.
 #include "ptx.cuh"
-#include "widen.cuh"
+#include "heads.cuh"
 
-#if FP8
-using Stored = unsigned char;
-#else
-using Stored = bf16;
-#endif
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 16;
-constexpr int HEADS = KV_HEADS * GROUP, QKV_WORDS = (GROUP + 2) * KV_HEADS * DIM / 2;
 constexpr int VECTORS = GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V, the newest first
 constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
 constexpr int STEPS = DIM / 16, PADDED = DIM + 8;  // padded against bank conflicts
-constexpr int PIECE = 16 / sizeof(Stored);         // features in 16 bytes
-constexpr u32 RESCALE = 0x7b807b80;                // FP8_RESCALE twice, in BF16
-constexpr float NOTHING = -1e30f;
 
 struct Item {
   int run, blocks_at, length;  // the run's block table is at work[blocks_at]
@@ -69,14 +60,7 @@ struct Mean {
   DEVICE uint2 packed() const { return {pack(value().x, value().y), pack(value().z, value().w)}; }
 };
 
-// Where a token's key is in the pool. Its value is VALUE_OFFSET further on.
-constexpr int VALUE_OFFSET = KV_HEADS * BLOCK_SIZE * DIM;
-DEVICE u64 key_offset(const int* blocks, int kv_head, int token) {
-  return u64(blocks[token / BLOCK_SIZE]) * 2 * VALUE_OFFSET +
-         (kv_head * BLOCK_SIZE + token % BLOCK_SIZE) * DIM;
-}
-
-// Tokens from `end` on become zeros. Eight tokens are adjacent at every block size.
+// Tokens from `end` on become zeros.
 DEVICE void fetch(Tile& tile, const Stored* kv, const int* blocks, int kv_head, int first,
                   int end) {
   const int lane = threadIdx.x % 32;
@@ -87,8 +71,8 @@ DEVICE void fetch(Tile& tile, const Stored* kv, const int* blocks, int kv_head, 
     for (int i = 0; i * 32 * PIECE < 8 * DIM; ++i) {
       const int at = (i * 32 + lane) * PIECE, row = half + at / DIM;
       if (8 * DIM % (32 * PIECE) && at >= 8 * DIM) break;
-      copy_16(&tile[0][row][at % DIM], keys + at, first + row < end);
-      copy_16(&tile[1][row][at % DIM], keys + VALUE_OFFSET + at, first + row < end);
+      copy_16_once(&tile[0][row][at % DIM], keys + at, first + row < end);
+      copy_16_once(&tile[1][row][at % DIM], keys + VALUE_OFFSET + at, first + row < end);
     }
   }
 }
@@ -99,28 +83,10 @@ DEVICE void store_8(Stored* to, uint4 features) {
   else *(uint4*)to = features;
 }
 
-// A warp's view of one head's vector: lane i holds features 2i and 2i + 1 of each half.
-struct Halves {
-  u32 first, second;
-};
-DEVICE Halves rotate(Halves x, Halves weight, float2 cos, float2 sin) {
-  float a = low(x.first), b = high(x.first), c = low(x.second), d = high(x.second);
-  if (QK_NORM) {
-    float squares = a * a + b * b + c * c + d * d;
-    for (int mask = 16; mask; mask /= 2) squares += from_lane_xor(squares, mask);
-    const float scale = rsqrtf(squares / DIM + float(NORM_EPS));
-    a *= scale * low(weight.first), b *= scale * high(weight.first);
-    c *= scale * low(weight.second), d *= scale * high(weight.second);
-  }
-  return {pack(a * cos.x - c * sin.x, b * cos.y - d * sin.y),
-          pack(c * cos.x + a * sin.x, d * cos.y + b * sin.y)};
-}
-
 // Puts the run's queries for this KV head into `fresh`, and the keys and values of its own token
 // and of so many `earlier` ones. Waits for the QKV product.
 DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32* k_norm,
                     const float2* angles, int kv_head, int earlier) {
-  constexpr int HALF = DIM / 4;  // in words
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, word = lane % HALF;
   const int count = GROUP + 2 + 2 * earlier;
   const auto age = [&](int v) { return DRAFTS && v >= GROUP && v < count ? (v - GROUP) / 2 : 0; };
@@ -250,7 +216,7 @@ DEVICE Mean merge(const float* means, const float* log_masses, const Item& item,
   return mean;
 }
 
-// work: the number of items, then (from ITEMS_AT) the items. tickets: zeros, [runs, KV_HEADS].
+// work: the number of items, the items, and their tables. tickets: zeros, [runs, KV_HEADS].
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL(const int* work, const bf16* qkv, const u32* q_norm, const u32* k_norm,
            const float* rope, const int* places, Stored* kv, float* means, float* log_masses,
@@ -264,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   const int team = blockIdx.x / KV_HEADS, teams = gridDim.x / KV_HEADS;
   for (int index = team; team < teams && index < work[0]; index += teams) {
-    Item item = ((const Item*)(work + ITEMS_AT))[index];
+    Item item = ((const Item*)(work + 1))[index];
     if (DRAFTS) {
       item.length = places[item.run * PLACE_FIELDS + POSITION] + 1;
       if (item.part == item.parts - 1) item.end = item.length;

@@ -1,6 +1,5 @@
 """Specializes decode_attention.cu to a model's heads, and holds the buffers that it works in."""
 
-import math
 from functools import cache, partial
 
 import torch
@@ -8,20 +7,17 @@ from torch import Tensor
 
 from headrace.wire.plan import MAX_DRAFTS
 from headrace.worker.backends.seam import Device, Limits
-from headrace.worker.batch import PLACE_FIELDS, POSITION, Batch, Kind
-from headrace.worker.kernels import attention_work as work
+from headrace.worker.batch import Batch, Kind
+from headrace.worker.kernels.attention_work import DECODE_ITEM_FIELDS, plan_decodes
+from headrace.worker.kernels.chunk_attention import ChunkAttention
+from headrace.worker.kernels.heads import head_defines
 from headrace.worker.kernels.nvrtc import Kernel
-from headrace.worker.kernels.prefix_attention import attend_to_prefixes, most_readers
 from headrace.worker.models.config import ModelConfig
 from headrace.worker.models.weights import Norm
 
 _THREADS = 128
 # Up to so many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
 _FEW_RUNS = 16
-
-
-def covers(config: ModelConfig) -> bool:
-    return config.head_dim in (64, 96, 128) and config.heads // config.kv_heads <= 8
 
 
 class DecodeAttention:
@@ -34,23 +30,22 @@ class DecodeAttention:
         self._sm_count = sm_count
         self._kv_heads = config.kv_heads
         self._window = config.window
-        # A window is another stretch for each run, and Triton's tiles are powers of two.
-        self.can_share = config.window is None and config.head_dim.bit_count() == 1
+        self.can_share = config.window is None  # a window is another stretch for each run
         self._max_running = runs = limits.max_running
         self._wave = max(1, sm_count // config.kv_heads)  # items that give each SM one block
-        self._readers = most_readers(config.heads // config.kv_heads)
+        self._prefixes = ChunkAttention(config, limits, device, sm_count, prefixes=True)
         self._fused, self._unfused = (_compile(config, limits, fused) for fused in (True, False))
         self._speculative = cache(partial(_compile, config, limits, True, MAX_DRAFTS))
 
         items = runs + 2 * self._wave
-        words = work.ITEMS_AT + items * (work.ITEM_FIELDS + work.PREFIX_ITEM_FIELDS)
-        words += runs * (limits.blocks_per_row + 2)
-        slots = items + runs + self._wave * self._readers
+        words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
+        slots = items + runs + self._wave * self._prefixes.most_queries
         self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
         self._tickets = self._work.new_zeros(runs, config.kv_heads)
         self._means = rope.new_zeros(slots, config.heads, config.head_dim)
         self._log_masses = rope.new_zeros(slots, config.heads)
-        self._grid = self._prefix_grid = 0
+        self._grid = 0
+        self._may_share = False
         self._width = 0  # unless the batch is speculative
 
     def prepare(self, batch: Batch) -> None:
@@ -61,11 +56,13 @@ class DecodeAttention:
         items = self._wave if few else 2 * self._wave
         self._grid = items if few else items + runs
         may_share = batch.kind is not Kind.DECODE if batch.graphed else bool(batch.shared)
-        self._prefix_grid = self._wave + -(-runs // 2) if may_share and self.can_share else 0
-        planned = work.plan_work(
-            batch, items, self.least_tokens, self._wave, self._readers, self._window
+        self._may_share = may_share and self.can_share
+        own, shared = plan_decodes(
+            batch, items, self.least_tokens, self._wave, self._prefixes.most_queries, self._window
         )
-        self._device.upload(self._work, planned)
+        self._device.upload(self._work, own)
+        if self._may_share:
+            self._prefixes.prepare(shared)
 
     def rotate_store_and_attend(
         self,
@@ -81,10 +78,8 @@ class DecodeAttention:
 
     def attend(self, qkv: Tensor, kv: Tensor, out: Tensor) -> None:
         """Q is already rotated, and K and V are stored."""
-        if self._prefix_grid:
-            attend_to_prefixes(
-                self._prefix_grid, self._work, qkv, kv, self._means, self._log_masses
-            )
+        if self._may_share:
+            self._prefixes.attend(qkv, kv, self._means, self._log_masses)
         self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out)
 
     def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
@@ -96,23 +91,7 @@ class DecodeAttention:
 
 def _compile(config: ModelConfig, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
     ring, stored_bytes = (5, 1) if config.fp8_kv else (3, 2)
-    defines = {
-        "FP8": int(config.fp8_kv),
-        "RING": ring,
-        "WINDOW": config.window or 0,
-        "FUSED": int(fused),
-        "DRAFTS": drafts,
-        "PLACE_FIELDS": PLACE_FIELDS,
-        "POSITION": POSITION,
-        "KV_HEADS": config.kv_heads,
-        "GROUP": config.heads // config.kv_heads,
-        "DIM": config.head_dim,
-        "BLOCK_SIZE": limits.block_size,
-        "QK_NORM": int(config.qk_norm),
-        "NORM_EPS": config.norm_eps,
-        "SCALE": math.log2(math.e) / math.sqrt(config.head_dim),
-        "ITEMS_AT": work.ITEMS_AT,
-    }
+    defines = {**head_defines(config, limits), "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
     # Each warp's ring of keys and values, and the new vectors.
     shared_bytes = 4 * ring * 2 * 16 * (config.head_dim * stored_bytes + 16)
     shared_bytes += (11 + 2 * drafts) * (config.head_dim * 2 + 16)

@@ -10,6 +10,7 @@
 // squares; the norm's scale is applied to the sums. Sums are added in a fixed order.
 #include "warpgroup.cuh"
 #include "product.cuh"
+#include "ring.cuh"
 
 constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
 constexpr int MATRICES = EPILOGUE == SWIGLU ? 2 : 1;  // gate rows, and their up rows
@@ -38,13 +39,6 @@ struct Shared {
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES, "the ring does not fit");
 
-struct Cursor {
-  int stage = 0, parity = 0;
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
-
 // Copies that cross an edge are slow, so a tile there moves back, and writes only from `own_*` on.
 struct Tile {
   int own_token, own_column, token, column;
@@ -67,7 +61,7 @@ DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, cons
   const int early = min(GROUPS == 1 ? STAGES : 2, STEPS);
   const int first_input = blockIdx.x % SPLIT * STEPS * DEPTH;
   const int bytes = (min(tokens, TOKENS) + MATRICES * COLUMNS + NORM) * sizeof(Row);
-  Cursor at;
+  Cursor<STAGES> at;
   bool waited = false;
   for_each_tile(tokens, [&](Tile tile) {
     const auto copy_x = [&](int stage, int step) {
@@ -101,7 +95,7 @@ DEVICE u32 weigh(u32 pair, u32 weights, float& squares) {
 }
 
 // A warp's 16 tokens of one stage. `squares` are of tokens g and g + 8.
-DEVICE void read_x(Shared& shared, Cursor at, uint4 (&x)[4], float (&squares)[2]) {
+DEVICE void read_x(Shared& shared, Cursor<STAGES> at, uint4 (&x)[4], float (&squares)[2]) {
   const int lane = threadIdx.x % 32, token = threadIdx.x / 32 * 16 + lane % 16;
   barrier_wait(&shared.filled[at.stage], at.parity);
 #pragma unroll
@@ -118,7 +112,7 @@ DEVICE void read_x(Shared& shared, Cursor at, uint4 (&x)[4], float (&squares)[2]
   }
 }
 
-DEVICE void multiply_tile(Shared& shared, Cursor& at, Sums& sums, float (&squares)[2]) {
+DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, float (&squares)[2]) {
   int in_use = -1;  // the stage that the tensor cores may still be reading
   const auto give_back = [&] {
     if (in_use >= 0 && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[in_use], 0);
@@ -216,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     if (warp == WARPS && elected()) fill_ring(shared, x, norm, weight, tokens);
   } else {
     if constexpr (GROUPS > 1) take_registers<232>();
-    Cursor at;
+    Cursor<STAGES> at;
     for_each_tile(tokens, [&](Tile tile) {
       Sums sums = {};
       float squares[2] = {};

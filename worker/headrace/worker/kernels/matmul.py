@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from headrace.worker.kernels import warpgroup
 from headrace.worker.kernels.nvrtc import Boxes, Kernel
 from headrace.worker.kernels.product import Epilogue, Product
 from headrace.worker.models.weights import Linear, Norm
@@ -17,8 +18,6 @@ _FITTED_TOKENS = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
 _MOST_TOKENS_TO_ADD = 64
 _MOST_COLUMNS = {1: 256, 2: 160}  # by matrices: what one instruction takes, and the registers hold
 _DEPTH = 64
-_GROUP_TOKENS, _GROUP_THREADS = 64, 128
-_SHARED_BYTES = 227 << 10
 # A multiprocessor's, as measured on an H100.
 _PRODUCTS_PER_CYCLE, _BYTES_PER_CYCLE, _CYCLES_BETWEEN_TILES = 2048, 50, 2000
 
@@ -62,7 +61,7 @@ class Matmul:
         blocks = _shares(self.product, tiling, tokens)
         self._kernels[tiling].launch(
             blocks if split > 1 else min(blocks, self._sm_count),
-            Boxes(x, min(tokens, tiling.groups * _GROUP_TOKENS)),
+            Boxes(x, min(tokens, tiling.groups * warpgroup.ROWS)),
             norm.weight if norm else None,
             Boxes(linear.dense, tiling.columns),
             *(linear.bias, out, tokens),
@@ -81,7 +80,7 @@ def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_coun
     """By an estimate, not by a clock, so that the same batch always gives the same bits."""
 
     def cycles(tiling: Tiling) -> tuple[float, Tiling]:
-        rows, columns = tiling.groups * _GROUP_TOKENS, tiling.columns * _matrices(product)
+        rows, columns = tiling.groups * warpgroup.ROWS, tiling.columns * _matrices(product)
         per_input = rows * columns / _PRODUCTS_PER_CYCLE, 2 * (rows + columns) / _BYTES_PER_CYCLE
         tile = max(per_input) * product.inputs / _split(product) + _CYCLES_BETWEEN_TILES
         return -(-_shares(product, tiling, tokens) // sm_count) * tile, tiling
@@ -90,19 +89,14 @@ def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_coun
 
 
 def _compile(product: Product, tiling: Tiling) -> Kernel:
-    # The instruction names each register of the sums, which C++ cannot write for any number.
-    *sums, a0, a1, a2, a3, b = (f"%{index}" for index in range(tiling.columns // 2 + 5))
-    name = f"wgmma.mma_async.sync.aligned.m64n{tiling.columns}k16.f32.bf16.bf16"
     defines = {
         **product.defines,
+        **warpgroup.product_defines(tiling.columns),
         "OUTPUTS": product.outputs // _matrices(product),
         "GROUPS": tiling.groups,
-        "COLUMNS": tiling.columns,
-        "PRODUCT": f'"{name} {{{",".join(sums)}}}, {{{a0},{a1},{a2},{a3}}}, {b}, 1, 1, 1, 0;"',
-        "PRODUCT_SUMS": ",".join(f'"+f"(sums[{index}])' for index in range(len(sums))),
     }
-    threads = (tiling.groups + 1) * _GROUP_THREADS
-    return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, _SHARED_BYTES)
+    threads = (tiling.groups + 1) * warpgroup.THREADS
+    return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, warpgroup.SHARED_BYTES)
 
 
 def _matrices(product: Product) -> int:
@@ -116,4 +110,4 @@ def _split(product: Product) -> int:
 def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
     """Tiles, or halves of tiles."""
     across = -(-product.outputs // (tiling.columns * _matrices(product)))
-    return -(-tokens // (tiling.groups * _GROUP_TOKENS)) * across * _split(product)
+    return -(-tokens // (tiling.groups * warpgroup.ROWS)) * across * _split(product)

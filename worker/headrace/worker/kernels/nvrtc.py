@@ -17,7 +17,7 @@ from headrace.worker.cache import cache_folder, write_atomically
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_HEADERS = ("product.cuh", "ptx.cuh", "warpgroup.cuh", "widen.cuh")
+_HEADERS = sorted(path.name for path in _SOURCES.glob("*.cuh"))
 _ARCHITECTURE = "sm_90a"
 _BOX_BYTES = 128
 
@@ -69,7 +69,7 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes = self._shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.hStream = driver.CUstream(current_stream())
         config.attrs, config.numAttrs = attributes, len(attributes)
 
         values = [as_parameter(each) for each in arguments]
@@ -88,6 +88,11 @@ class Kernel:
         ]:
             checked(driver.cuFuncSetAttribute(function, attribute, value))
         return function
+
+
+def current_stream() -> int:
+    """As Triton finds it: the public way builds an object, in ten times as long."""
+    return torch._C._cuda_getCurrentRawStream(0)
 
 
 def as_parameter(argument: Argument) -> Any:

@@ -52,6 +52,10 @@ DEVICE u32 to_fp8(u32 pair) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high(pair)), "f"(low(pair)));
   return bytes;
 }
+DEVICE float power_of_two(float x) {  // without exp2f's care for results below 2^-126
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE void add_to(u32* target, u32 pair) {
   asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(target), "r"(pair) : "memory");
 }
@@ -125,12 +129,21 @@ DEVICE void bulk_prefetch(const void* from, int bytes) {
 
 // Copies of a few bytes a thread, awaited in groups. One that is not `valid` writes zeros.
 DEVICE void copy_16(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+DEVICE void copy_16_once(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                    shared_address(to)), "l"(from), "r"(valid ? 16 : 0), "l"(read_once_policy())
                : "memory");
 }
 DEVICE void copy_4(u32* to, const u32* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+DEVICE void arrive_when_copied(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }
 DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

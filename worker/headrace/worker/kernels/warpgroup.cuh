@@ -46,12 +46,20 @@ DEVICE void pin(float (&values)[COUNT]) {
   for (float& value : values) asm volatile("" : "+f"(value));
 }
 DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
-// sums[16 x COLUMNS] += a[16x16] times the kth 16 columns of `box`, transposed. Each warp has its
-// own `a` and `sums`, laid out as for `mma`. matmul.py spells out the instruction's registers.
+// Between seeing other threads' plain writes to shared memory and a product that reads them.
+DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// sums[16 x COLUMNS] += a[16x16] times the kth 16 columns of `box`, transposed; UNTRANSPOSED takes
+// its kth 16 rows. Each warp has its own `a` and `sums`, laid out as for `mma`. warpgroup.py spells
+// out the instruction's registers.
+enum Manner { PLAIN, OVERWRITE, UNTRANSPOSED };
+template <Manner MANNER = PLAIN>
 DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, int k) {
   constexpr u64 SWIZZLED_ROWS_OF_128_BYTES = 0x4000004000010000;
-  const u64 b = SWIZZLED_ROWS_OF_128_BYTES | (shared_address(box) % (1 << 18) / 16 + 2 * k);
-  asm volatile(PRODUCT : PRODUCT_SUMS : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+  const u32 at = shared_address(box) % (1 << 18) / 16 + (MANNER == UNTRANSPOSED ? 128 : 2) * k;
+  asm volatile(PRODUCT
+               : PRODUCT_SUMS
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(SWIZZLED_ROWS_OF_128_BYTES | at),
+                 "n"(int(MANNER != OVERWRITE)), "n"(int(MANNER == UNTRANSPOSED)));
 }
 
 // What ptx.cuh has, reversed or wider.

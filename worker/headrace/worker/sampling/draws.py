@@ -5,6 +5,7 @@ seed, position and token, so a request's tokens do not depend on its neighbours 
 """
 
 import math
+import struct
 
 import numpy as np
 import torch
@@ -19,25 +20,22 @@ INDEX, TABLE_ROW, NEXT_POSITION, TOP_K, SEED_LOW, SEED_HIGH = range(6)
 # below the best logit.
 SCALE, TOP_P, MAX_GAP = range(6, 9)
 DRAW_FIELDS = 12
+WHERE_TO_DRAW, _HOW_TO_DRAW = struct.Struct("<iii"), struct.Struct("<iQfff12x")
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30
 _WORD = 0xFFFFFFFF
 
 
-def describe_draw(row: int, sampling: Sampling) -> Ints:
-    draw = np.zeros(DRAW_FIELDS, np.int32)
-    floats = draw.view(np.float32)
-    draw[TABLE_ROW], draw[NEXT_POSITION] = row, 1
-    floats[TOP_P], floats[MAX_GAP] = 1, math.inf
-    if sampling.temperature >= _GREEDY_BELOW:
-        temperature = min(sampling.temperature, _HOTTEST)
-        draw[TOP_K] = sampling.top_k
-        draw.view(np.uint32)[[SEED_LOW, SEED_HIGH]] = sampling.seed & _WORD, sampling.seed >> 32
-        floats[SCALE], floats[TOP_P] = 1 / temperature, sampling.top_p
-        if sampling.min_p:
-            floats[MAX_GAP] = temperature * abs(math.log(sampling.min_p))
-    return draw
+def how_to_draw(sampling: Sampling) -> bytes:
+    """The fields from TOP_K on."""
+    if sampling.temperature < _GREEDY_BELOW:
+        return _HOW_TO_DRAW.pack(0, 0, 0, 1, math.inf)
+    temperature = min(sampling.temperature, _HOTTEST)
+    max_gap = temperature * abs(math.log(sampling.min_p)) if sampling.min_p else math.inf
+    return _HOW_TO_DRAW.pack(
+        sampling.top_k, sampling.seed, 1 / temperature, sampling.top_p, max_gap
+    )
 
 
 def any_filters(draws: Ints) -> bool:

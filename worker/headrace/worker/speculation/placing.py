@@ -4,17 +4,16 @@ The host stages them as if every draft in flight were accepted, with the slots f
 outcome. The device then moves them back by the drafts that it has rejected.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from headrace.wire.plan import MAX_DRAFTS, MAX_SPECULATIVE_TOKENS, Plan
 from headrace.worker.batch import POSITION, SLOT, Ints, Kind
 from headrace.worker.runner import Runner
 from headrace.worker.sampling.draws import NEXT_POSITION
 
-_OUTCOMES = np.arange(MAX_DRAFTS + 1, dtype=np.int32)
+_OUTCOMES = MAX_DRAFTS + 1
 
 
 class Placer:
@@ -22,7 +21,7 @@ class Placer:
         self._runner = runner
         self._rejected = rejected = runner.tables.rejected
         # For each token: its cell of `rejected`, and its slot after each outcome.
-        shape = MAX_SPECULATIVE_TOKENS, 1 + len(_OUTCOMES)
+        shape = MAX_SPECULATIVE_TOKENS, 1 + _OUTCOMES
         self._choices = rejected.new_zeros(shape, dtype=torch.int32)
 
     def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> Ints:
@@ -34,12 +33,15 @@ class Placer:
         samples = (index >= width - drawing).tolist()
         runs = Plan([], [], [], rows.tolist(), latest.tolist(), [1] * len(rows), samples)
         batch = tables.batch(runs)
-        draws = tables.draws(runs, batch, len(plan.rows) * drawing)
+        draws = tables.draws(runs, len(plan.rows) * drawing)
         batch = replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
         runner.stage(batch, draws)
 
         cells = np.where(slack > 0, rows, len(self._rejected) - 1)
-        slots = tables.slots(rows[:, None], np.maximum(latest[:, None] - _OUTCOMES, 0))
+        slots = [
+            [tables.slot(row, max(position - back, 0)) for back in range(_OUTCOMES)]
+            for row, position in zip(runs.rows, runs.starts, strict=True)
+        ]
         choices = np.concatenate([cells[:, None], slots], axis=1, dtype=np.int32)
         runner.device.upload(self._choices.view(-1), choices.ravel())
         return draws

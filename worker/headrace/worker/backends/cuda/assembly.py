@@ -20,8 +20,7 @@ from headrace.worker.backends.cuda.tuning import (
     tuning_path,
 )
 from headrace.worker.backends.seam import Attention, Backend, Limits
-from headrace.worker.kernels import decode_attention
-from headrace.worker.kernels.chunk_attention import ChunkAttention
+from headrace.worker.kernels import heads
 from headrace.worker.kernels.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.product import Product
@@ -101,14 +100,13 @@ class Assembly:
         return CudaOps(matvecs, filter(None, matmuls), self._fp8_cores)
 
     def attention(self, tuning: Tuning) -> Attention:
-        if tuning.attention == "flashinfer" or not decode_attention.covers(self.config):
+        if tuning.attention == "flashinfer" or not heads.covers(self.config):
             return self._general_attention("fa3")
-        decode = decode_attention.DecodeAttention(
-            self.config, self.limits, self.device, self.rope, self.device.sm_count
+        attention = HopperAttention(
+            self.config, self.limits, self.device, self.rope, self._paged("fa3")
         )
-        decode.least_tokens = tuning.attention_part_tokens
-        short_chunks = ChunkAttention(self.config, self.limits, self.device, self.device.sm_count)
-        return HopperAttention(self.rope, decode, short_chunks, self._paged("fa3"))
+        attention.decode.least_tokens = tuning.attention_part_tokens
+        return attention
 
     def _general(self, reason: str, for_chunks: Generation) -> Backend:
         description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"

@@ -2,11 +2,16 @@
 
 from torch import Tensor
 
+from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.paged import PagedAttention, Planned
+from headrace.worker.backends.seam import Limits
 from headrace.worker.batch import Batch, Kind
+from headrace.worker.kernels.attention_work import plan_chunks
 from headrace.worker.kernels.chunk_attention import ChunkAttention
 from headrace.worker.kernels.decode_attention import DecodeAttention
 from headrace.worker.kernels.fused import rotate_and_store
+from headrace.worker.kernels.rotate import Rotate
+from headrace.worker.models.config import ModelConfig
 from headrace.worker.models.weights import Norm
 
 
@@ -41,31 +46,34 @@ class HopperAttention:
 
     def __init__(
         self,
+        config: ModelConfig,
+        limits: Limits,
+        device: CudaDevice,
         rope: Tensor,
-        decode: DecodeAttention,
-        short_chunks: ChunkAttention,
         long_chunks: PagedAttention,
     ) -> None:
+        self.decode = DecodeAttention(config, limits, device, rope, device.sm_count)
         # Sharing adds two launches a layer, which take as long as reading about so many tokens.
-        self.least_shared_saving = 16384 if decode.can_share else None
-        self.decode = decode
+        self.least_shared_saving = 16384 if self.decode.can_share else None
         self._rope = rope
-        self._short_chunks = short_chunks
+        self._window = config.window
+        self._rotate = Rotate(config, limits, rope)
+        self._short_chunks = ChunkAttention(config, limits, device, device.sm_count, prefixes=False)
         self._long_chunks = long_chunks
         self._kind = Kind.DECODE
-        self._chunks: list[Planned] = []
+        self._planned: list[Planned] = []  # FlashInfer's part
 
     def prepare(self, batch: Batch) -> None:
-        self._kind = batch.kind
+        self._kind, self._planned = batch.kind, []
         if batch.kind is not Kind.PREFILL:
             self.decode.prepare(batch)
         if batch.kind.only_decodes:
-            self._chunks = []
-        elif batch.graphed:
-            self._short_chunks.prepare(batch)
-            self._chunks = [self._short_chunks.attend]
+            return
+        if batch.graphed:
+            chunks = self._short_chunks
+            chunks.prepare(plan_chunks(batch, chunks.most_queries, self._window))
         else:
-            self._chunks = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
+            self._planned = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
 
     def attend(
         self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
@@ -75,9 +83,14 @@ class HopperAttention:
         if self._kind in (Kind.DECODE, Kind.SPECULATIVE):
             self.decode.rotate_store_and_attend(qkv, qk_norms, places, kv, out)
             return out
-        q = rotate_and_store(qkv, qk_norms, self._rope, places, kv)
+        if self._planned:  # FlashInfer may read K and V from `qkv`
+            rotate_and_store(qkv, qk_norms, self._rope, places, kv)
+        else:
+            self._rotate(qkv, qk_norms, places, kv)
         if self._kind is not Kind.PREFILL:
             self.decode.attend(qkv, kv, out)
-        for planned in self._chunks:
-            planned(qkv.view(len(q), -1, dim), kv, out.view(q.shape))
+        for planned in self._planned:
+            planned(qkv.view(len(qkv), -1, dim), kv, out.view(len(qkv), -1, dim))
+        if not (self._planned or self._kind.only_decodes):
+            self._short_chunks.attend(qkv, kv, out)
         return out

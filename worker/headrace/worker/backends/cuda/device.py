@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headrace.wire.plan import Transfer
 from headrace.worker.backends.seam import Launch
-from headrace.worker.kernels.nvrtc import checked
+from headrace.worker.kernels.nvrtc import checked, current_stream
 
 # For what torch's allocator does not count, or takes after the pool is sized: the CUDA context,
 # loaded kernels, graphs and their activations.
@@ -83,8 +83,8 @@ class CudaDevice:
         if array.nbytes > _INLINE_BYTES:
             target[: len(array)].copy_(pinned(array), non_blocking=True)
         else:
-            stream = torch.cuda.current_stream(0).cuda_stream
-            checked(driver.cuMemcpyHtoDAsync(target.data_ptr(), array, array.nbytes, stream))
+            address = target.data_ptr()
+            checked(driver.cuMemcpyHtoDAsync(address, array, array.nbytes, current_stream()))
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return pinned(array).to(self.torch, non_blocking=True)
@@ -117,7 +117,7 @@ class CudaDevice:
 
     def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
         """On the copy engines alone. A kernel would take the places of a step's blocks."""
-        (_, layers, width), stream = blocks.shape, torch.cuda.current_stream().cuda_stream
+        (_, layers, width), stream = blocks.shape, current_stream()
         first_block, first_slot, pitch = blocks.data_ptr(), slots.data_ptr(), blocks.stride(1)
         kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
         for each in transfers:
