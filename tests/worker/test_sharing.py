@@ -34,6 +34,12 @@ def test_a_group_shares_all_of_its_common_blocks_and_only_if_that_pays():
     assert shared_prefixes(batch, 16, least_saving=3201) == ()
 
 
+def test_runs_that_hold_different_copies_of_their_first_block_share_nothing():
+    tables = [[first, *range(10, 110)] for first in (1, 2)] + [[*range(300, 401)]] * 2
+    ((runs, tokens),) = shared_prefixes(batch_of(tables, [1605] * 4), 16, least_saving=1)
+    assert (runs.tolist(), tokens) == ([2, 3], 1600)
+
+
 def test_in_any_tree_of_prefixes_what_is_shared_is_equal_and_already_written():
     draw, groups = random.Random(0), 0
     for _ in range(300):
@@ -42,13 +48,16 @@ def test_in_any_tree_of_prefixes_what_is_shared_is_equal_and_already_written():
             kept = draw.choice(tables)[:-1][: draw.randrange(150)]
             tables.append(kept + [1000 * run + at for at in range(draw.randint(1, 60))])
         tables = tables[1:]
+        # Of a block that two requests computed, each holds its own copy.
+        twin = draw.choice(tables)
+        twin[draw.randrange(min(len(twin), 20))] = 999
         lengths = [16 * len(table) - draw.randrange(16) for table in tables]
         prefixes = shared_prefixes(batch_of(tables, lengths), 16, least_saving=1)
         readers = [run for runs, _ in prefixes for run in runs]
         assert len(readers) == len(set(readers))
         for runs, tokens in prefixes:
             assert len({tuple(tables[run][: tokens // 16]) for run in runs}) == 1
-            assert all(tokens < lengths[run] for run in runs)
+            assert all(256 <= tokens < lengths[run] for run in runs)
         groups += len(prefixes)
     assert groups > 100
 

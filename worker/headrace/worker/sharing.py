@@ -38,8 +38,8 @@ def read_tokens(batch: Batch) -> int:
 def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[SharedPrefix, ...]:
     """Groups of runs, or none if reading each prefix once saves under `least_saving` tokens.
 
-    A cached block is keyed by its whole prefix, so runs that agree on one block agree on all
-    before it. Prefixes form a tree; this cuts it at the one depth that saves most.
+    Prefixes form a tree; this cuts it at the one depth that saves most. Runs that agree on a block
+    have the same tokens before it, but may hold those in different blocks.
     """
     if batch.decodes < 2:
         return ()
@@ -61,8 +61,9 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
     distinct, readers = np.unique(blocks, return_counts=True)
     groups = [runs[blocks == block] for block in distinct[readers > 1]]
     prefixes = tuple(
-        SharedPrefix(group, _common_blocks(batch, group, full_blocks) * block_size)
+        SharedPrefix(group, tokens)
         for group in groups
+        if (tokens := _common_blocks(batch, group, full_blocks) * block_size) >= _SHORTEST_TOKENS
     )
     return prefixes if _saved_tokens(prefixes) >= least_saving else ()
 

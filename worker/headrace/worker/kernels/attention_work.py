@@ -95,6 +95,7 @@ def plan_decodes(
 
 def _chunk_work(items: list[_ChunkItem], tables: list[Ints]) -> Ints:
     items.sort(key=lambda item: item[1] - item[2])  # the longest first
+    assert all(start < end for _, start, end, *_ in items[-1:]), "an empty item hangs the kernel"
     return np.concatenate([np.array([len(items), *chain(*items)], np.int32), *tables])
 
 

@@ -55,8 +55,8 @@ class DecodeAttention:
         few = runs <= _FEW_RUNS
         items = self._wave if few else 2 * self._wave
         self._grid = items if few else items + runs
-        may_share = batch.kind is not Kind.DECODE if batch.graphed else bool(batch.shared)
-        self._may_share = may_share and self.can_share
+        graph_shares = batch.graphed and batch.kind in (Kind.SHARED, Kind.MIXED)
+        self._may_share = self.can_share and (graph_shares or bool(batch.shared))
         own, shared = plan_decodes(
             batch, items, self.least_tokens, self._wave, self._prefixes.most_queries, self._window
         )
