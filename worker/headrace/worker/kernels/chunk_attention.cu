@@ -1,6 +1,6 @@
 // Attention of many queries over one paged history, once Q is rotated and K and V are stored. The
-// queries are adjacent tokens of a prompt. With PREFIX they are decoding runs that share the history,
-// and each gets a partial result, which decode_attention.cu merges with that of its own tokens.
+// queries are adjacent tokens of a prompt. With PREFIX they are decoding runs that share the
+// history: each gets a partial result, which decode_attention.cu merges with its own tokens'.
 //
 // Layout. The host cuts the work into items (attention_work.py). A block goes from item to item,
 // for one KV head at a time, with 64 query heads for each of GROUPS warpgroups. One more warpgroup
@@ -18,9 +18,10 @@ constexpr int SLABS = (DIM + 63) / 64;
 constexpr u32 INFINITY_BITS = 0x7f800000;
 
 struct Item {
-  int blocks_at, start, end;  // in the tables behind the items; `start` is a multiple of 8
-  int first, count;           // of the step's tokens, or with PREFIX of the readers in the tables
-  int part;                   // with PREFIX: of the partial results that each reader gets
+  int blocks_at;     // in the tables behind the items
+  int start, end;    // of the keys: at least one, from a multiple of 8
+  int first, count;  // of the step's tokens; with PREFIX the tables list them, and then their slots
+  int part;          // with PREFIX: of the partial results that each reader gets
 };
 
 using Stage = bf16[2][SLABS][KEYS][64];  // keys, then values, swizzled as boxes are
