@@ -11,8 +11,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 run: .venv/serving
 	@$(BIN)/python deploy/greet.py & exec $(BIN)/headrace serve "$(MODEL)"
 
+# These mostly compute. The others watch servers and clocks, so they get the machine to themselves.
+COMPUTING := tests/gpu tests/sim tests/worker
+
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING)
+	$(BIN)/pytest $(addprefix --ignore ,$(COMPUTING))
 
 lint: .venv/testing
 	$(BIN)/ruff check
