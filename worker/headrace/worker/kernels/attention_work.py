@@ -3,7 +3,7 @@
 A kernel's work is one array: the number of its items, the items, and the tables that they refer to.
 """
 
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 
@@ -72,7 +72,7 @@ def plan_decodes(
     slots = parts + prefix_parts
     first_slots = offsets(slots)
     run, part = expand(parts)
-    start, end = _cut(starts[run], lengths[run], part, parts[run])
+    start, end = _cut(starts[run], lengths[run], part, parts[run], _TILE)
     blocks = batch.blocks[: batch.block_offsets[batch.decodes]]
     blocks_at = batch.block_offsets + 1 + len(run) * DECODE_ITEM_FIELDS
     columns = run, blocks_at[run], lengths[run], start, end, first_slots[run], slots[run]
@@ -83,9 +83,10 @@ def plan_decodes(
     shared: list[_ChunkItem] = []
     tables, at = [], 0
     for runs, tokens in readerships:
-        count, tiles = int(prefix_parts[runs[0]]), -(-tokens // _CHUNK_TILE)
-        bounds = [min(tiles * index // count * _CHUNK_TILE, tokens) for index in range(count + 1)]
-        for index, (first, last) in enumerate(pairwise(bounds)):
+        count = prefix_parts[runs[0]]
+        part = np.arange(count, dtype=np.int32)
+        bounds = _cut(np.zeros_like(part), np.full_like(part, tokens), part, count, _CHUNK_TILE)
+        for index, (first, last) in enumerate(np.transpose(bounds).tolist()):
             shared.append((at + 2 * len(runs), first, last, at, len(runs), index))
         history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]
         tables += [runs, first_slots[runs], history]
@@ -109,7 +110,7 @@ def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
     return parts
 
 
-def _cut(start: Ints, end: Ints, part: Ints, parts: Ints) -> tuple[Ints, Ints]:
-    tiles = -((start - end) // _TILE)
-    first, last = (start + tiles * index // parts * _TILE for index in (part, part + 1))
+def _cut(start: Ints, end: Ints, part: Ints, parts: Ints, tile: int) -> tuple[Ints, Ints]:
+    tiles = -((start - end) // tile)
+    first, last = (start + tiles * index // parts * tile for index in (part, part + 1))
     return first, np.minimum(last, end)
