@@ -122,6 +122,17 @@ def test_plans_behind_a_delayed_stream_keep_their_own_inputs(case):
     ]
 
 
+def test_no_garbage_is_collected_during_a_capture(device):
+    counter, collecting = torch.zeros(1, device=device.torch), []
+
+    def launch():
+        counter.add_(1)
+        collecting.append(gc.isenabled())
+
+    device.capture(launch)
+    assert collecting == [True, False] and gc.isenabled()
+
+
 def test_once_ready_no_step_compiles_or_waits_for_the_gpu(case, monkeypatch):
     import triton
 

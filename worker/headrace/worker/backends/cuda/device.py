@@ -1,9 +1,10 @@
 """A GPU as a device: a stream for steps and one for copies, pinned staging and CUDA graphs."""
 
+import gc
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -97,11 +98,12 @@ class CudaDevice:
         if not self._captures:
             return launch
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph_pool, "thread_local")  # NCCL's watchdog may look meanwhile
-        try:
-            launch()
-        finally:
-            graph.capture_end()
+        with _no_collection():
+            graph.capture_begin(self._graph_pool, "thread_local")  # NCCL's watchdog may look in
+            try:
+                launch()
+            finally:
+                graph.capture_end()
         self._first_graph = self._first_graph or graph
         graph.replay()  # the first replay uploads it
         return graph.replay
@@ -157,6 +159,18 @@ class CudaDevice:
     @property
     def torch(self) -> torch.device:
         return torch.device("cuda", 0)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph would invalidate the one that is being captured."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def pinned(array: NDArray[Any]) -> Tensor:
