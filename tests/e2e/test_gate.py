@@ -48,6 +48,14 @@ def test_bytes_that_are_no_request_and_a_request_that_is_too_large(tiny):
     assert failure(lambda: send(bytes(5 << 20)))[0] == "RESOURCE_EXHAUSTED"
 
 
+@pytest.mark.parametrize("field", ["text", "chat"])
+def test_a_huge_prompt_is_refused_before_all_its_tokens_are_counted(tiny, field):
+    text = "1 " * 2_000_000
+    request = build_request(text if field == "text" else [{"role": "user", "content": text}])
+    status, message = failure(tiny.stub.GenerateStream(request))
+    assert status == "INVALID_ARGUMENT" and f"{field} has more than 128 tokens" in message
+
+
 def test_what_is_admitted_finishes_even_if_together_it_outgrows_the_pool(tiny):
     requests = [build_request([n] * n, max_tokens=999, ignore_eos=True) for n in (3, 20, 40, 128)]
     for call in [tiny.stub.Generate.future(request) for request in requests]:

@@ -321,8 +321,9 @@ class Stopping(_message.Message):
     """Carry on past the model's end-of-sequence token."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """End when the text contains one of these, and leave it out. None may be empty. By default a
-        server allows 16, of 256 bytes each.
+        """End when the text contains one of these, and leave it out. One that spells a special token in
+        full also matches that token. None may be empty. By default a server allows 16, of 256 bytes
+        each.
         """
 
     @_builtins.property
@@ -375,8 +376,10 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Without special tokens and the stop string. In a stream it can lag `token_ids`: half a
-    character, or what may begin a stop string, is held back until that is decided.
+    """Without special tokens, the end-of-sequence token and the stop string. It continues a `text` or
+    `token_ids` prompt, so it may begin with a space that Detokenize of its ids alone would drop.
+    In a stream it can lag `token_ids`: half a character, or what may begin a stop string, is held
+    back until that is decided.
     """
     finish_reason: Global___FinishReason.ValueType
     """Set in the last response only, as are the fields below."""
@@ -630,7 +633,7 @@ class DetokenizeResponse(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Their text."""
+    """Their text. Bytes that are no character become U+FFFD."""
     def __init__(
         self,
         *,
@@ -724,7 +727,7 @@ class GetModelInfoResponse(_message.Message):
     """The KV pool's number format, such as "bfloat16" or "float8_e4m3fn"."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The ids that end an answer unless `ignore_eos` is set."""
+        """The ids that end an answer unless `ignore_eos` is set: the checkpoint's and its tokenizer's."""
 
     @_builtins.property
     def default_sampling(self) -> Global___Sampling:

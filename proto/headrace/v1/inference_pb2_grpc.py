@@ -30,14 +30,16 @@ class InferenceServiceStub:
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
-    INVALID_ARGUMENT     a field is out of range, or the prompt can never fit
+    INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
+    never fit
     NOT_FOUND            `model` is not the served model
-    FAILED_PRECONDITION  a chat was sent to a model without a chat template
+    FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
     UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 
     Cancelling a call, or its deadline passing, stops its computation and frees its memory.
@@ -86,14 +88,16 @@ class InferenceServiceServicer:
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
-    INVALID_ARGUMENT     a field is out of range, or the prompt can never fit
+    INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
+    never fit
     NOT_FOUND            `model` is not the served model
-    FAILED_PRECONDITION  a chat was sent to a model without a chat template
+    FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
     UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 
     Cancelling a call, or its deadline passing, stops its computation and frees its memory.
@@ -188,14 +192,16 @@ class InferenceService:
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
-    INVALID_ARGUMENT     a field is out of range, or the prompt can never fit
+    INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
+    never fit
     NOT_FOUND            `model` is not the served model
-    FAILED_PRECONDITION  a chat was sent to a model without a chat template
+    FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
     UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 
     Cancelling a call, or its deadline passing, stops its computation and frees its memory.

@@ -1,11 +1,18 @@
-"""Decodes an answer token by token, so that the pieces join to one decode of all its ids."""
+"""Turns ids into text: at once, or token by token so that the pieces join to the same text."""
 
 import codecs
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 from tokenizers import Tokenizer, decoders
+
+_MOST_TOKENS_IN_CHAR = 4
+_FALLBACK_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+_FALLBACK_TOKENS = list(_FALLBACK_BYTES)
+# As in SentencePiece, each bad byte becomes a U+FFFD of its own.
+_REPLACE_ESCAPES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
 class Detokenizer(Protocol):
@@ -16,16 +23,40 @@ class Detokenizer(Protocol):
         """The rest of the text, if the answer were to end here."""
 
 
-def detokenizer_factory(tokenizer: Tokenizer) -> Callable[[], Detokenizer]:
-    special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+class Decoder:
+    def __init__(self, tokenizer: Tokenizer, special: Container[int]) -> None:
+        self._tokenizer = tokenizer
+        self._special = special
+        self._join = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+        self._byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self._byte_fallback = self._join(["<0x41>"]) == "A"
+        self._token_bytes = functools.cache(lambda token: _bytes_of(self._spell(token) or ""))
 
-    def spell(token: int) -> str:
-        return "" if token in special else tokenizer.id_to_token(token) or ""
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        # Only the batch method releases the interpreter lock.
+        (text,) = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)
+        if not (self._byte_fallback and "\ufffd" in text):
+            return str(text)
+        # For one bad byte, the library has also replaced the whole characters in its run.
+        spell = self._spell if skip_special_tokens else self._tokenizer.id_to_token
+        detokenizer = FallbackDetokenizer(self._join, spell)
+        return "".join(map(detokenizer.push, ids)) + detokenizer.unsettled()
 
-    if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        token_bytes = functools.cache(lambda token: _bytes_of(spell(token)))
-        return lambda: ByteDetokenizer(token_bytes)
-    return lambda: ContextDetokenizer(tokenizer, spell)
+    def new_detokenizer(self, before: Sequence[int] = ()) -> Detokenizer:
+        """For text that continues the ids `before`, whose end decides its first space."""
+        detokenizer: Detokenizer
+        if self._byte_level:
+            detokenizer = ByteDetokenizer(self._token_bytes)
+        else:
+            kind = FallbackDetokenizer if self._byte_fallback else ContextDetokenizer
+            detokenizer = kind(self._join, self._spell)
+        last = [*itertools.islice(filter(self._spell, reversed(before)), _MOST_TOKENS_IN_CHAR)]
+        for token in reversed(last):
+            detokenizer.push(token)
+        return AfterHalfAChar(detokenizer) if detokenizer.unsettled() else detokenizer
+
+    def _spell(self, token: int) -> str | None:
+        return None if token in self._special else self._tokenizer.id_to_token(token)
 
 
 class ByteDetokenizer:
@@ -46,31 +77,81 @@ class ByteDetokenizer:
 
 
 class ContextDetokenizer:
-    """For SentencePiece and the rest, where a token's text depends on the token before it."""
+    """For vocabularies where a token's text depends on the token before it."""
 
-    def __init__(self, tokenizer: Tokenizer, spell: Callable[[int], str]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, join: Callable[[list[str]], str], spell: Callable[[int], str | None]
+    ) -> None:
+        self._join = join
         self._spell = spell
-        self._window: list[int] = []  # the last settled token, then the unsettled ones
-        self._settled_chars = 0
+        self._context: list[str] = []  # the last settled token
+        self._context_chars = 0
+        self._pending: list[str] = []
 
     def push(self, token: int) -> str:
-        spelling = self._spell(token)
-        if not spelling:
+        if not (spelling := self._spell(token)):
             return ""
-        self._window.append(token)
-        # A run of byte tokens is decoded as a whole: one bad byte turns all of it into U+FFFD.
-        if len(spelling) == len("<0x0A>") and spelling.startswith("<0x"):
-            return ""
+        self._pending.append(spelling)
         text = self.unsettled()
         if text.endswith("\ufffd") and not spelling.endswith("\ufffd"):  # half a character
             return ""
-        self._window = [token]
-        self._settled_chars = len(self._tokenizer.decode(self._window))
+        self._settle(self._pending)
+        self._pending = []
         return text
 
     def unsettled(self) -> str:
-        return str(self._tokenizer.decode(self._window)[self._settled_chars :])
+        return self._text_of(self._pending)
+
+    def _text_of(self, spellings: list[str]) -> str:
+        return self._join(self._context + spellings)[self._context_chars :] if spellings else ""
+
+    def _settle(self, spellings: list[str]) -> None:
+        self._context = spellings
+        self._context_chars = len(self._join(spellings))
+
+
+class FallbackDetokenizer(ContextDetokenizer):
+    """For SentencePiece (Llama 2, Mistral, Phi-3), which spells rare characters as byte tokens.
+
+    The library is given whole characters only, so what follows cannot change what was sent.
+    """
+
+    _partial = b""
+
+    def push(self, token: int) -> str:
+        if not (spelling := self._spell(token)):
+            return ""
+        if byte := _FALLBACK_BYTES.get(spelling):
+            data = self._partial + byte
+            chars, used = codecs.utf_8_decode(data, "surrogateescape", False)
+            self._partial = data[used:]
+            spellings = [_FALLBACK_TOKENS[b] for b in chars.translate(_REPLACE_ESCAPES).encode()]
+        else:
+            spellings = [*self.unsettled(), spelling]
+            self._partial = b""
+        text = self._text_of(spellings)
+        if spellings:
+            self._settle(spellings)
+        return text
+
+    def unsettled(self) -> str:
+        return "\ufffd" * len(self._partial)
+
+
+class AfterHalfAChar:
+    """A prompt's last character goes to the answer if that completes it, but not as U+FFFD."""
+
+    def __init__(self, inner: Detokenizer) -> None:
+        self._inner = inner
+        self._prompts_share = inner.unsettled()
+
+    def push(self, token: int) -> str:
+        if text := self._inner.push(token):
+            text, self._prompts_share = text.removeprefix(self._prompts_share), ""
+        return text
+
+    def unsettled(self) -> str:
+        return self._inner.unsettled().removeprefix(self._prompts_share)
 
 
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.

@@ -11,6 +11,7 @@ from grpc import StatusCode
 from msgspec import structs
 
 from headrace.server.checkpoint import GenerationConfig
+from headrace.server.encoder import TooManyTokens
 from headrace.server.refusal import Refusal, invalid
 from headrace.server.settings import ServerSettings
 from headrace.server.tokenizer import Tokenizer
@@ -45,9 +46,11 @@ class Admitted:
 
     prompt: bytes  # packed token ids
     prompt_tokens: int
+    is_chat: bool  # its answer is a text of its own, where others continue the prompt
     max_tokens: int
     sampling: Sampling
     stop_strings: list[str]
+    eos_ids: frozenset[int]
     priority: int
     cache_salt: str
 
@@ -71,10 +74,13 @@ class Gate:
         self.defaults["top_k"] = max(config.top_k, 0)
         if not config.do_sample:
             self.defaults["temperature"] = 0.0
-        eos = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
-        listed = [eos] if isinstance(eos, int) else eos or []
+        eos = config.eos_token_id
+        # A fine-tune often names its end of turn in the tokenizer alone.
+        listed = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         # An id outside the vocabulary can never be drawn.
-        self.eos_ids = {id for id in listed if 0 <= id < capacity.vocab_size}
+        self.eos_ids = frozenset(
+            id for id in listed if id is not None and 0 <= id < capacity.vocab_size
+        )
         if len(self.eos_ids) > MAX_STOP_IDS:
             raise StartupError(f"the checkpoint has more than {MAX_STOP_IDS} eos_token_id values")
 
@@ -104,9 +110,11 @@ class Gate:
         return Admitted(
             prompt=prompt.tobytes(),
             prompt_tokens=len(prompt),
+            is_chat=request.HasField("chat"),
             max_tokens=min(wanted, room),
             sampling=sampling,
             stop_strings=stop_strings,
+            eos_ids=self.eos_ids,
             priority=request.priority,
             cache_salt=request.cache_salt,
         )
@@ -169,30 +177,34 @@ class Gate:
         return list(stopping.stop)
 
     def _prompt(self, request: api.GenerateRequest) -> np.ndarray:
-        ids: Sequence[int]
-        match field := request.WhichOneof("prompt"):
-            case "text":
-                ids = self.tokenizer.encode(request.text) if request.text else []
-            case "chat":
-                ids = self._encode_chat(request.chat)
-            case "token_ids":
-                ids = request.token_ids.ids
-            case _:
-                raise invalid("a prompt is required: set text, token_ids or chat")
-        capacity = self.capacity
+        if not (field := request.WhichOneof("prompt")):
+            raise invalid("a prompt is required: set text, token_ids or chat")
+        most = self.capacity.max_sequence_len - 1
+        ids: Sequence[int] = request.token_ids.ids
+        try:
+            if field == "chat":
+                ids = self._encode_chat(request.chat, most)
+            elif text := request.text:
+                ids = self.tokenizer.encode(text, most=most)
+        except TooManyTokens:
+            raise self._too_long(field, f"more than {most}") from None
         if not ids:
             raise invalid(f"the prompt in {field} is empty")
-        if len(ids) >= capacity.max_sequence_len:
-            limit = "context" if capacity.max_sequence_len == capacity.max_model_len else "KV pool"
-            raise invalid(
-                f"the prompt in {field} has {len(ids)} tokens, but the {limit} has room for at "
-                f"most {capacity.max_sequence_len - 1} before an answer"
-            )
+        if len(ids) > most:
+            raise self._too_long(field, str(len(ids)))
         return self._ids(field, ids)
 
-    def _encode_chat(self, chat: api.Chat) -> list[int]:
+    def _too_long(self, field: str, count: str) -> Refusal:
+        capacity = self.capacity
+        limit = "context" if capacity.max_sequence_len == capacity.max_model_len else "KV pool"
+        return invalid(
+            f"the prompt in {field} has {count} tokens, but the {limit} has room for at "
+            f"most {capacity.max_sequence_len - 1} before an answer"
+        )
+
+    def _encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:
         if self.tokenizer.chat is None:
-            reason = "this model has no chat template: send text or token_ids"
+            reason = "this model has no chat template that works: send text or token_ids"
             raise Refusal(StatusCode.FAILED_PRECONDITION, reason)
         _check_range("the number of chat.messages", len(chat.messages), 1, _MAX_MESSAGES)
         size = chat.template_variables.ByteSize()
@@ -203,7 +215,7 @@ class Gate:
                     f"chat.messages[{index}].role must be 1 to 64 letters, digits, '_' or '-'",
                     quote=message.role,
                 )
-        return self.tokenizer.chat.encode(chat)
+        return self.tokenizer.chat.encode(chat, most)
 
     def _ids(self, field: str, ids: Sequence[int]) -> np.ndarray:
         packed = np.asarray(ids, dtype=TOKEN_TYPECODE)

@@ -1,15 +1,16 @@
 """One request's answer: tokens come in from the engine, responses go out to the caller."""
 
+import array
 import asyncio
 from collections.abc import Sequence
 
-from headrace.server.detokenizer import Detokenizer
 from headrace.server.gate import Admitted
 from headrace.server.refusal import Refusal
 from headrace.server.stops import StopStrings
+from headrace.server.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.messages import Ending
-from headrace.wire.plan import Logprobs
+from headrace.wire.plan import TOKEN_TYPECODE, Logprobs
 
 FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
 
@@ -18,7 +19,7 @@ class Generation:
     """Times are `time.monotonic()`'s. Stops are decided as each token arrives, read or not."""
 
     def __init__(
-        self, id: int, request: Admitted, detokenizer: Detokenizer, arrived_at: float, stream: bool
+        self, id: int, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
     ) -> None:
         self.id = id
         self.request = request
@@ -30,8 +31,10 @@ class Generation:
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
         self._stream = stream
-        self._detokenizer = detokenizer
-        self._stops = StopStrings(request.stop_strings) if request.stop_strings else None
+        before = () if request.is_chat else array.array(TOKEN_TYPECODE, request.prompt)
+        self._detokenizer = tokenizer.new_detokenizer(before)
+        stops, stop_ids = request.stop_strings, request.sampling.stop_ids
+        self._stops = StopStrings(stops, tokenizer.markers, stop_ids) if stops else None
         self._stop_string: str | None = None
         self._failure: Refusal | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -43,9 +46,11 @@ class Generation:
     def add(self, token: int, logprobs: Logprobs | None, ending: Ending | None) -> None:
         """Takes the next token. `ending` is set if the engine made it the last."""
         self.output_tokens += 1
-        text = self._detokenizer.push(token)
+        # Not every tokenizer marks its end-of-sequence tokens as special.
+        is_eos = ending is Ending.STOP and token in self.request.eos_ids
+        text = "" if is_eos else self._detokenizer.push(token)
         if self._stops:
-            text = self._apply_stops(self._stops, text)
+            text = self._apply_stops(self._stops, text, token)
         if ending and not self.finish_reason:
             text += (self._stops.held if self._stops else "") + self._detokenizer.unsettled()
             stopped = ending is Ending.STOP
@@ -84,13 +89,13 @@ class Generation:
             self._conclude(response, tokens[-1])
         return response
 
-    def _apply_stops(self, stops: StopStrings, text: str) -> str:
+    def _apply_stops(self, stops: StopStrings, text: str, token: int) -> str:
         may_stop = self.output_tokens > self.request.sampling.min_tokens
-        if may_stop and (found := stops.find(text + self._detokenizer.unsettled())):
+        if may_stop and (found := stops.find(text + self._detokenizer.unsettled(), token)):
             self.finish_reason = api.FINISH_REASON_STOP
             text, self._stop_string = found
             return text
-        return stops.push(text)
+        return stops.push(text, token)
 
     def _conclude(self, response: api.GenerateResponse, last_token: int) -> None:
         assert self.started_at is not None

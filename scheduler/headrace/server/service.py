@@ -95,8 +95,7 @@ class Service:
                 admitted = await self._lanes.run(gate.admit, request, call.size)
             if call.expires_within(0):
                 raise Refusal(StatusCode.DEADLINE_EXCEEDED, "the deadline passed before the start")
-            detokenizer = gate.tokenizer.new_detokenizer()
-            generation = Generation(call.id, admitted, detokenizer, call.arrived_at, stream)
+            generation = Generation(call.id, admitted, gate.tokenizer, call.arrived_at, stream)
             self._engine.submit(generation)
             try:
                 yield generation

@@ -1,31 +1,80 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces.
 
-from collections.abc import Sequence
+A stop string may spell a special token (a "marker"), though the answer's text leaves those out. For
+the search, a marker is written as a "mark": a lone surrogate, which no text can contain.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from headrace.server.markers import Markers
+
+_FIRST_MARK = 0xD800
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._first_chars = {stop[0] for stop in stops}
+    def __init__(self, stops: Sequence[str], markers: Markers, stop_ids: Collection[int]) -> None:
         self.held = ""  # the end of the text so far, while it may begin a stop string
+        self._marks: dict[int, str] = {}
 
-    def find(self, text: str) -> tuple[str, str] | None:
-        """If `text` would complete a stop string: the unsent text before it, and the string."""
-        text = self.held + text
-        found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        def mark(marker: re.Match[str]) -> str:
+            unused = chr(_FIRST_MARK + len(self._marks))
+            return self._marks.setdefault(markers.ids[marker[0]], unused)
+
+        # A token that ends the answer anyway is reported by its id.
+        marked = {
+            markers.pattern.sub(mark, stop): stop
+            for stop in stops
+            if markers.ids.get(stop) not in stop_ids
+        }
+        self._plain = _Search({stop: stop for stop in stops})
+        self._marked = _Search({form: stop for form, stop in marked.items() if form != stop})
+        self._unmark = dict.fromkeys(map(ord, self._marks.values()))
+
+    def find(self, text: str, token: int) -> tuple[str, str] | None:
+        """If a token's text would complete a stop string: the unsent text before it, and it."""
+        found = self._plain.find(text)
+        if self._marks:
+            marked = self._marked.find(text + self._marks.get(token, ""))
+            found += [(rest.translate(self._unmark), stop) for rest, stop in marked]
         if not found:
             return None
-        start, stop = min(found)
+        text = self.held + text
+        start, stop = min((len(text) - len(rest), stop) for rest, stop in found)
         return text[:start], stop
 
-    def push(self, text: str) -> str:
-        """Takes more text, and returns what can no longer become part of a stop string."""
-        text = self.held + text
+    def push(self, text: str, token: int) -> str:
+        """Takes a token's text, and returns what can no longer become part of a stop string."""
+        held = self._plain.push(text)
+        if self._marks:
+            marked = self._marked.push(text + self._marks.get(token, ""))
+            held = max(held, marked.translate(self._unmark), key=len)
+        text, self.held = self.held + text, held
+        return text.removesuffix(held)
+
+
+class _Search:
+    def __init__(self, stops: Mapping[str, str]) -> None:
+        self._stops = stops  # by the form in which each is sought
+        self._first_chars = {form[0] for form in stops}
+        self._tail = ""
+
+    def find(self, new: str) -> list[tuple[str, str]]:
+        """Each stop string that ends within `new`, after the text from its start on."""
+        text, old = self._tail + new, len(self._tail)
+        return [
+            (text[start:], stop)
+            for form, stop in self._stops.items()
+            if (start := text.find(form, max(0, old - len(form) + 1))) >= 0
+        ]
+
+    def push(self, new: str) -> str:
+        """Returns the longest end of the text that may begin a stop string."""
+        text, self._tail = self._tail + new, ""
         for start, char in enumerate(text):
             if char in self._first_chars:
                 tail = text[start:]
-                if any(stop.startswith(tail) and stop != tail for stop in self._stops):
-                    self.held = tail
-                    return text[:start]
-        self.held = ""
-        return text
+                if any(form.startswith(tail) and form != tail for form in self._stops):
+                    self._tail = tail
+                    break
+        return self._tail

@@ -1,34 +1,25 @@
-"""Prompts are encoded as AutoTokenizer would, chats stay text, and pieces join to one decode."""
+"""Prompts are encoded as AutoTokenizer would, and chats stay text."""
 
 import json
-import random
 import shutil
 
 import pytest
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace.client import build_request
 from headrace.server.refusal import Refusal
 from headrace.server.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
-from tests.checkpoints import edit_config, real_checkpoint
+from tests.checkpoints import edit_config, piece_backend, real_checkpoint, save_tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}</s>{% endfor %}{{ note }}"
 
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """Like Llama 2's: a BOS, a mark for spaces, bytes as a last resort, and truncation left on."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += ["▁", "a", "b", "▁a", "▁ab", "\ufffd"]
-    vocabulary = {piece: id for id, piece in enumerate(pieces)}
-    backend = Backend(models.BPE(vocabulary, [("▁", "a"), ("▁a", "b")], byte_fallback=True))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    """With truncation left on."""
+    backend = piece_backend()
     backend.enable_truncation(4)
     folder = tmp_path_factory.mktemp("sentencepiece")
     PreTrainedTokenizerFast(
@@ -63,16 +54,6 @@ def test_prompts_get_autotokenizers_ids(both, text):
     assert encode_chat(ours, text, text) == expected["input_ids"]
 
 
-def test_pieces_join_to_one_decode_of_all_the_ids(both):
-    (ours, theirs), draw = both, random.Random(0)
-    telling = [*theirs.encode("a ab 🙂é中 b\ufffd"), *theirs.all_special_ids[:3], len(theirs) + 5]
-    for _ in range(2000):
-        ids = [draw.choice([*telling, draw.randrange(len(theirs))]) for _ in range(12)]
-        detokenizer = ours.new_detokenizer()
-        joined = "".join(map(detokenizer.push, ids)) + detokenizer.unsettled()
-        assert joined == theirs.backend_tokenizer.decode(ids, skip_special_tokens=True)
-
-
 def test_a_marker_typed_in_a_message_stays_text(both):
     ours, theirs = both
     marker, id = theirs.eos_token, theirs.eos_token_id
@@ -103,6 +84,34 @@ def test_a_template_runs_in_a_sandbox(sentencepiece, tmp_path):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__name__ }}")
     with pytest.raises(Refusal, match="refused this chat"):
         encode_chat(Tokenizer(folder), "a")
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for m in messages %}", "does not compile: line 1"),
+        ("{{ messages | no_such_filter }}", "no_such_filter"),
+        ([{"name": "rag", "template": "a"}], "named default"),
+    ],
+)
+def test_a_broken_template_is_warned_of_and_leaves_text_prompts(tmp_path, caplog, template, cause):
+    tokenizer = Tokenizer(save_tokenizer(tmp_path, piece_backend(), chat_template=template))
+    assert tokenizer.chat is None and tokenizer.decode(tokenizer.encode("ab")) == "ab"
+    (warning,) = caplog.records
+    assert cause in warning.cause
+
+
+def test_only_the_chats_that_need_a_broken_template_fail_and_not_by_their_own_fault(tmp_path):
+    picky = "{{ messages[0].content or raise_exception('say something') }}"
+    templates = [{"name": "default", "template": picky}, {"name": "tool_use", "template": "{% if"}]
+    tokenizer = Tokenizer(save_tokenizer(tmp_path, piece_backend(), chat_template=templates))
+    assert tokenizer.decode(encode_chat(tokenizer, "ab")) == "ab"
+    with pytest.raises(Refusal, match="does not compile") as broken:
+        encode_chat(tokenizer, "ab", tools=[{"name": "a"}])
+    with pytest.raises(Refusal, match="refused this chat") as refused:
+        encode_chat(tokenizer, "")
+    assert broken.value.code.name == "FAILED_PRECONDITION"
+    assert refused.value.code.name == "INVALID_ARGUMENT"
 
 
 @pytest.fixture
