@@ -7,13 +7,29 @@ from tests.deploy.programs import DEPLOY, adapted, free_ports, running
 from tests.e2e.serving import Served, eventually
 
 
-def test_restarting_a_replica_behind_haproxy_loses_no_request(tiny_folder, tmp_path):
+def haproxy_config(folder):
+    """The shipped file on free ports, and those ports by the ones that they replace."""
     shipped = ["50051", "50052", "50053", "9472", "9473"]
     ports = dict(zip(shipped, free_ports(5), strict=True))
     addresses = {
         f"{mark}{old}": f"{mark}{ports[old]}" for mark, old in zip(":::  ", shipped, strict=True)
     }
-    config, done = adapted(DEPLOY / "haproxy.cfg", tmp_path, addresses), threading.Event()
+    return adapted(DEPLOY / "haproxy.cfg", folder, addresses), ports
+
+
+def test_haproxy_lets_a_client_ping_through_a_silent_call(tiny_folder, tmp_path):
+    config, ports = haproxy_config(tmp_path)
+    with (
+        Served(tiny_folder, echo_step_s=0.05, port=ports["50052"], metrics_port=ports["9472"]),
+        running("haproxy", "-db", "-f", config),
+        Client(f"127.0.0.1:{ports['50051']}", retries=0, keepalive_s=1) as client,
+    ):
+        client._stub.GetLoad(GetLoadRequest(), wait_for_ready=True)
+        assert client.generate([70], max_tokens=100).token_ids == [70] * 100
+
+
+def test_restarting_a_replica_behind_haproxy_loses_no_request(tiny_folder, tmp_path):
+    (config, ports), done = haproxy_config(tmp_path), threading.Event()
 
     def replica(grpc, http):
         flags = {"port": ports[grpc], "metrics_port": ports[http], "drain_notice_s": 3}

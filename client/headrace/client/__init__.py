@@ -3,7 +3,7 @@
 from headrace.client.aio import AsyncClient
 from headrace.client.connection import ConnectionOptions, Tls
 from headrace.client.errors import HeadraceError
-from headrace.client.requests import GenerateOptions, Message, Prompt, build_request
+from headrace.client.requests import GenerateOptions, Message, Prompt, TextPart, build_request
 from headrace.client.sync import Client
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "HeadraceError",
     "Message",
     "Prompt",
+    "TextPart",
     "Tls",
     "build_request",
 ]

@@ -71,9 +71,15 @@ class AsyncClient:
         *,
         add_special_tokens: bool | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
         timeout_s: float | None = None,
     ) -> list[int]:
-        request = build_tokenize_request(prompt, add_special_tokens, template_variables)
+        request = build_tokenize_request(
+            prompt,
+            add_special_tokens,
+            template_variables=template_variables,
+            add_generation_prompt=add_generation_prompt,
+        )
         return list((await self._call(self._stub.Tokenize, request, timeout_s)).token_ids)
 
     async def detokenize(

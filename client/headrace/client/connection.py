@@ -1,4 +1,4 @@
-"""How to reach a server: its address, TLS, the bearer token and the retry policy."""
+"""How to reach a server: its address, TLS, the bearer token, retries and keepalive."""
 
 import json
 import os
@@ -15,6 +15,7 @@ DEFAULT_TARGET = "127.0.0.1:50051"
 MAX_RETRIES = 4  # gRPC makes at most five attempts
 
 _MAX_MESSAGE_BYTES = 1 << 30
+_DAY_S = 86400
 _TOKEN = re.compile(r"[!-~]+")
 
 File = str | os.PathLike[str]
@@ -62,6 +63,7 @@ class ConnectionOptions(TypedDict, total=False):
     token: str | None
     retries: int
     metadata: Mapping[str, str]
+    keepalive_s: float | None
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,16 @@ class Connection:
     token: str | None = field(default=None, repr=False)
     retries: int = MAX_RETRIES
     metadata: Mapping[str, str] = field(default_factory=dict)  # sent with every call
+    # A silent server is pinged after so long, and given as long again to answer. None is never.
+    keepalive_s: float | None = 15
 
     def __post_init__(self) -> None:
         if not self.target or self.target.startswith(("http://", "https://")):
             raise ValueError(f"the target must be HOST:PORT, not {self.target!r}")
         if not 0 <= self.retries <= MAX_RETRIES:
             raise ValueError(f"retries must be from 0 to {MAX_RETRIES}, not {self.retries}")
+        if self.keepalive_s is not None and not 1 <= self.keepalive_s <= _DAY_S:
+            raise ValueError(f"keepalive_s must be None or 1 to {_DAY_S}, not {self.keepalive_s}")
         if self.token is not None and not _TOKEN.fullmatch(self.token):
             raise ValueError("a bearer token must be printable ASCII without spaces")
 
@@ -108,6 +114,18 @@ class Connection:
             # Or a new client would inherit another's connection, and its backoff.
             ("grpc.use_local_subchannel_pool", 1),
         ]
+        if self.keepalive_s is not None:
+            wait_ms = round(self.keepalive_s * 1000)
+            options += [
+                ("grpc.keepalive_time_ms", wait_ms),
+                ("grpc.keepalive_timeout_ms", wait_ms),
+                # A ping that is already in flight would otherwise be given a minute.
+                ("grpc.http2.ping_timeout_ms", wait_ms),
+                # An idle client, too, should drop a frozen replica before it sends it a call.
+                ("grpc.keepalive_permit_without_calls", 1),
+                # By default the pings stop after two, and Generate is silent for much longer.
+                ("grpc.http2.max_pings_without_data", 0),
+            ]
         if self.tls is not None and self.tls.server_name is not None:
             options.append(("grpc.ssl_target_name_override", self.tls.server_name))
         return options

@@ -92,6 +92,18 @@ def test_the_token_and_metadata_are_sent(server, read):
     assert wanted.items() <= server.calls[0].metadata.items()
 
 
+def test_tokenize_can_leave_out_the_generation_prompt(tiny):
+    async def tokenize(**options):
+        async with AsyncClient(tiny.target) as client:
+            return await client.tokenize(chat, **options)
+
+    chat = [{"role": "user", "content": "hi"}]
+    with Client(tiny.target) as client:
+        opened, closed = client.tokenize(chat), client.tokenize(chat, add_generation_prompt=False)
+        assert opened == closed + client.tokenize("<|im_start|>assistant\n")
+    assert asyncio.run(tokenize(add_generation_prompt=False)) == closed
+
+
 def test_leaving_the_loop_cancels_the_call(server):
     server.script = [hang]
     with Client(server.target) as client:
@@ -127,6 +139,7 @@ def test_leaving_the_async_loop_cancels_the_call(server, how):
     [
         ({"target": "http://127.0.0.1:1"}, "HOST:PORT"),
         ({"retries": 5}, "from 0 to 4"),
+        ({"keepalive_s": 0}, "keepalive_s must be None or 1 to"),
         ({"token": "secret\n"}, "printable ASCII"),
         ({"tls": Tls(ca=__file__)}, "holds no PEM certificate"),
         ({"tls": Tls(cert=__file__, key=__file__)}, "not a PEM certificate and its"),
