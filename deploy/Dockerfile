@@ -10,6 +10,7 @@ RUN apt-get update \
 ENV PATH=/opt/headrace/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # Dependencies and kernels come before the source, so that a change of code rebuilds neither.
+# This torch is built for the base image's CUDA. Another must be within the extra's range.
 ARG TORCH="torch==2.11.*"
 RUN --mount=source=pyproject.toml,target=/tmp/pyproject.toml \
     python -c 'import tomllib; \
@@ -19,8 +20,10 @@ print(*project["dependencies"], *extras["cuda"], *extras["gateway"], *extras["tr
     && pip install -r /tmp/requirements.txt "$TORCH" \
     && rm /tmp/requirements.txt
 
-# 8.0 also runs on the RTX 3090, the RTX 4090 and the L40S; 9.0a is the H100 and the H200.
-ARG CUDA_ARCHS="8.0 9.0a"
+# FlashInfer loads a prebuilt module on any card, so the image runs only on those listed here.
+# 8.0 is Ampere and Ada, 9.0a is Hopper, 10.0f is the B200 and the B300, and 12.0f is the RTX 50
+# series and the RTX PRO 6000.
+ARG CUDA_ARCHS="8.0 9.0a 10.0f 12.0f"
 ARG HEAD_SIZES="64 128"
 ARG DTYPES="bfloat16"
 # "--windows" for Phi-3 and Mistral 7B v0.1, "--fp8-kv" for --kv-cache-dtype fp8.

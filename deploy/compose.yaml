@@ -9,6 +9,7 @@ services:
       dockerfile: deploy/Dockerfile
     environment:
       HEADRACE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      HEADRACE_DEVICE: cuda # so that a missing GPU is an error, and not a slow server
       HF_TOKEN: # passed on if it is set
     ports:
       - 127.0.0.1:50051:50051

@@ -2,7 +2,8 @@
 
     FLASHINFER_CUDA_ARCH_LIST=9.0a python prebuild_kernels.py --head-sizes 128 --dtypes bfloat16
 
-Needs nvcc, but no GPU. Any other module is compiled while a server that needs it starts.
+Needs nvcc, but no GPU. Any other module is compiled while a server that needs it starts. FlashInfer
+loads a prebuilt module whatever the card, so list every architecture that this install will meet.
 """
 
 import argparse

@@ -4,12 +4,15 @@ model: "" # required: a Hugging Face name, or a folder under /cache
 replicas: 2
 
 # Flags of `headrace serve`, without their dashes. For example: {max-running: 128, quantization: fp8}
+# Unless these or `env` say otherwise, the chart gives `device: cuda` to a pod with a GPU in its
+# limits, and `max-connection-age-s: 300` where there is no gateway. A null drops either.
 settings: {}
 env: [] # for example HF_TOKEN, from a secret
 
 resources:
   requests: {cpu: 4, memory: 4Gi} # and settings.kv-offload-gib
   limits: {nvidia.com/gpu: 1} # as many as settings.tensor-parallel
+runtimeClassName: "" # such as nvidia, where that is not the nodes' default runtime
 nodeSelector: {}
 tolerations: []
 affinity: {}

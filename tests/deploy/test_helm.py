@@ -23,6 +23,7 @@ EXTRAS = {
     "cacheVolume": {"persistentVolumeClaim": {"claimName": "models"}},
     "drain": {"timeoutSeconds": 300.5},
     "maxUnavailable": "25%",
+    "runtimeClassName": "nvidia",
     "settings": {
         "max-request-bytes": 8_000_000,
         "prefix-cache": False,
@@ -76,6 +77,8 @@ def test_values_reach_the_server_and_the_drain_fits_the_grace_period():
         pod["terminationGracePeriodSeconds"] > server.drain_notice_s + server.drain_timeout_s > 305
     )
 
+    assert pod["runtimeClassName"] == "nvidia" and "runtimeClassName" not in pod_of(render({}))
+
     (container,) = pod["containers"]
     mounts = tuple(each["mountPath"] + "/" for each in container["volumeMounts"])
     files = server.tls_cert, server.tls_key, server.tls_client_ca, server.token_file
@@ -83,6 +86,29 @@ def test_values_reach_the_server_and_the_drain_fits_the_grace_period():
     assert "httpGet" in container["readinessProbe"]
     (metric,) = manifests["HorizontalPodAutoscaler", "mill-headrace"]["spec"]["metrics"]
     assert metric["pods"]["metric"]["name"] == "vllm:num_requests_waiting"
+
+
+@pytest.mark.parametrize(
+    ("values", "device", "age_s"),
+    [
+        ({}, "cuda", 300),
+        ({"settings": {"device": "cpu", "max-connection-age-s": 60}}, "cpu", 60),
+        ({"settings": {"device": None, "max-connection-age-s": None}}, "auto", None),
+        ({"env": [{"name": "HEADRACE_DEVICE", "value": "cpu"}]}, "cpu", 300),
+        ({"env": [{"name": "HEADRACE_MAX_CONNECTION_AGE_S", "value": "60"}]}, "cuda", 60),
+        ({"resources": None}, "auto", 300),
+        ({"resources": {"limits": {"nvidia.com/gpu": None, "cpu": 8}}}, "auto", 300),
+        ({"resources": {"limits": {"nvidia.com/gpu": "0"}}}, "auto", 300),
+        ({"resources": {"limits": {"nvidia.com/gpu": 0, "nvidia.com/mig-3g": "1"}}}, "cuda", 300),
+        (GATEWAY, "cuda", None),
+    ],
+)
+def test_the_default_device_and_connection_age_give_way(values, device, age_s, monkeypatch):
+    pod = pod_of(render(values))
+    for variable in pod["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    server, engine = settings_of(pod)
+    assert (engine.device, server.max_connection_age_s) == (device, age_s)
 
 
 def test_the_gateway_finds_the_replicas_and_nothing_else():

@@ -20,6 +20,27 @@
 {{- end }}
 {{- $_ = set $own $flag $value }}
 {{- end }}
+{{- /* A flag wins over its variable, so these give way to `env` as well as to `settings`. */}}
+{{- $defaults := dict }}
+{{- range $resource, $amount := (.Values.resources | default dict).limits }}
+{{- if and (hasPrefix "nvidia.com/" $resource) (int $amount) }}
+{{- $_ = set $defaults "device" "cuda" }}
+{{- end }}
+{{- end }}
+{{- /* The gateway finds new pods itself, and its Abort must arrive on the call's connection. */}}
+{{- if not .Values.gateway.enabled }}
+{{- $_ = set $defaults "max-connection-age-s" 300 }}
+{{- end }}
+{{- range .Values.env }}
+{{- if hasPrefix "HEADRACE_" .name }}
+{{- $_ = unset $defaults (trimPrefix "HEADRACE_" .name | lower | replace "_" "-") }}
+{{- end }}
+{{- end }}
+{{- range $flag, $value := $defaults }}
+{{- if not (hasKey $own $flag) }}
+{{- $_ = set $own $flag $value }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -44,6 +65,9 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ addf .Values.drain.noticeSeconds .Values.drain.timeoutSeconds 10 | ceil | int }}
       securityContext: {{- include "headrace.podSecurity" . | nindent 8 }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
