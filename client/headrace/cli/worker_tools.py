@@ -17,7 +17,8 @@ from headrace.wire.settings import EngineSettings
 def tune(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("--quantization", choices=["fp8", "int8"], help="as it will be served")
     args = parse_with_model(parser, argv)
-    folder, settings = _prepare(args), EngineSettings(quantization=args.quantization)
+    settings = EngineSettings(quantization=args.quantization)
+    folder = _prepare(args, settings)
     from headrace.worker.tools.tune import tune
 
     path = tune(folder, settings, say=lambda line: print(line, flush=True))
@@ -46,7 +47,7 @@ def profile(parser: Parser, argv: Sequence[str]) -> int:
         check_writable(args.trace)
     if args.plot:
         check_plot(args.plot)
-    folder = _prepare(args)
+    folder = _prepare(args, settings)
     from headrace.worker.tools.profile import profile_step
     from headrace.worker.tools.rig import Rig, Step
 
@@ -71,9 +72,9 @@ def parse_with_model(
     return parser.parse_args(argv)
 
 
-def _prepare(args: argparse.Namespace) -> Path:
+def _prepare(args: argparse.Namespace, settings: EngineSettings) -> Path:
     from headrace.worker.choices import require_gpu
 
     configure_logging("worker")
     require_gpu("this command")
-    return resolve_checkpoint(args.model, args.revision)
+    return resolve_checkpoint(args.model, args.revision, settings)

@@ -2,6 +2,8 @@
 
 import io
 import logging
+import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,14 +11,20 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from headrace.wire.child import Launch
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
+from headrace.wire.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 # No pickles and no code. Subfolders and "consolidated" files are second copies of the weights.
-_WANTED_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
-_UNWANTED_FILES = ["*/*", "consolidated*"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_WEIGHTS = "*.safetensors"
+_UNWANTED_FILES = ["*/*", "consolidated*", "adapter_model*"]
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_PREFLIGHT = "headrace.worker.preflight"
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
 _FLOAT32_MAX = 3.4e38
 _PROGRESS_EVERY_S = 5
 
@@ -34,31 +42,63 @@ class GenerationConfig(Struct, frozen=True):
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     eos_token_id: int | list[int] | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        return not self.do_sample or self.temperature == 0 or self.top_k == 1
 
-def resolve_checkpoint(model: str, revision: str | None) -> Path:
-    """`model` if it is a folder, else its download from the hub."""
+
+def resolve_checkpoint(model: str, revision: str | None, settings: EngineSettings) -> Path:
+    """`model` if it is a folder, else its download from the hub, if `settings` can serve it."""
     folder = Path(model).expanduser()
-    if folder.is_dir():
+    if is_local := folder.is_dir():
         if revision is not None:
             raise StartupError(f"--revision applies to a hub name, but {model} is a folder")
     elif folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"{model} is not a folder")
     else:
-        folder = _download(model, revision)
+        log.info("fetching the checkpoint", extra={"model": model})
+        folder = _download(model, revision, _SMALL_FILES)
+    has_adapter = any((folder / name).exists() for name in _ADAPTER_FILES)
     if not (folder / "config.json").is_file():
-        raise StartupError(f"{model} has no config.json")
-    if not any(folder.glob("*.safetensors")):
+        hint = ": it is an adapter, so merge it into its base model" if has_adapter else ""
+        raise StartupError(f"{model} has no config.json{hint}")
+    if has_adapter:
+        log.warning("the adapter in %s is not applied; to serve it, merge it first", model)
+    if not is_local:
+        if not _has_all_weights(folder):
+            _check_support(folder, settings)
+        # A snapshot is named after its commit, and the branch may have moved since.
+        _download(model, folder.name, [_WEIGHTS])
+    if not any(folder.glob(_WEIGHTS)):
         raise StartupError(f"{model} has no .safetensors files; other formats are not loaded")
     return folder.absolute()
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
     file, model_file = folder / "generation_config.json", folder / "config.json"
-    own = read_json(file) if file.exists() else {}
+    own = _without_idle_mistakes(read_json(file), file) if file.exists() else {}
     config = _convert(own, file)
     if "eos_token_id" in own:
         return config
     return _convert({**own, "eos_token_id": read_json(model_file).get("eos_token_id")}, model_file)
+
+
+def _without_idle_mistakes(values: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Greedy checkpoints ship values such as `top_p: 0`, which transformers never looks at."""
+    bad = [name for name in _SAMPLING_ONLY if name in values and not _is_valid(name, values[name])]
+    rest = {name: value for name, value in values.items() if name not in bad}
+    if not bad or not _convert(rest, file).is_greedy:
+        return values
+    log.warning("%s is greedy, so its invalid %s is ignored", file, " and ".join(bad))
+    return rest
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        msgspec.convert({name: value}, GenerationConfig)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def _convert(values: dict[str, Any], file: Path) -> GenerationConfig:
@@ -68,7 +108,27 @@ def _convert(values: dict[str, Any], file: Path) -> GenerationConfig:
         raise StartupError(f"{file}: {error}") from None
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _has_all_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and isinstance(shards := read_json(index).get("weight_map"), dict):
+        return all((folder / name).exists() for name in set(map(str, shards.values())))
+    return any(folder.glob(_WEIGHTS))
+
+
+def _check_support(folder: Path, settings: EngineSettings) -> None:
+    """Only the worker knows what it can serve, and this process must not import torch."""
+    log.info("checking that the model is supported")
+    launch = Launch(parent_pid=os.getpid(), settings=settings, checkpoint=str(folder), channels=[])
+    command = [sys.executable, "-P", "-m", _PREFLIGHT, msgspec.json.encode(launch).decode()]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise StartupError(f"the worker failed while checking {folder}: {cause}")
+    if refusal := done.stdout.strip():
+        raise StartupError(refusal)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     # Imported here because a local folder should not wait for them.
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm
@@ -85,12 +145,11 @@ def _download(name: str, revision: str | None) -> Path:
             if self.unit == "B" and self.n:
                 log.info("downloading", extra={"bytes": self.n, "total_bytes": self.total})
 
-    log.info("fetching the checkpoint", extra={"model": name})
     try:
         folder = snapshot_download(
             name,
             revision=revision,
-            allow_patterns=_WANTED_FILES,
+            allow_patterns=patterns,
             ignore_patterns=_UNWANTED_FILES,
             tqdm_class=None if sys.stderr.isatty() else LoggedProgress,
         )

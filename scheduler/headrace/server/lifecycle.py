@@ -116,7 +116,9 @@ class Server:
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
-        folder = await asyncio.to_thread(self._find_checkpoint, settings.model, settings.revision)
+        folder = await asyncio.to_thread(
+            self._find_checkpoint, settings.model, settings.revision, engine_settings
+        )
         config, draft = read_generation_config(folder), None
         if engine_settings.speculate not in (None, NGRAM):
             draft = await asyncio.to_thread(self._find_draft, engine_settings.speculate)
@@ -158,14 +160,16 @@ class Server:
 
     def _find_draft(self, model: str) -> Path:
         try:
-            return self._find_checkpoint(model, None)
+            return self._find_checkpoint(
+                model, None, replace(self._engine_settings, quantization=None)
+            )
         except StartupError as error:
             raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
 
-    def _find_checkpoint(self, model: str, revision: str | None) -> Path:
+    def _find_checkpoint(self, model: str, revision: str | None, engine: EngineSettings) -> Path:
         self.downloading = True
         try:
-            return resolve_checkpoint(model, revision)
+            return resolve_checkpoint(model, revision, engine)
         finally:
             self.downloading = False
 

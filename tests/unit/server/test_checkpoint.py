@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
-from headrace.server.checkpoint import GenerationConfig, read_generation_config
+from headrace.server.checkpoint import GenerationConfig, read_generation_config, resolve_checkpoint
 from headrace.wire.errors import StartupError
+from headrace.wire.settings import EngineSettings
 
 
 def test_the_models_eos_stands_in_for_one_that_is_missing(tmp_path):
@@ -19,3 +22,42 @@ def test_a_mistake_names_the_file_that_holds_it(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(StartupError, match=f"/{name}"):
         read_generation_config(tmp_path)
+
+
+def generation_config(folder, **fields):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, **fields}))
+    return read_generation_config(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_p", 0), ("top_k", -5), ("min_p", 2), ("temperature", -1)]
+)
+def test_an_invalid_sampling_value_matters_only_when_sampling(tmp_path, name, value):
+    for greedy in ({"do_sample": False}, {"temperature": 0}, {"top_k": 1}):
+        if name not in greedy:
+            valid = {"top_p": 0.5, "min_p": 0.25, **greedy}
+            read = generation_config(tmp_path, **valid | {name: value})
+            valid.pop(name, None)
+            assert read == GenerationConfig(eos_token_id=2, **valid)
+    with pytest.raises(StartupError, match=name):
+        generation_config(tmp_path, do_sample=True, **{name: value})
+
+
+def test_a_penalty_matters_to_a_greedy_model_too(tmp_path):
+    with pytest.raises(StartupError, match="repetition_penalty"):
+        generation_config(tmp_path, do_sample=False, top_p=0, repetition_penalty=0)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_warned_of_beside_weights_and_refused_alone(tmp_path, caplog, name):
+    def resolve():
+        return resolve_checkpoint(str(tmp_path), None, EngineSettings())
+
+    (tmp_path / "config.json").touch()
+    (tmp_path / "model.safetensors").touch()
+    assert resolve() == tmp_path and not caplog.messages
+    (tmp_path / name).touch()
+    assert resolve() == tmp_path and "is not applied" in caplog.text
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(StartupError, match="it is an adapter"):
+        resolve()
