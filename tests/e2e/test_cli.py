@@ -1,4 +1,3 @@
-import io
 import json
 import math
 
@@ -7,6 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from headrace.cli import main
+from tests.e2e.serving import Served
 from tests.worker.engine import reference_model
 
 OWN_SHAPE = ["--prompt-tokens", "8", "--output-tokens", "4", "--streams", "2", "--repeats", "2"]
@@ -18,9 +18,11 @@ def test_generate(real, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-def test_chat_sends_the_history(echo, capsys, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("first\nsecond\n/clear\nthird\n"))
-    assert main(["chat", "--system", "s", "--stats", "--target", echo.target]) == 0
+def test_chat_sends_the_history(echo, capsys, monkeypatch, tmp_path):
+    (turns := tmp_path / "turns.txt").write_text("first\nsecond\n/clear\nthird\n")
+    with turns.open() as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert main(["chat", "--system", "s", "--stats", "--target", echo.target]) == 0
     notes = capsys.readouterr().err.splitlines()[1:]
     first, second, third = (int(note[1:].split()[0]) for note in notes)
     assert first == third < second
@@ -52,6 +54,7 @@ def test_bench_takes_prompts_from_a_file(tiny, tmp_path, capsys):
         ('{"text": "a"}', 'line 1: give either "prompt" or "messages"'),
         ('{"prompt": ""}', 'line 1: give either "prompt" or "messages"'),
         (json.dumps({"prompt": "a" * 126}), "line 1 has 126 tokens"),
+        ('{"messages": [{"role": "user", "content": [{"type": "file"}]}]}', "1: content of type"),
         ("\n", "has no prompts"),
     ]:
         file.write_text(text)
@@ -107,3 +110,25 @@ def test_a_bad_variable_is_named(capsys, monkeypatch):
     monkeypatch.setenv("HEADRACE_MAX_RUNNING", "many")
     assert main(["serve", "m"]) == 2
     assert "HEADRACE_MAX_RUNNING must be" in capsys.readouterr().err
+
+
+def test_variables_that_nothing_reads_are_warned_of(tmp_path):
+    def warnings(variables):
+        env = {f"HEADRACE_{name}": value for name, value in variables.items()}
+        with Served(tmp_path / "no-model", wait=False, env=env) as server:
+            server.wait_for_exit()
+        return [line["message"] for line in server.logs(level="warning")]
+
+    ours = {"MAX_RUNNING": "4", "TARGET": "mill:50051", "TOKEN": "s3cret"}
+    link = "tcp://service:50051"
+    of_kubernetes = {
+        **dict.fromkeys(["PORT", "PORT_50051_TCP", "GATEWAY_PORT"], link),
+        **dict.fromkeys(["SERVICE_HOST", "GATEWAY_SERVICE_HOST", "PORT_50051_TCP_ADDR"], "service"),
+        **dict.fromkeys(["SERVICE_PORT", "SERVICE_PORT_GRPC", "PORT_50051_TCP_PORT"], "50051"),
+    }
+    assert warnings(ours | of_kubernetes) == []
+    assert warnings({"MAX_RUNING": "4", "PORT": "8000", "XYZ": "s3cret"}) == [
+        "HEADRACE_MAX_RUNING is not a setting, and is ignored; did you mean HEADRACE_MAX_RUNNING?",
+        "HEADRACE_PORT is not a setting, and is ignored; did you mean HEADRACE_GRPC_PORT?",
+        "HEADRACE_XYZ is not a setting, and is ignored",
+    ]

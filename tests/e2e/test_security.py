@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from headrace.client import Client, HeadraceError, Tls
-from tests.e2e.serving import Served
+from tests.e2e.serving import Served, eventually
 
 
 def issue(authority, folder, name):
@@ -53,9 +53,14 @@ def test_bearer_tokens_guard_the_service_but_not_its_health(tiny_folder, tmp_pat
         assert {status(server, token=each) for each in (None, "s3cre", "#")} == {"UNAUTHENTICATED"}
         health = health_pb2_grpc.HealthStub(server.channel()).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
-        tokens.write_text("n3wer\n")
+        tokens.write_text("n3wer\r\nn3wer\u200b\r\n", "utf-16")
         assert status(server, token="n3wer") == "OK"
         assert status(server, token="s3cret") == "UNAUTHENTICATED"
+        tokens.write_text("café\n", "cp1252")  # a change that cannot be read changes nothing
+        assert status(server, token="n3wer") == "OK"
+        unusable, unreadable = eventually(lambda: (w := server.logs(level="warning"))[1:] and w)
+        assert unusable["message"].startswith("1 of the tokens")
+        assert "line 1, is not UTF-8 text" in unreadable["message"]
         assert "s3cret" not in "".join(server.lines)
 
 

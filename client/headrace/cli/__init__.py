@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from headrace.cli.parser import CommandError, Parser, UsageError
 from headrace.wire.errors import StartupError
+from headrace.wire.text_file import UnreadableText
 
 # Each is a function (parser, argv) -> exit status, which adds its own arguments and parses them.
 _COMMANDS = {
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except (CommandError, StartupError) as error:
         print("headrace:", " ".join(str(error).splitlines()), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 2 if isinstance(error, UsageError | UnreadableText) else 1
 
 
 def _dispatch(argv: Sequence[str]) -> int:

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from headrace.cli.parser import Parser, UsageError, positive
 from headrace.cli.target import add_target_flags, connect
-from headrace.cli.texts import read_text
 from headrace.client import Client
+from headrace.wire.text_file import read_text
 
 _USUAL_CONTEXT = 2048
 _PIECE_CHARS = 1 << 17  # so that a piece and its ids fit in a message

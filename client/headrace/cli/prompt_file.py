@@ -1,20 +1,28 @@
 """A benchmark's own prompts, as JSON lines."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from headrace.cli.parser import CommandError, UsageError
-from headrace.cli.texts import read_text
 from headrace.client import Client, HeadraceError
-from headrace.client.requests import Message
+from headrace.client.requests import Message, text_of
+from headrace.wire.text_file import read_text
 
 Prompts = dict[str, str | list[Message]]  # by where each stands
 
 
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[dict[str, Any]] | None = None  # null in a turn that only called a tool
+
+
 class _Line(msgspec.Struct):
+    """The prompt of an OpenAI request."""
+
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: list[_Message] | None = None
 
 
 def read_prompts(file: Path) -> Prompts:
@@ -25,9 +33,10 @@ def read_prompts(file: Path) -> Prompts:
         where = f"{file}, line {number}"
         try:
             line = msgspec.json.decode(text, type=_Line)
-        except msgspec.DecodeError as error:
+            chat = [Message(role=m.role, content=text_of(m.content)) for m in line.messages or ()]
+        except (msgspec.DecodeError, TypeError, ValueError) as error:
             raise UsageError(f"{where}: {error}") from None
-        if not (prompt := line.prompt or line.messages) or (line.prompt and line.messages):
+        if not (prompt := line.prompt or chat) or (line.prompt and chat):
             raise UsageError(f'{where}: give either "prompt" or "messages"')
         prompts[where] = prompt
     if not prompts:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.cli.parser import Parser, UsageError, positive
-from headrace.cli.texts import read_text
 from headrace.cli.worker_tools import parse_with_model
 from headrace.server.checkpoint import resolve_checkpoint
 from headrace.server.tokenizer import Tokenizer
 from headrace.wire.logs import configure_logging
+from headrace.wire.settings import EngineSettings
+from headrace.wire.text_file import read_text
 
 _LEAST_TOKENS = 256
 
@@ -46,7 +47,7 @@ def quantize(parser: Parser, argv: Sequence[str]) -> int:
     text = read_text(args.calibration) if args.calibration else None
 
     configure_logging("worker")
-    source = resolve_checkpoint(args.model, args.revision)
+    source = resolve_checkpoint(args.model, args.revision, EngineSettings())
     ids = None if text is None else Tokenizer(source).encode(text)
     if ids is not None and len(ids) < _LEAST_TOKENS:
         raise UsageError(f"{args.calibration} has {len(ids)} tokens; give at least {_LEAST_TOKENS}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,9 +12,9 @@ import grpc
 
 from headrace.cli.parser import CommandError, Parser, UsageError, positive
 from headrace.cli.target import add_target_flags, connect
-from headrace.cli.texts import decode_text
 from headrace.client import Client, GenerateOptions, HeadraceError, Message, Prompt, build_request
 from headrace.v1 import inference_pb2 as pb
+from headrace.wire.text_file import decode, decode_lines
 
 
 def generate(parser: Parser, argv: Sequence[str]) -> int:
@@ -26,7 +27,7 @@ def generate(parser: Parser, argv: Sequence[str]) -> int:
         raise UsageError("--system and --template-var need the chat template, which --raw skips")
     text = args.prompt
     if text == "-":
-        text = decode_text(sys.stdin.buffer.read(), "standard input").replace("\r\n", "\n")
+        text = "".join(decode([sys.stdin.buffer.read()], "standard input"))
     if not text:
         raise UsageError("the prompt is empty")
     prompt = text if args.raw else [*_opening(args), Message(role="user", content=text)]
@@ -48,7 +49,7 @@ def chat(parser: Parser, argv: Sequence[str]) -> int:
             raise CommandError(f"{info.model} has no chat template; use `headrace generate --raw`")
         _note(f"{info.model}: /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves")
         history = _opening(args)
-        for line in _read_lines():
+        for line in filter(None, map(str.strip, _read_lines())):
             if line == "/clear":
                 history = _opening(args)
                 continue
@@ -106,13 +107,17 @@ def _opening(args: argparse.Namespace) -> list[Message]:
 
 
 def _read_lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        import readline  # noqa: F401  # gives input() editing and history
+    if not sys.stdin.isatty():
+        # Not by lines of bytes, which would cut UTF-16's newline in half.
+        yield from decode_lines(
+            iter(lambda: os.read(sys.stdin.fileno(), 1 << 16), b""), "standard input"
+        )
+        return
+    import readline  # noqa: F401  # gives input() editing and history
+
     with suppress(EOFError):
         while True:
-            if line := input("> " if interactive else "").strip():
-                yield line
+            yield input("> ")
 
 
 def _print_answer(client: Client, prompt: Prompt, args: argparse.Namespace) -> str:

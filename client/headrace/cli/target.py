@@ -9,9 +9,10 @@ from pathlib import Path
 import grpc
 
 from headrace.cli.parser import CommandError, UsageError
-from headrace.cli.texts import decode_text
+from headrace.cli.variables import TARGET_VARIABLE, TOKEN_VARIABLE
 from headrace.client import Client, HeadraceError, Tls
 from headrace.client.connection import DEFAULT_TARGET, Connection
+from headrace.wire.text_file import read_entries
 
 
 def add_target_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +20,14 @@ def add_target_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--target",
         metavar="HOST:PORT",
-        default=os.environ.get("HEADRACE_TARGET") or DEFAULT_TARGET,
-        help=f"the server (default: {DEFAULT_TARGET}) [HEADRACE_TARGET]",
+        default=os.environ.get(TARGET_VARIABLE) or DEFAULT_TARGET,
+        help=f"the server (default: {DEFAULT_TARGET}) [{TARGET_VARIABLE}]",
     )
     group.add_argument(
         "--token-file",
         metavar="FILE",
         type=Path,
-        help="send the first bearer token in this file (default: the value of HEADRACE_TOKEN)",
+        help=f"send the first bearer token in this file (default: the value of {TOKEN_VARIABLE})",
     )
     group.add_argument("--tls", action="store_true", help="use TLS; the flags below imply it")
     group.add_argument("--tls-ca", metavar="FILE", help="who signed the server's certificate")
@@ -57,15 +58,13 @@ def connect(args: argparse.Namespace) -> Iterator[tuple[Client, Connection]]:
 def _read_connection(args: argparse.Namespace) -> Connection:
     tls = Tls(args.tls_ca, args.tls_cert, args.tls_key, args.tls_server_name)
     if args.token_file is None:
-        token = os.environ.get("HEADRACE_TOKEN", "").strip() or None
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     else:
         token = _first_token(args.token_file)
     return Connection(args.target, tls if args.tls or tls != Tls() else None, token)
 
 
 def _first_token(file: Path) -> str:
-    lines = (line.strip() for line in decode_text(file.read_bytes(), str(file)).splitlines())
-    token = next((line for line in lines if line and not line.startswith("#")), None)
-    if token is None:
+    if not (tokens := read_entries(file)):
         raise UsageError(f"{file} holds no token")
-    return token
+    return tokens[0]

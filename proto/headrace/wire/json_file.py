@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.wire.errors import StartupError
+from headrace.wire.text_file import read_text
 
 
 def read_json(path: Path, keeps_null: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
@@ -15,9 +16,7 @@ def read_json(path: Path, keeps_null: Callable[[str], bool] = lambda _: False) -
         return {key: value for key, value in fields.items() if value is not None or keeps_null(key)}
 
     try:
-        content = json.loads(path.read_bytes(), object_hook=without_nulls)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        content = json.loads(read_text(path), object_hook=without_nulls)
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -13,6 +13,7 @@ import grpc
 from headrace.server.refusal import Refusal
 from headrace.server.settings import ServerSettings
 from headrace.wire.errors import StartupError
+from headrace.wire.text_file import UnreadableText, read_entries
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Reloading(Generic[Value]):
         self._version = self._current_version()
         try:
             self._value = load()
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, UnreadableText) as error:
             raise StartupError(f"cannot load {self._what}: {error}") from None
 
     def get(self) -> Value:
@@ -38,7 +39,7 @@ class Reloading(Generic[Value]):
             try:
                 self._value = self._load()
                 log.info("reloaded %s", self._what)
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, UnreadableText) as error:
                 log.warning("cannot reload %s, so nothing changes: %s", self._what, error)
         return self._value
 
@@ -86,8 +87,12 @@ def tls_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
 class BearerTokens:
     def __init__(self, file: str) -> None:
         def load() -> set[bytes]:
-            lines = map(str.strip, Path(file).read_text("utf-8-sig").splitlines())
-            return {_digest(line) for line in lines if line and not line.startswith("#")}
+            entries = read_entries(Path(file))
+            tokens = [each for each in entries if each.isascii() and each.isprintable()]
+            if unusable := len(entries) - len(tokens):
+                cause = "not printable ASCII, which a header must be"
+                log.warning("%d of the tokens in %s are ignored: %s", unusable, file, cause)
+            return set(map(_digest, tokens))
 
         self._digests = Reloading("the bearer tokens", [file], load)
         if not self._digests.get():
