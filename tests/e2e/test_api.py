@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import socket
 import struct
 import subprocess
 
@@ -93,12 +94,24 @@ def test_the_model_is_described_and_another_is_not_found(real, client):
     assert failure(lambda: real.stub.Generate(build_request("a", model="x")))[0] == "NOT_FOUND"
 
 
-def test_health_and_probes(real):
+def test_grpc_health(real):
     check = health_pb2_grpc.HealthStub(real.channel()).Check
     for service in ("", "headrace.v1.InferenceService"):
         status = check(health_pb2.HealthCheckRequest(service=service)).status
         assert status == health_pb2.HealthCheckResponse.SERVING
-    assert [real.get(path)[0] for path in ("/healthz", "/readyz", "/other")] == [200, 200, 404]
+
+
+@pytest.mark.parametrize("path", ["/health", "/healthz", "/readyz", "/metrics", "/other"])
+def test_each_http_route_answers_get_and_head(echo, path):
+    status = 404 if path == "/other" else 200
+    assert echo.get(path)[0] == status
+    host, _, port = echo.http_target.rpartition(":")
+    # An HTTP library would hide a body that must not be there.
+    with socket.create_connection((host, int(port))) as connection:
+        connection.sendall(f"HEAD {path} HTTP/1.0\r\n\r\n".encode())
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert int(head.split()[1]) == status and not body
+    assert re.search(rb"Content-Length: [1-9]", head)
 
 
 def grpcurl(server, request):

@@ -34,7 +34,11 @@ def test_not_serving_until_warm(tiny_folder, tmp_path):
     ) as server:
         watch = health_pb2_grpc.HealthStub(server.channel()).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == Health.NOT_SERVING
-        assert (server.get("/healthz")[0], server.get("/readyz")[0]) == (200, 503)
+        assert [server.get(path)[0] for path in ("/healthz", "/readyz", "/health")] == [
+            200,
+            503,
+            503,
+        ]
         assert failure(server.stub.GenerateStream(ENDLESS))[0] == "UNAVAILABLE"
         hold.unlink()
         assert next(watch).status == Health.SERVING
@@ -75,6 +79,7 @@ def test_sigterm_to_the_whole_group_drains(tiny_folder):
         call = streaming(server, build_request([70], max_tokens=350))
         os.killpg(server.process.pid, signal.SIGTERM)
         eventually(lambda: server.get("/readyz")[0] == 503)
+        assert server.get("/health")[0] == 503
         assert server.stub.GetLoad(api.GetLoadRequest()).draining
         assert server.stub.Generate(build_request([71], max_tokens=1)).token_ids == [71]
         assert list(call)[-1].usage.output_tokens == 350

@@ -113,6 +113,15 @@ def test_small_prompts_overtake_a_huge_one_that_is_being_tokenized(echo):
     assert huge.code() is grpc.StatusCode.OK and overtakers > 20
 
 
+def test_queued_large_prompts_get_no_small_one_refused(tiny_folder):
+    with Served(tiny_folder, echo_step_s=0, max_running=1, max_waiting=7) as server:
+        large = api.TokenizeRequest(text="a mill, " * 125_000)
+        calls = [server.stub.Tokenize.future(large) for _ in range(24)]
+        server.wait_for_log("call", status="RESOURCE_EXHAUSTED")
+        assert server.stub.Generate(build_request("a mill", max_tokens=1)).finish_reason
+        assert not all(call.done() for call in calls)
+
+
 def test_the_largest_batch_with_the_most_logprobs(tiny_folder):
     with Served(tiny_folder, max_running=256, max_logprobs=256, kv_blocks=1024) as server:
         request = build_request([70], max_tokens=40, ignore_eos=True, logprobs=256)

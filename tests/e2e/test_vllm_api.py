@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import threading
 import zipfile
 
 import pytest
@@ -10,9 +11,11 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from headrace.client import build_request
-from tests.e2e.serving import Served, failure
+from headrace.v1 import inference_pb2 as api
+from tests.e2e.serving import Served, eventually, failure
 
 PROMPT = [5, 6, 7, 8]
+SERVICE_NAME = vllm.DESCRIPTOR.services_by_name["VllmEngine"].full_name
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +101,37 @@ def test_abort_reaches_only_the_requests_of_its_own_connection(tiny_folder):
         assert stubs[0].GetLoads(vllm.GetLoadsRequest()).loads[0].num_used_tokens > 0
         other.cancel()
         server.wait_until_idle()
+
+
+def test_abort_reaches_a_request_that_waits_for_the_tokenizer(server, stub):
+    text = "a mill, " * 50_000
+    ahead = [server.stub.Tokenize.future(api.TokenizeRequest(text=text)) for _ in range(40)]
+    eventually(lambda: any(each.done() for each in ahead))
+    call = stub.Generate(vllm.GenerateRequest(request_id="r", text=text))
+    stub.GetLoads(vllm.GetLoadsRequest())
+    stub.Abort(vllm.AbortRequest(request_ids=["r"]))
+    assert failure(call) == ("CANCELLED", "the caller has aborted it")
+    for each in ahead:
+        each.cancel()
+    assert not server.logs(level="error")
+
+
+def test_abort_reaches_a_request_that_it_overtook_but_no_later_one(server):
+    channel, release = server.channel(), threading.Event()
+    stub = VllmEngineStub(channel)
+    stub.GetLoads(vllm.GetLoadsRequest())  # on an open connection, calls keep their order
+
+    def slow_upload():
+        release.wait()
+        yield request(max_tokens=2000, ignore_eos=True).SerializeToString()
+
+    call = channel.stream_stream(f"/{SERVICE_NAME}/Generate")(slow_upload())
+    abort = stub.Abort.future(vllm.AbortRequest(request_ids=["same"]))
+    stub.GetLoads(vllm.GetLoadsRequest())  # by now the Abort is being served
+    release.set()
+    assert failure(call) == ("CANCELLED", "the caller has aborted it")
+    abort.result()
+    assert list(stub.Generate(request(max_tokens=1)))[-1].complete.output_ids
 
 
 def test_it_hands_out_the_tokenizer_and_no_weights(stub):

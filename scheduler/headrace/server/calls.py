@@ -1,63 +1,96 @@
-"""What happens around every call: authentication, parsing, its status and its log line."""
+"""A gRPC call, from its headers to its status, and the set of those that are open."""
 
 import asyncio
-import itertools
-import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn, cast
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.descriptor import MethodDescriptor
 from grpc import StatusCode
 
-from headrace.server.gate import MAX_LABEL_BYTES
-from headrace.server.refusal import Refusal, invalid
-from headrace.server.security import BearerTokens
+from headrace.server.refusal import Refusal
 from headrace.v1 import inference_pb2 as api
-
-log = logging.getLogger(__name__)
 
 SERVICE = api.DESCRIPTOR.services_by_name["InferenceService"]
 SERVICE_NAME: str = SERVICE.full_name
-_LOGGED_HEADERS = {"x-request-id": "x_request_id", "traceparent": "traceparent"}
-# A caller whose deadline passes cancels the call, often just before our own clock says so.
-_DEADLINE_SLACK_S = 0.05
+
+# A call whose ending is held back is let go this long before its deadline.
+_HOLD_MARGIN_S = 0.1
 
 
 class Call:
+    """Made in the task that serves it. Times are `time.monotonic()`'s."""
+
     def __init__(
         self,
-        id: int,
+        calls: "Calls",
         method: MethodDescriptor,
-        size: int,
         context: "grpc.aio.ServicerContext[Any, Any]",
     ) -> None:
-        self.id = id
         self.service = method.containing_service.full_name
         self.method = method.name
-        self.size = size  # of the request, in bytes
         self.context = context
         self.arrived_at = time.monotonic()
         metadata: Any = context.invocation_metadata() or ()
         self.headers: dict[str, str] = dict(metadata)
         self.trailers: list[tuple[str, str | bytes]] = []
         self.fields: dict[str, str | float] = {}  # for the log line
+        self.received = asyncio.Event()  # the request has come, or never will
+        self.interruption: Refusal | None = None
+        self._calls = calls
+        self._task = cast(asyncio.Task[Any], asyncio.current_task())
+        self._ending = False
         self._first_write: asyncio.Task[None] | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._writing_since: float | None = None
+        self.id = calls.add(self, self._task)
 
-    async def write(self, data: bytes) -> None:
+    async def read(self) -> bytes | None:
+        """The request, or None if the caller sent none or gRPC refused it for its size."""
+        try:
+            data = await self.context.read()
+        finally:
+            self.received.set()
+        self.arrived_at = time.monotonic()
+        return data if isinstance(data, bytes) else None
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        """Interrupts the call if the caller has stopped reading."""
+        if last:  # a caller need not wait for the status before it makes its next call
+            await self._wait_out_hold()
+        self._writing_since = time.monotonic()
         if self._first_write:
-            return await self.context.write(data)
-        # It carries the headers, and if it were cancelled gRPC could not send a status any more.
-        self._first_write = asyncio.create_task(self.context.write(data))
-        self._first_write.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._first_write)
+            await self.context.write(data)
+        else:
+            self._watch_writes()
+            # It carries the headers, and if it were cancelled gRPC could not send a status.
+            self._first_write = asyncio.create_task(self.context.write(data))
+            self._first_write.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.wait([self._first_write])
+            self._first_write.result()
+        self._writing_since = None
+
+    def interrupt(self, refusal: Refusal) -> None:
+        """Cancels the call's method, wherever it waits, and ends the call with `refusal`."""
+        if self.received.is_set() and not (self._ending or self.interruption):
+            self.interruption = refusal
+            self._task.cancel()
+
+    def close(self) -> None:
+        """The method is over, so nothing can interrupt it any more."""
+        self._ending = True
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    async def succeed(self) -> None:
+        await self._before_status()
+        self.context.set_trailing_metadata(tuple(self.trailers))
 
     async def refuse(self, refusal: Refusal) -> NoReturn:
         if refusal.pushback_ms is not None:
             self.trailers.append(("grpc-retry-pushback-ms", str(refusal.pushback_ms)))
+        await self._before_status()
         if self._first_write:
             await asyncio.wait([self._first_write])
         await self.context.abort(refusal.code, refusal.details, tuple(self.trailers))
@@ -66,80 +99,52 @@ class Call:
         remaining_s = self.context.time_remaining()
         return remaining_s is not None and remaining_s <= seconds
 
+    @property
+    def blocked_s(self) -> float:
+        """How long a response or the status has waited for the caller to read."""
+        return time.monotonic() - self._writing_since if self._writing_since else 0
 
-Method = Callable[[Any, Call], Awaitable[Message | None]]
-Observer = Callable[[Call, StatusCode, Mapping[str, str | float]], None]
+    async def _before_status(self) -> None:
+        await self._wait_out_hold()
+        # The status queues behind a write that was given up.
+        self._writing_since = self._writing_since or time.monotonic()
 
+    async def _wait_out_hold(self) -> None:
+        if hold := self._calls.hold:
+            remaining_s = self.context.time_remaining()
+            patience_s = None if remaining_s is None else remaining_s - _HOLD_MARGIN_S
+            await asyncio.wait([hold], timeout=patience_s)
 
-class Dispatcher:
-    """Serves methods, and tells `observers` how each call ended."""
-
-    def __init__(self, tokens: BearerTokens | None, observers: list[Observer]) -> None:
-        self._tokens = tokens
-        self._observers = observers
-        self._ids = itertools.count(1)
-
-    def add_to(
-        self, server: grpc.aio.Server, service: ServiceDescriptor, methods: Mapping[str, Method]
-    ) -> None:
-        handlers: dict[str, Any] = {}
-        for method in (service.methods_by_name[name] for name in methods):
-            handler = self._handler(method, methods[method.name])
-            unary, stream = (
-                grpc.unary_unary_rpc_method_handler,
-                grpc.unary_stream_rpc_method_handler,
-            )
-            handlers[method.name] = (stream if method.server_streaming else unary)(handler)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
-        )
-
-    def _handler(self, described: MethodDescriptor, method: Method) -> Callable[..., Any]:
-        request_type = GetMessageClass(described.input_type)
-
-        # It gets the bytes, so that a stranger's are never parsed and bad ones get a clear status.
-        async def handle(
-            data: bytes, context: "grpc.aio.ServicerContext[Any, Any]"
-        ) -> bytes | None:
-            call = Call(next(self._ids), described, len(data), context)
-            try:
-                if self._tokens:
-                    self._tokens.check(call.headers.get("authorization", ""))
-                response = await method(_parse(request_type, data), call)
-            except Refusal as error:
-                refusal = error
-            except (asyncio.CancelledError, grpc.aio.InternalError):  # the latter from a write
-                late = call.expires_within(_DEADLINE_SLACK_S)
-                self._record(call, StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED)
-                raise asyncio.CancelledError from None
-            except Exception:
-                log.exception("a call failed", extra={"id": call.id})
-                refusal = Refusal(StatusCode.INTERNAL, f"see call {call.id} in the server's log")
-            else:
-                context.set_trailing_metadata(tuple(call.trailers))
-                self._record(call, StatusCode.OK)
-                return None if response is None else response.SerializeToString()
-            call.fields["error"] = refusal.reason
-            self._record(call, refusal.code)
-            await call.refuse(refusal)
-
-        return handle
-
-    def _record(self, call: Call, code: StatusCode) -> None:
-        line: dict[str, str | float] = {"id": call.id, "method": call.method, "status": code.name}
-        line["duration_s"] = round(time.monotonic() - call.arrived_at, 6)
-        for header, field in _LOGGED_HEADERS.items():
-            if header in call.headers:
-                line[field] = call.headers[header][:MAX_LABEL_BYTES]
-        line |= call.fields
-        polled = call.method.startswith(("Get", "Health"))  # by balancers and start-up scripts
-        log.log(logging.DEBUG if polled else logging.INFO, "call", extra=line)
-        for observer in self._observers:
-            observer(call, code, line)
+    def _watch_writes(self) -> None:
+        """One timer for the whole call costs far less than one for each write."""
+        timeout_s = self._calls.write_timeout_s
+        if (left_s := timeout_s - self.blocked_s) > 0:
+            self._write_timer = asyncio.get_running_loop().call_later(left_s, self._watch_writes)
+        else:
+            reason = f"the caller has read nothing for {timeout_s:g} s"
+            self.interrupt(Refusal(StatusCode.RESOURCE_EXHAUSTED, reason))
 
 
-def _parse(request_type: type[Message], data: bytes) -> Message:
-    try:
-        return request_type.FromString(data)
-    except DecodeError:
-        raise invalid(f"the request is not a valid {request_type.__name__} message") from None
+class Calls:
+    """The calls whose status has not been sent yet."""
+
+    def __init__(self, write_timeout_s: float) -> None:
+        self.write_timeout_s = write_timeout_s
+        self.arrivals = 0
+        self.hold: asyncio.Future[None] | None = None  # no call ends until this is done
+        self._open: dict[asyncio.Task[Any], Call] = {}
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._open.values())
+
+    def add(self, call: Call, task: asyncio.Task[Any]) -> int:
+        """Keeps `call` until `task` has sent its status, and returns its id."""
+        self._open[task] = call
+        task.add_done_callback(self._open.pop)
+        self.arrivals += 1
+        return self.arrivals
+
+    @property
+    def any_live(self) -> bool:
+        """A caller that has stopped reading keeps its call open, but is not worth waiting for."""
+        return any(call.blocked_s < self.write_timeout_s for call in self)

@@ -3,41 +3,59 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from headrace.server.parsing import Encoded, Request
 from headrace.server.refusal import overloaded
 
-Request = TypeVar("Request")
 Outcome = TypeVar("Outcome")
 
 # (most bytes in a request, threads): a request never waits behind a much larger one.
 _LANES = ((16 << 10, 2), (256 << 10, 2), (1 << 31, 1))
+# A lane takes no more requests once it holds this much, which is minutes of work.
+MAX_LANE_BYTES = 256 << 20
 
 
 class Lanes:
+    """Each lane has limits of its own, so a full one gets no request of another size refused."""
+
     def __init__(self, max_jobs: int, timeout_s: float) -> None:
-        self._lanes = [
-            (most_bytes, ThreadPoolExecutor(threads, "tokenize"), asyncio.Semaphore(threads))
-            for most_bytes, threads in _LANES
-        ]
+        self._lanes = {most: _Lane(threads, max_jobs, timeout_s) for most, threads in _LANES}
+
+    async def run(self, work: Callable[[Request], Outcome], request: Encoded[Request]) -> Outcome:
+        """Parses `request` only when its turn has come."""
+        size = len(request.data)
+        lane = next(lane for most, lane in self._lanes.items() if size <= most)
+        return await lane.run(lambda: work(request.parse()), size)
+
+
+class _Lane:
+    def __init__(self, threads: int, max_jobs: int, timeout_s: float) -> None:
+        self._pool = ThreadPoolExecutor(threads, "tokenize")
+        self._free_threads = asyncio.Semaphore(threads)
         self._max_jobs = max_jobs
         self._timeout_s = timeout_s
-        self._jobs = 0
+        self._jobs = self._bytes = 0
 
-    async def run(self, work: Callable[[Request], Outcome], request: Request, size: int) -> Outcome:
-        if self._jobs >= self._max_jobs:
+    async def run(self, work: Callable[[], Outcome], size: int) -> Outcome:
+        if self._jobs >= self._max_jobs or self._bytes >= MAX_LANE_BYTES:
             raise overloaded(f"{self._jobs} requests are waiting for the tokenizer")
-        pool, free_threads = next(lane[1:] for lane in self._lanes if size <= lane[0])
-        loop = asyncio.get_running_loop()
         self._jobs += 1
+        self._bytes += size
         try:
             async with asyncio.timeout(self._timeout_s):
                 # Waiting here, and not in the pool's queue, lets a cancelled request be forgotten.
-                await free_threads.acquire()
-                job = loop.run_in_executor(pool, work, request)
-                job.add_done_callback(lambda _: free_threads.release())
-                return await asyncio.shield(job)
+                await self._free_threads.acquire()
+                job = asyncio.get_running_loop().run_in_executor(self._pool, work)
+                job.add_done_callback(self._release)
+                await asyncio.wait([job])  # which leaves the job alone if we are cancelled
         except TimeoutError:
             raise overloaded(f"waited {self._timeout_s:g} s for the tokenizer") from None
         finally:
             self._jobs -= 1
+            self._bytes -= size
+        return job.result()
+
+    def _release(self, job: asyncio.Future[Any]) -> None:
+        self._free_threads.release()
+        job.exception()  # or asyncio would log the refusal of a request whose caller has left

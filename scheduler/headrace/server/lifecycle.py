@@ -15,8 +15,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
-from headrace.server.calls import SERVICE, Dispatcher, Method, Observer
+from headrace.server.calls import SERVICE, Calls
 from headrace.server.checkpoint import read_generation_config, resolve_checkpoint
+from headrace.server.dispatcher import Dispatcher, Method, Observer
+from headrace.server.draining import Drain
 from headrace.server.engine import Engine
 from headrace.server.gate import Gate
 from headrace.server.health import Health
@@ -33,8 +35,6 @@ from headrace.wire.settings import NGRAM, EngineSettings
 
 log = logging.getLogger(__name__)
 
-# How long the last statuses get to reach their callers.
-_FAREWELL_S = 1.0
 _REAP_S = 0.05
 
 
@@ -51,6 +51,7 @@ class Server:
         self._outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._metrics = Metrics(settings.metrics_prefix, settings.model_name)
         self._health = Health()
+        self._calls = Calls(settings.write_timeout_s)
         self._metrics.ready.set_function(lambda: self._health.serving)
         self._engine = Engine(settings, self._metrics, on_failure=self._end)
         self._service = Service(settings, self._engine, self._metrics)
@@ -64,12 +65,13 @@ class Server:
             self._start(self._load())
             failure = await self._outcome
             self._health.close()
-            self._engine.close("the engine has failed" if failure else "the server has shut down")
+            reason = "the engine has failed" if failure else "the server has shut down"
+            self._engine.close(reason)
+            await self._drain.end_calls(reason)
             if failure:
                 await asyncio.sleep(_REAP_S)  # a process closes its sockets before it is dead
                 killed = self._children.killed() if self._children else []
                 log.error("%s", "; ".join([failure, *killed]))
-            await self._grpc.stop(_FAREWELL_S)
             for task in self._tasks:
                 task.cancel()
         return 1 if failure else 0
@@ -77,9 +79,10 @@ class Server:
     async def _listen(self) -> None:
         settings = self._settings
         tokens = None if settings.token_file is None else BearerTokens(settings.token_file)
-        dispatcher, services = Dispatcher(tokens, self._observers()), self._services()
+        dispatcher, services = Dispatcher(self._calls, tokens, self._observers()), self._services()
         http = listen(settings.host, settings.metrics_port, "--metrics-port")
         self._grpc, port = create_grpc_server(settings)
+        self._drain = Drain(self._grpc, self._calls, settings.drain_timeout_s)
         for service, methods in services.items():
             dispatcher.add_to(self._grpc, service, methods)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)  # type: ignore[arg-type]
@@ -100,7 +103,7 @@ class Server:
             from headrace.server import vllm_service
         except ModuleNotFoundError:
             raise StartupError("--vllm-api needs Headrace's extra 'gateway'") from None
-        adapter = vllm_service.VllmService(self._settings, self._service, self._health)
+        adapter = vllm_service.VllmService(self._settings, self._service, self._health, self._calls)
         return services | {vllm_service.SERVICE: adapter.methods}
 
     def _observers(self) -> list[Observer]:
@@ -187,25 +190,22 @@ class Server:
             self._health.set_serving(False)
             self._service.draining = True
             # Ctrl-C comes from a person, not from an orchestrator with balancers to tell.
-            self._start(self._drain(self._settings.drain_notice_s * (number == signal.SIGTERM)))
+            self._start(self._retire(self._settings.drain_notice_s * (number == signal.SIGTERM)))
         else:
             log.info("stopping at once")
             self._end(None)
 
-    async def _drain(self, notice_s: float) -> None:
+    async def _retire(self, notice_s: float) -> None:
         requests = self._engine.live_requests
         log.info("draining; a second signal stops at once", extra={"requests": requests})
         await asyncio.sleep(notice_s)
         self._health.close()
-        # gRPC would end overdue calls as CANCELLED, so its own limit is later than ours.
-        timeout_s = self._settings.drain_timeout_s
-        stopped = self._start(self._grpc.stop(timeout_s + 2 * _FAREWELL_S))
-        await asyncio.wait([stopped], timeout=timeout_s)
+        await self._drain.finish_calls()
         if requests := self._engine.live_requests:
             log.warning("the drain has timed out", extra={"requests": requests})
         self._end(None)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` in the background. If it fails, the server does."""
 
         def check(task: asyncio.Task[None]) -> None:
@@ -217,7 +217,6 @@ class Server:
         task = asyncio.create_task(work)
         task.add_done_callback(check)
         self._tasks.add(task)
-        return task
 
     def _end(self, failure: str | None) -> None:
         """The first cause counts; the others follow from it."""

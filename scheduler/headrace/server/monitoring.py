@@ -1,4 +1,4 @@
-"""The HTTP port: /metrics, /healthz and /readyz, served from threads of their own."""
+"""The HTTP port: /metrics and the probes, served from threads of their own."""
 
 import asyncio
 import logging
@@ -57,10 +57,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self._reply(HTTPStatus.OK, encode(self.server.registry), content_type)
             case "/healthz":
                 self._probe(self.server.loop_responds())
-            case "/readyz":
+            case "/readyz" | "/health":  # the second is vLLM's name
                 self._probe(self.server.health.serving and self.server.loop_responds())
             case _:
                 self._reply(HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n")
+
+    do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes and probes are not worth a line each."""
@@ -74,4 +76,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)

@@ -7,15 +7,16 @@ from collections.abc import AsyncIterator, Mapping
 from grpc import StatusCode
 
 from headrace.server import orca
-from headrace.server.calls import Call, Method
+from headrace.server.calls import Call
+from headrace.server.dispatcher import Method
 from headrace.server.engine import Engine
 from headrace.server.gate import MAX_LABEL_BYTES, Gate
 from headrace.server.generation import FINISH_REASONS, Generation
 from headrace.server.lanes import Lanes
 from headrace.server.metrics import Metrics
+from headrace.server.parsing import Encoded
 from headrace.server.refusal import Refusal, unavailable
 from headrace.server.settings import ServerSettings
-from headrace.server.writer import Writer
 from headrace.v1 import inference_pb2 as api
 
 # Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
@@ -62,37 +63,36 @@ class Service:
             raise unavailable("the model is loading")
         return self._opened_gate
 
-    async def _generate(self, request: api.GenerateRequest, call: Call) -> api.GenerateResponse:
+    async def _generate(
+        self, request: Encoded[api.GenerateRequest], call: Call
+    ) -> api.GenerateResponse:
         async with self.generating(request, call, stream=False) as generation:
             return await generation.take(generation.request.max_tokens)
 
-    async def _generate_stream(self, request: api.GenerateRequest, call: Call) -> None:
-        async with (
-            self.generating(request, call, stream=True) as generation,
-            Writer(call, self._settings.write_timeout_s) as writer,
-        ):
+    async def _generate_stream(self, request: Encoded[api.GenerateRequest], call: Call) -> None:
+        async with self.generating(request, call, stream=True) as generation:
             while True:
                 response = await generation.take(MAX_TOKENS_IN_RESPONSE)
-                await writer.write(response.SerializeToString())
+                await call.write(response.SerializeToString(), last=bool(response.finish_reason))
                 if response.finish_reason:
                     return
 
     @contextlib.asynccontextmanager
     async def generating(
-        self, request: api.GenerateRequest, call: Call, stream: bool
+        self, request: Encoded[api.GenerateRequest], call: Call, stream: bool
     ) -> AsyncIterator[Generation]:
         """Admits a request and runs it. However the block is left, the engine lets go of it."""
-        if request.request_id:
-            call.fields["request_id"] = request.request_id[:MAX_LABEL_BYTES]
+        parsed = request.parse()
+        if parsed.request_id:
+            call.fields["request_id"] = parsed.request_id[:MAX_LABEL_BYTES]
         if self._settings.log_prompts:
-            call.fields["prompt"] = _prompt_for_log(request)
+            call.fields["prompt"] = _prompt_for_log(parsed)
         gate = self.gate
         try:
             self._engine.check_room()
-            if request.HasField("token_ids"):
-                admitted = gate.admit(request)
-            else:
-                admitted = await self._lanes.run(gate.admit, request, call.size)
+            admitted = gate.admit(parsed) if parsed.HasField("token_ids") else None
+            del parsed  # only the bytes wait
+            admitted = admitted or await self._lanes.run(gate.admit, request)
             if call.expires_within(0):
                 raise Refusal(StatusCode.DEADLINE_EXCEEDED, "the deadline passed before the start")
             generation = Generation(call.id, admitted, gate.tokenizer, call.arrived_at, stream)
@@ -124,23 +124,27 @@ class Service:
             self._metrics.prompt_size.observe(generation.request.prompt_tokens)
             self._metrics.answer_size.observe(generation.output_tokens)
 
-    async def _tokenize(self, request: api.TokenizeRequest, call: Call) -> api.TokenizeResponse:
+    async def _tokenize(
+        self, request: Encoded[api.TokenizeRequest], call: Call
+    ) -> api.TokenizeResponse:
         gate = self.gate
-        return await self._lanes.run(gate.tokenize, request, call.size)
+        return await self._lanes.run(gate.tokenize, request)
 
     async def _detokenize(
-        self, request: api.DetokenizeRequest, call: Call
+        self, request: Encoded[api.DetokenizeRequest], call: Call
     ) -> api.DetokenizeResponse:
         gate = self.gate
-        return await self._lanes.run(gate.detokenize, request, call.size)
+        return await self._lanes.run(gate.detokenize, request)
 
     async def _get_model_info(
-        self, request: api.GetModelInfoRequest, call: Call
+        self, request: Encoded[api.GetModelInfoRequest], call: Call
     ) -> api.GetModelInfoResponse:
-        self.gate.check_model(request.model)
+        self.gate.check_model(request.parse().model)
         return self._model_info
 
-    async def _get_load(self, request: api.GetLoadRequest, call: Call) -> api.GetLoadResponse:
+    async def _get_load(
+        self, request: Encoded[api.GetLoadRequest], call: Call
+    ) -> api.GetLoadResponse:
         return self.load()
 
     def load(self) -> api.GetLoadResponse:

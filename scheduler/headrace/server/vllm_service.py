@@ -12,14 +12,16 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from headrace.server import vllm_messages
-from headrace.server.calls import Call, Method
+from headrace.server.calls import Call, Calls
+from headrace.server.dispatcher import Method
 from headrace.server.generation import Generation
 from headrace.server.health import Health
+from headrace.server.parsing import Encoded
 from headrace.server.refusal import Refusal
 from headrace.server.service import MAX_TOKENS_IN_RESPONSE, Service
 from headrace.server.settings import ServerSettings
 from headrace.server.tokenizer import tidy_files
-from headrace.server.writer import Writer
+from headrace.v1 import inference_pb2 as api
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 
@@ -29,7 +31,9 @@ _CHUNK_BYTES = 64 << 10
 class VllmService:
     """gRPC answers UNIMPLEMENTED for the methods that are not here."""
 
-    def __init__(self, settings: ServerSettings, service: Service, health: Health) -> None:
+    def __init__(
+        self, settings: ServerSettings, service: Service, health: Health, calls: Calls
+    ) -> None:
         self.methods: dict[str, Method] = {
             "Generate": self._generate,
             "Abort": self._abort,
@@ -42,34 +46,37 @@ class VllmService:
         self._settings = settings
         self._service = service
         self._health = health
-        # With its connection and request_id: callers choose ids, so theirs must not reach others'.
-        self._live: dict[Generation, tuple[str, str]] = {}
+        self._calls = calls
+        self._request_ids: dict[Call, str] = {}
         self._tokenizer_zip: bytes | None = None
 
-    async def _generate(self, request: vllm.GenerateRequest, call: Call) -> None:
-        ours = vllm_messages.our_request(request)
-        self._check_stops(request.sampling_params)
-        async with (
-            self._service.generating(ours, call, request.stream) as generation,
-            Writer(call, self._settings.write_timeout_s) as writer,
-        ):
-            self._live[generation] = call.context.peer(), request.request_id
-            try:
-                await self._answer(generation, request.stream, writer)
-            finally:
-                del self._live[generation]
+    async def _generate(self, request: Encoded[vllm.GenerateRequest], call: Call) -> None:
+        ours, self._request_ids[call], stream = self._translate(request.parse())
+        try:
+            async with self._service.generating(ours, call, stream) as generation:
+                await self._answer(generation, stream, call)
+        finally:
+            del self._request_ids[call]
 
-    async def _answer(self, generation: Generation, stream: bool, writer: Writer) -> None:
+    def _translate(
+        self, request: vllm.GenerateRequest
+    ) -> tuple[Encoded[api.GenerateRequest], str, bool]:
+        """All that is needed of a request, so that it does not wait in its parsed form."""
+        data = vllm_messages.our_request(request).SerializeToString()
+        self._check_stops(request.sampling_params)
+        return Encoded(api.GenerateRequest, data), request.request_id, request.stream
+
+    async def _answer(self, generation: Generation, stream: bool, call: Call) -> None:
         most = MAX_TOKENS_IN_RESPONSE if stream else generation.request.max_tokens
         ids: list[int] = []
         while True:
             response = await generation.take(most)
             ids += response.token_ids
             if stream:
-                await writer.write(vllm_messages.chunk(response, generation).SerializeToString())
+                await call.write(vllm_messages.chunk(response, generation).SerializeToString())
             if response.finish_reason:
                 last = vllm_messages.complete(response, generation, ids)
-                return await writer.write(last.SerializeToString())
+                return await call.write(last.SerializeToString(), last=True)
 
     def _check_stops(self, params: vllm.SamplingParams) -> None:
         """Our stop strings are sought in text without special tokens."""
@@ -81,11 +88,15 @@ class VllmService:
             if tokenizer.decode(ids) != tokenizer.decode(ids, skip_special_tokens=False):
                 raise vllm_messages.unimplemented("special tokens in stop: use stop_token_ids")
 
-    async def _abort(self, request: vllm.AbortRequest, call: Call) -> vllm.AbortResponse:
-        asker, ids = call.context.peer(), set(request.request_ids)
-        for generation, (peer, request_id) in self._live.items():
-            if peer == asker and request_id in ids:
-                generation.fail(Refusal(StatusCode.CANCELLED, "the caller has aborted it"))
+    async def _abort(self, request: Encoded[vllm.AbortRequest], call: Call) -> vllm.AbortResponse:
+        # Callers choose the ids, so theirs must not reach the calls of other connections.
+        peer, ids = call.context.peer(), set(request.parse().request_ids)
+        own = [c for c in self._calls if c.method == "Generate" and c.context.peer() == peer]
+        # An Abort can overtake a large request, whose id is known only once all of it has come.
+        for other in sorted(own, key=lambda each: not each.received.is_set()):
+            await other.received.wait()
+            if self._request_ids.get(other) in ids:
+                other.interrupt(Refusal(StatusCode.CANCELLED, "the caller has aborted it"))
         return vllm.AbortResponse()
 
     async def _health_check(self, request: object, call: Call) -> vllm.HealthCheckResponse:
@@ -134,12 +145,11 @@ class VllmService:
     async def _get_tokenizer(self, request: object, call: Call) -> None:
         folder = self._service.gate.tokenizer.folder
         data = self._tokenizer_zip = self._tokenizer_zip or await asyncio.to_thread(_zip, folder)
-        async with Writer(call, self._settings.write_timeout_s) as writer:
-            for start in range(0, len(data), _CHUNK_BYTES):
-                chunk = common.GetTokenizerChunk(data=data[start : start + _CHUNK_BYTES])
-                if start + _CHUNK_BYTES >= len(data):
-                    chunk.sha256 = hashlib.sha256(data).hexdigest()
-                await writer.write(chunk.SerializeToString())
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = common.GetTokenizerChunk(data=data[start : start + _CHUNK_BYTES])
+            if start + _CHUNK_BYTES >= len(data):
+                chunk.sha256 = hashlib.sha256(data).hexdigest()
+            await call.write(chunk.SerializeToString())
 
 
 def _zip(folder: Path) -> bytes:

@@ -1,0 +1,55 @@
+"""Turns a request's bytes into a message, and refuses what must not be parsed or ignored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from headrace.server.outline import check_outline
+from headrace.server.refusal import invalid
+
+Request = TypeVar("Request", bound=Message)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded(Generic[Request]):
+    """The form in which a request waits: parsed, it can take thirty times the memory."""
+
+    message_type: type[Request]
+    data: bytes
+
+    def parse(self) -> Request:
+        try:
+            return self.message_type.FromString(self.data)
+        except DecodeError:
+            name = self.message_type.__name__
+            raise invalid(f"the request is not a valid {name} message") from None
+
+
+def check_request(request: Encoded[Any]) -> None:
+    """Refuses a request that is malformed, has far too many parts, or has a field unknown to us."""
+    check_outline(request.data, request.message_type.DESCRIPTOR)
+    # These run in C. Only a request that is refused pays for a walk in Python.
+    message = request.parse()
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        name, number = next(_unknown_fields(request.parse()))
+        raise invalid(f"this server does not know field {number} of {name}")
+
+
+def _unknown_fields(message: Message) -> Iterator[tuple[str, int]]:
+    if len(unknown := UnknownFieldSet(message)):
+        yield message.DESCRIPTOR.full_name, unknown[0].field_number
+    for field, value in message.ListFields():
+        if field.message_type is None:
+            continue
+        if field.message_type.GetOptions().map_entry:
+            parts = value.values()
+        else:
+            parts = value if field.is_repeated else [value]
+        for part in parts:
+            if isinstance(part, Message):
+                yield from _unknown_fields(part)
