@@ -1,5 +1,6 @@
 """The `headrace` command. Only the chosen subcommand is imported, so each starts quickly."""
 
+import io
 import os
 import pkgutil
 import signal
@@ -25,6 +26,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(argv)
     except BrokenPipeError:

@@ -8,6 +8,7 @@ import pytest
 
 from headrace.cli import main
 from headrace.cli.prompt_file import read_prompts
+from headrace.v1.inference_pb2 import GenerateResponse
 from headrace.wire.json_file import read_json
 from headrace.wire.text_file import decode_lines
 from tests.e2e.serving import eventually
@@ -62,6 +63,14 @@ def test_chat_answers_a_line_before_its_pipe_ends(server, monkeypatch):
         pipe.write(b"hello\n")
         assert eventually(lambda: questions(server)) == ["hello"]
     assert status.result() == 0
+
+
+def test_an_answer_survives_a_locale_that_lacks_its_letters(server, tmp_path, monkeypatch):
+    server.script = [lambda *_: iter([GenerateResponse(text="café")])]
+    with open(tmp_path / "out.txt", "w", encoding="ascii") as stdout:
+        monkeypatch.setattr("sys.stdout", stdout)
+        assert main(["generate", "hi", "--target", server.target]) == 0
+    assert (tmp_path / "out.txt").read_text() == "caf\\xe9\n"
 
 
 def test_a_token_file(server, saved):
