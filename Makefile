@@ -5,7 +5,7 @@ MINUTES ?= 10
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 
-.PHONY: run test lint soak client-wheel
+.PHONY: run test lint resolve soak client-wheel
 
 # The greeter is the server's child, and leaves if the server does.
 run: .venv/serving
@@ -29,6 +29,11 @@ else
 	buf lint proto
 	buf breaking proto --against proto/promised.binpb
 endif
+
+# Reads only the packages' metadata, so it needs no GPU and no gigabytes.
+resolve: .venv/testing
+	$(BIN)/uv pip compile --quiet --extra cuda --python-version 3.12 \
+		--python-platform x86_64-manylinux_2_35 pyproject.toml | grep -E '^(flashinfer|torch|triton)'
 
 soak: .venv/testing
 	$(BIN)/python -m tests.soak "$(MODEL)" --minutes $(MINUTES)

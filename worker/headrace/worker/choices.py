@@ -1,5 +1,7 @@
 """Decides what the settings leave open: the model as served, the device, the format, the limits."""
 
+import os
+import sysconfig
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +15,8 @@ from headrace.worker.backends.seam import Device, Limits
 from headrace.worker.models.config import ModelConfig, read_config
 from headrace.worker.parallel.group import claim_cores, claim_gpu
 from headrace.worker.quantization.packed import Packing
+
+_DEVICE_FILES = Path("/dev")
 
 
 def served_config(folder: Path, settings: EngineSettings) -> ModelConfig:
@@ -32,19 +36,35 @@ def served_config(folder: Path, settings: EngineSettings) -> ModelConfig:
 
 
 def require_gpu(asked_by: str) -> None:
-    if not torch.cuda.is_available():
+    if not _sees_gpu():
         raise StartupError(f"{asked_by} needs a GPU, and this PyTorch sees none")
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # the first from a PyTorch without CUDA
+        cause = " ".join(str(error).split())
+        raise StartupError(
+            f"there is a GPU, but PyTorch {torch.__version__} cannot use it: {cause} "
+            "(--device cpu serves without it)"
+        ) from None
     if missing := [name for name in ("flashinfer", "triton", "cuda") if not find_spec(name)]:
         raise StartupError(
             f"a GPU needs the package {missing[0]}: install 'headrace[cuda]', "
             "or serve with --device cpu"
         )
+    # FlashInfer runs ninja from PATH, and pip has put it beside this Python.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+
+def _sees_gpu() -> bool:
+    """Also one that PyTorch cannot use, such as behind a driver that is too old."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda.is_available() or (not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*")))
 
 
 def open_device(settings: EngineSettings, rank: int = 0) -> Device:
     if settings.device != "cpu" and settings.tensor_parallel > 1 and not settings.share_gpu:
         claim_gpu(rank, settings.tensor_parallel)
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if settings.device == "cpu" or (settings.device == "auto" and not _sees_gpu()):
         claim_cores(settings.tensor_parallel)
         return CpuDevice()
     require_gpu("--device cuda")
@@ -73,9 +93,9 @@ def choose_dtype(settings: EngineSettings, config: ModelConfig, device: Device) 
 
 def decide_limits(settings: EngineSettings, config: ModelConfig, device: Device) -> Limits:
     max_model_len = settings.max_model_len or config.context_len
-    if max_model_len > config.context_len:
+    if max_model_len > (most := config.longest_context):
         raise StartupError(
-            f"--max-model-len {max_model_len} is beyond the model's context of {config.context_len}"
+            f"--max-model-len {max_model_len} is beyond the model's context of {most}"
         )
     batch_tokens = settings.max_batch_tokens or max(
         device.default_batch_tokens, settings.max_running or 0

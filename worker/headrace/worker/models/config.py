@@ -64,6 +64,7 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     context_len: int
+    longest_context: int  # that may be asked for
     norm_eps: float
     rope: Rope
     tied_head: bool
@@ -140,7 +141,7 @@ def _interpret(fields: dict[str, Any]) -> ModelConfig:
         )
     family = FAMILIES[model_type]
     saved = msgspec.convert(fields, _Saved)
-    rope_fields = saved.rope_scaling or saved.rope_parameters
+    rope_fields = _merged_rope(saved.rope_parameters, saved.rope_scaling)
     for option, supported in _FIXED_OPTIONS.items():
         if (value := (fields | rope_fields).get(option, supported)) != supported:
             raise ValueError(f"{option} = {value!r:.80} is not supported; only {supported} is")
@@ -155,6 +156,8 @@ def _interpret(fields: dict[str, Any]) -> ModelConfig:
     rope = _interpret_rope(rope_fields, saved.rope_theta, context_len)
     if rope.rope_type == "yarn":
         context_len = max(context_len, int(rope.original_max_position_embeddings * rope.factor))
+    # Some configs with linear scaling state the stretched context, and others the original one.
+    stretch = max(rope.factor, 1) if rope.rope_type == "linear" else 1
     return ModelConfig(
         architecture=next(iter(saved.architectures), model_type),
         vocab_size=saved.vocab_size,
@@ -165,6 +168,7 @@ def _interpret(fields: dict[str, Any]) -> ModelConfig:
         kv_heads=kv_heads,
         head_dim=saved.head_dim or family.head_dim or saved.hidden_size // heads,
         context_len=context_len,
+        longest_context=int(context_len * stretch),
         norm_eps=saved.rms_norm_eps or family.norm_eps,
         rope=rope,
         tied_head=saved.tie_word_embeddings,
@@ -176,9 +180,21 @@ def _interpret(fields: dict[str, Any]) -> ModelConfig:
     )
 
 
+def _merged_rope(*sections: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves `rope_parameters`, and model cards say to add `rope_scaling`."""
+    merged: dict[str, Any] = {}
+    for section in sections:
+        kind = section.get("rope_type", section.get("type", "default"))
+        stated = {key: value for key, value in section.items() if key not in ("type", "rope_type")}
+        for key, value in (stated if kind == "default" else stated | {"rope_type": kind}).items():
+            if merged.setdefault(key, value) != value:
+                raise ValueError(f"rope_parameters and rope_scaling disagree on {key}; keep one")
+    return merged
+
+
 def _interpret_rope(fields: dict[str, Any], theta: float, context_len: int) -> Rope:
     defaults = {
-        "rope_type": fields.get("type", "default"),
+        "rope_type": "default",
         "rope_theta": theta,
         "original_max_position_embeddings": context_len,
     }

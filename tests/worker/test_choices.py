@@ -1,0 +1,46 @@
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+
+from headrace.wire.errors import StartupError
+from headrace.wire.settings import EngineSettings
+from headrace.worker import choices
+
+
+@pytest.fixture
+def old_driver(tmp_path, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(choices, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (card := tmp_path / "nvidia0").touch()
+    return card
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(old_driver, device):
+    with pytest.raises(StartupError, match=r"cannot use it: .* driver .* too old .*--device cpu"):
+        choices.open_device(EngineSettings(device=device))
+
+
+def test_the_cpu_serves_if_it_is_asked_for_or_no_gpu_is_visible(old_driver, monkeypatch):
+    assert choices.open_device(EngineSettings(device="cpu")).name == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choices.open_device(EngineSettings()).name == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    old_driver.rename(old_driver.with_name("nvidiactl"))
+    assert choices.open_device(EngineSettings()).name == "cpu"
+
+
+def test_flashinfer_finds_the_programs_that_pip_installed(old_driver, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(choices, "find_spec", lambda name: True)
+    monkeypatch.setenv("PATH", "/nowhere")
+    choices.require_gpu("this test")
+    assert os.path.dirname(shutil.which("pytest")) == os.path.dirname(sys.executable)
