@@ -47,5 +47,7 @@ def test_a_model_is_downloaded_once_and_then_starts_offline_without_the_check(hu
         assert server.stub.GetModelInfo(GetModelInfoRequest()).model == "mill/tiny"
         assert server.logs("checking that the model is supported")
     assert weights(hub) == ["tiny/model.safetensors"]
+    for listing in hub.root.rglob("trees"):  # which the caches of older hub clients lack
+        shutil.rmtree(listing)
     with Served("mill/tiny", echo_step_s=0, env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
         assert not server.logs("checking that the model is supported")

@@ -64,9 +64,8 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
         raise StartupError(f"{model} has no config.json{hint}")
     if has_adapter:
         log.warning("the adapter in %s is not applied; to serve it, merge it first", model)
-    if not is_local:
-        if not _has_all_weights(folder):
-            _check_support(folder, settings)
+    if not is_local and not _has_all_weights(folder):
+        _check_support(folder, settings)
         # A snapshot is named after its commit, and the branch may have moved since.
         _download(model, folder.name, [_WEIGHTS])
     if not any(folder.glob(_WEIGHTS)):
