@@ -10,7 +10,7 @@ from headrace.worker.batch import Batch, Kind, offsets
 from headrace.worker.kernels.attention_work import plan_chunks
 from headrace.worker.kernels.chunk_attention import ChunkAttention
 from headrace.worker.quantization.rounding import to_fp8
-from tests.gpu.twins import assert_rows_close, heads_config, poison, random
+from tests.gpu.twins import assert_rows_close, heads_config, make_keys_extreme, poison, random
 
 pytestmark = pytest.mark.hopper
 
@@ -25,6 +25,7 @@ def check(device, config, block_size, sm_count, counts, lengths):
     qkv = random(device, tokens, heads + 2 * kv_heads, dim, scale=2)
     kv = random(device, len(blocks) + 1, 2, kv_heads, block_size, dim)
     kv = to_fp8(kv) if config.fp8_kv else kv
+    make_keys_extreme(kv, blocks[starts[lengths.argmax()] :])
     twin = PlainAttention(device, None, block_size, config.window)
     twin.prepare(batch)
     expected = twin.read(qkv[:, :heads].float(), kv)

@@ -15,6 +15,7 @@ from tests.gpu.twins import (
     assert_rows_close,
     assert_stored,
     heads_config,
+    make_keys_extreme,
     poison,
     random,
     random_norm,
@@ -149,6 +150,20 @@ def test_drafts_at_positions_that_only_the_device_knows(
     case.check_drafts([0, 9, 125], width=8, slack=7)
     case.check_drafts([3, 254], width=3, slack=4)
     case.check_drafts([15, 31, 63], width=1, slack=2)
+
+
+@pytest.mark.parametrize("fp8_kv", [False, True])
+def test_a_large_k_bias_and_a_dominant_key(device, fp8_kv):
+    case = Case(device, 8, 2, 128, fp8_kv=fp8_kv)
+    batch = case.batch([300, 17, 641], ())
+    qkv, kv = random(device, 3, 12, 128), random(device, len(batch.blocks) + 1, 2, 2, 16, 128)
+    kv = to_fp8(kv) if fp8_kv else kv
+    make_keys_extreme(kv, batch.blocks)
+    twin, out = PlainAttention(device, None, 16, None), poison(device, 3, 8 * 128)
+    twin.prepare(batch)
+    case.kernel.prepare(batch)
+    case.kernel.attend(qkv, kv, out)
+    assert_rows_close(out.view(3, 8, 128), twin.read(qkv[:, :8].float(), kv).view(3, 8, 128))
 
 
 def test_more_runs_than_blocks(device):

@@ -6,7 +6,14 @@ from headrace.worker.kernels import fused
 from headrace.worker.models.rope import Rope, rope_table
 from headrace.worker.quantization.packed import FP8_MAX
 from headrace.worker.quantization.rounding import to_fp8
-from tests.gpu.twins import assert_rows_close, poison, random, random_norm
+from tests.gpu.twins import (
+    assert_rows_close,
+    poison,
+    random,
+    random_norm,
+    random_residual,
+    residual_norm,
+)
 
 
 @pytest.mark.parametrize("size", [72, 2560])
@@ -22,7 +29,7 @@ def test_embed(device, size):
 
 @pytest.mark.parametrize("size", [72, 2560])
 def test_rms_norm(device, size):
-    x, norm = random(device, 5, size, scale=30), random_norm(device, size)
+    x, norm = random_residual(device, 5, size), residual_norm(device, size)
     assert_rows_close(fused.rms_norm(x, norm), plain.rms_norm(x.float(), norm))
 
 
@@ -64,3 +71,6 @@ def test_an_fp8_pool_saturates(device):
     assert torch.equal(kv.float(), expected.float())
     assert kv.float().abs().max() == FP8_MAX
     assert torch.equal(qkv.view(3, 2, 64)[1:].float(), kv[1, :, :, 5].float())
+
+    fused.rotate_and_store(qkv.fill_(torch.nan), None, angles, places, kv)
+    assert qkv.isnan().all() and kv[1, :, :, 5].float().isnan().all()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.hopper
     ],
 )
 def test_odd_sizes(device, epilogue, outputs, inputs, tiling, batches):
-    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias=epilogue is Epilogue.STORE)
+    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias=tiling.columns != 256)
     check_product(device, Matmul(product, [tiling], sm_count=3), product, batches)
 
 

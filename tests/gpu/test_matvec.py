@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from headrace.worker.kernels.matvec import (
     TOKEN_SIZES,
@@ -8,8 +9,16 @@ from headrace.worker.kernels.matvec import (
     splits_that_fit,
 )
 from headrace.worker.kernels.product import Epilogue, Product
+from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import Packing
-from tests.gpu.twins import PACKINGS, check_product
+from tests.gpu.twins import (
+    PACKINGS,
+    assert_rows_close,
+    check_product,
+    poison,
+    random,
+    random_quantized,
+)
 
 pytestmark = pytest.mark.hopper
 
@@ -23,9 +32,9 @@ def check(device, product, most_tokens, schedule, sm_count, batches):
     [
         (Epilogue.STORE, 214, 32 * 41, True, 8, 1, 4),
         (Epilogue.STORE, 70, 32 * 19, False, 16, 2, 1),
-        (Epilogue.SWIGLU, 2 * 173, 32 * 25, False, 16, 1, 2),
+        (Epilogue.SWIGLU, 2 * 173, 32 * 25, True, 16, 1, 2),
         (Epilogue.SWIGLU, 2 * 77, 32 * 35, False, 8, 4, 1),
-        (Epilogue.ADD, 130, 32 * 67, False, 16, 8, 2),
+        (Epilogue.ADD, 130, 32 * 67, True, 16, 8, 2),
         (Epilogue.ADD, 70, 32 * 171, False, 16, 1, 3),
         (Epilogue.ADD, 46, 32 * 331, False, 8, 2, 4),
         (Epilogue.ADD, 58, 32, False, 8, 1, 1),
@@ -59,6 +68,21 @@ def test_packed_weights(device, packing, epilogue, outputs, inputs, tokens, spli
     product = Product("odd", epilogue, outputs, inputs, 1e-6, epilogue is Epilogue.STORE, packing)
     assert split in splits_that_fit(product, tokens)
     check(device, product, tokens, Schedule(split, stage_units), sm_count=3, batches=[1, tokens])
+
+
+def test_fp8_scales_keep_all_their_bits(device):
+    """Rounded to BF16, this scale would make every output 0.4% too small."""
+    product = Product("exact", Epilogue.LOGITS, 32, 256, 0.0, packing=Packing(8, 128, fp8=True))
+    quantized = random_quantized(device, product.packing, 32, 256)
+    quantized.scales.fill_(1.0039)
+    x = random(device, 2, 256).sign()
+    out = Matvec(product, 8, Schedule(1, 1), sm_count=3)(
+        x,
+        Norm(x[0].abs(), 0),
+        Linear(quantized.packed()),
+        poison(device, 2, 32, dtype=torch.float32),
+    )
+    assert_rows_close(out, x.float() @ quantized.dense().T, tolerance=1e-4)
 
 
 @pytest.mark.needs_gpu

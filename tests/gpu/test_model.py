@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from headrace.wire.plan import Join, Plan, Sampling
 from headrace.worker.quantization.packed import FP8_MAX, Packing
@@ -13,11 +14,16 @@ from headrace.worker.quantization.rounding import round_to_nearest, to_fp8
 from tests import packers
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.gpu.cases import SETTINGS, SHAPE, VOCAB, Case
+from tests.gpu.twins import MASSIVE
 from tests.worker.engine import (
     Engine,
     kv_in_fp8,
     random_prompts,
     relative_error,
+)
+from tests.worker.overflow import (
+    check_that_an_overflow_fails_alone,
+    check_that_stale_slots_are_never_read,
 )
 
 pytestmark = pytest.mark.needs_gpu
@@ -188,6 +194,32 @@ def test_the_top_blocks_of_a_layer_past_two_to_the_31_elements(tmp_path, kernels
 def test_other_models(tmp_path, kernels, family, dtype, overrides, block_size):
     folder = tiny_checkpoint(tmp_path, family, dtype, **SHAPE | overrides)
     Case(folder, kernels, block_size=block_size, max_running=256).check_a_mixed_batch()
+
+
+@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize(("family", "overrides"), [("qwen3", {}), ("phi3", PHI3)])
+def test_an_overflow_fails_alone(tmp_path, kernels, family, overrides):
+    case = Case(tiny_checkpoint(tmp_path, family, "bfloat16", **SHAPE | overrides), kernels)
+    for lengths in [(40, 9), (1500, 1100)]:
+        case.engine.forget()
+        check_that_an_overflow_fails_alone(case.engine, case.check, *lengths)
+    check_that_stale_slots_are_never_read(case.engine, [5, 700, 33, 2203], max_batch_tokens=1100)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "general"])
+def test_massive_activations_and_a_large_k_bias(tmp_path, kernels):
+    folder = tiny_checkpoint(tmp_path, "qwen2", "bfloat16", **SHAPE)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][0, MASSIVE] = 500
+    for name, tensor in tensors.items():
+        if name.endswith("norm.weight"):
+            tensor.mul_(10 ** torch.empty(len(tensor)).uniform_(-1.5, 0.3))[MASSIVE] = 0.01
+        elif name.endswith("k_proj.bias"):
+            tensor[127::128] = 100
+    edit_tensors(folder, **tensors)
+    case = Case(folder, kernels)
+    prompts = [[0, *each] for each in random_prompts([5, 700, 33, 1200], VOCAB)]
+    case.check(prompts, case.engine.generate(prompts, 20, every=3))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "general"])

@@ -9,6 +9,7 @@ from headrace.worker.kernels.matvec import Matvec, default_schedule
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.weights import load_weights, weight_bytes
 from headrace.worker.models.config import read_config
+from headrace.worker.models.weights import Linear
 from headrace.worker.quantization.packed import Packing
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
@@ -18,6 +19,7 @@ from tests.gpu.twins import (
     assert_rows_close,
     poison,
     random,
+    random_norm,
     random_quantized,
 )
 
@@ -35,8 +37,8 @@ def check(device, packing, tokens, outputs, inputs):
     )
     for out in (first, second):
         out[1:-1] = residual
-        packed_matmul.packed_linear_add(x, packed, out[1:-1])
-    assert_rows_close(first[1:-1], residual + product)
+        packed_matmul.packed_linear_add(x, packed, bias, out[1:-1])
+    assert_rows_close(first[1:-1], residual + product + bias)
     assert first[[0, -1]].isnan().all()
     assert torch.equal(first[1:-1], second[1:-1])
 
@@ -89,3 +91,22 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
         ):
             # The checkpoint's norms and scales are rounded too, and SwiGLU multiplies two errors.
             assert_rows_close(ours, expected, tolerance=2 * ROUNDING)
+
+
+@pytest.mark.parametrize("packing", [None, Packing(4, 32), Packing(8, fp8=True)], ids=str)
+def test_every_general_product_adds_its_bias(device, packing):
+    def linears(outputs, inputs):
+        quantized = random_quantized(device, packing or Packing(8), outputs, inputs)
+        dense, bias = quantized.dense().bfloat16(), random(device, outputs, scale=100)
+        ours = Linear(quantized.packed() if packing else dense, bias)
+        return ours, Linear(dense.float(), bias.float())
+
+    (gate_up, exact_gate_up), (down, exact_down) = linears(256, 128), linears(128, 128)
+    x, norm = random(device, 70, 128), random_norm(device, 128)
+    ours, expected = torch.zeros_like(x), torch.zeros_like(x).float()
+    CudaOps({}, fp8_cores=True).linear_add(x, down, ours)
+    PlainOps().linear_add(x.float(), exact_down, expected)
+    assert_rows_close(expected, x.float() @ exact_down.dense.T + exact_down.bias)
+    assert_rows_close(ours, expected)
+    activated = CudaOps({}, fp8_cores=True).norm_swiglu(x, norm, gate_up)
+    assert_rows_close(activated, PlainOps().norm_swiglu(x.float(), norm, exact_gate_up))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.wire.plan import Sampling
+from headrace.wire.plan import NOT_FINITE, Sampling
 from headrace.worker.kernels import sampler
 from headrace.worker.sampling import draws as twin
 
@@ -57,10 +57,14 @@ def test_ties_go_to_the_lowest_id_and_stay_inside_top_k(device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_logits_that_are_not_numbers_still_give_an_id(device):
-    logits = torch.full((2, 2051), math.nan, device=device.torch)
-    (tokens, _), _ = both_draw(device, logits, FILTERED[:2])
-    assert all(0 <= token < 2051 for token in tokens)
+@pytest.mark.parametrize("sampling", [UNFILTERED[0], UNFILTERED[1], FILTERED[1], FILTERED[3]])
+def test_a_row_that_is_not_finite_is_flagged_and_the_table_gets_an_id(device, sampling):
+    logits = torch.randn(5, 2051, device=device.torch)
+    logits[0], logits[1, 1500], logits[2, 2050], logits[3] = math.nan, math.nan, math.inf, -math.inf
+    (tokens, table), theirs = both_draw(device, logits, [sampling] * 5)
+    assert (tokens, table) == theirs
+    assert tokens[:4] == [NOT_FINITE] * 4 and tokens[4] >= 0
+    assert [table[row][row] for row in range(5)] == [0, 0, 0, 0, tokens[4]]
 
 
 def test_the_shortlist_its_edge_and_ties_that_overflow_it(device):

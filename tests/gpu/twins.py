@@ -12,6 +12,8 @@ from headrace.worker.quantization.packed import FP8, Packing, Quantized
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.
 ROUNDING = 3 * 2.0**-9
+OUTLIER = 30  # times a row's 90th percentile
+MASSIVE = [3, 20, 21]  # features
 PACKINGS = [
     Packing(8, fp8=True),
     Packing(8, 128, fp8=True),
@@ -37,6 +39,28 @@ def random_norm(device, size):
     return Norm(1 + random(device, size, scale=0.2), eps=1e-6)
 
 
+def random_residual(device, tokens, size):
+    """As in real models, a few features of the first token are ten thousand times the rest."""
+    x = random(device, tokens, size, scale=3)
+    x[0, MASSIVE] = x.new_tensor([25_000, -9_000, 4_000])
+    return x
+
+
+def residual_norm(device, size):
+    """Its weights span two orders of magnitude, and all but mute the massive features."""
+    weight = (10 ** torch.empty(size, device=device.torch).uniform_(-1.5, 0.5)).bfloat16()
+    weight[MASSIVE] = 2.0**-12
+    return Norm(weight, eps=1e-6)
+
+
+def make_keys_extreme(kv, blocks):
+    """A large constant in the slowest features, as a K bias gives, and one key that dominates."""
+    keys = kv[:, 0].float()
+    keys[..., -1] += 200
+    keys[blocks[0], :, 0, :-1] *= 6
+    kv[:, 0] = keys.to(kv.dtype)
+
+
 def random_quantized(device, packing, outputs, inputs):
     """Every code and zero occurs, and neighbouring groups differ widely."""
     codes, zeros = (
@@ -45,8 +69,9 @@ def random_quantized(device, packing, outputs, inputs):
     )
     if packing.fp8:
         codes[codes.view(FP8).float().isnan()], zeros = 0, 0 * zeros
-    scales = random(device, *zeros.shape).exp() * inputs**-0.5 / 2**packing.bits
-    return Quantized(packing, codes, scales.float(), zeros)
+    # FP8 checkpoints have scales in float32, and integer ones in 16 bits.
+    scales = torch.randn(zeros.shape, device=device.torch).exp() * inputs**-0.5 / 2**packing.bits
+    return Quantized(packing, codes, scales if packing.fp8 else scales.bfloat16().float(), zeros)
 
 
 def poison(device, *shape, dtype=torch.bfloat16):
@@ -54,9 +79,15 @@ def poison(device, *shape, dtype=torch.bfloat16):
 
 
 def assert_rows_close(actual, expected, tolerance=ROUNDING):
-    """Each row by itself, so that one bad row cannot hide among good ones. NaN fails."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    assert errors.max() < tolerance
+    """Each row and its outliers by themselves, so that nothing large hides an error. NaN fails."""
+    error, expected = actual.float() - expected.float(), expected.float()
+    outliers = expected.abs() > OUTLIER * _typical_size(expected)
+    for part in (outliers, ~outliers):
+        assert ((error * part).norm(dim=-1) <= tolerance * (expected * part).norm(dim=-1)).all()
+
+
+def _typical_size(rows):
+    return rows.abs().kthvalue(math.ceil(0.9 * rows.shape[-1]), dim=-1, keepdim=True).values
 
 
 def assert_stored(kv, exact):
@@ -72,20 +103,20 @@ def check_product(device, kernel, product, batches):
     if product.packing:
         quantized = random_quantized(device, product.packing, product.outputs, product.inputs)
         weight, meant = quantized.packed(), quantized.dense()
-        meant = meant.bfloat16() if product.packing.fp8 else meant  # as they are widened
     else:
         weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
     bias = random(device, product.outputs) if product.bias else None
-    norm = random_norm(device, product.inputs)
+    norm = residual_norm(device, product.inputs)
     if product.packing and product.epilogue is Epilogue.SWIGLU:
         # With such unlike scales a few outputs outweigh the rest, and one may be a sum that nearly
         # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
-        norm.weight.copy_(2.0 ** torch.randint(-1, 2, norm.weight.shape))
+        norm.weight.copy_(2 ** norm.weight.log2().round())
     exact, twin = Linear(meant.float(), None if bias is None else bias.float()), PlainOps()
     for tokens in batches:
-        x = random(device, tokens, product.inputs, scale=3)
+        x = random_residual(device, tokens, product.inputs)
         if product.epilogue is Epilogue.ADD:
-            residual = random(device, tokens, product.outputs)
+            x = random(device, tokens, product.inputs, scale=3)
+            residual = random_residual(device, tokens, product.outputs) / 4
             expected = residual.float()
             twin.linear_add(x.float(), exact, expected)
         elif product.epilogue is Epilogue.SWIGLU:

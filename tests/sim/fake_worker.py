@@ -3,6 +3,9 @@
 A slot holds its token and a digest of everything before it, salt included, as real KV depends on
 the whole prefix. So a row that reads a stale, foreign or unwritten slot is caught at once.
 Transfers happen at any time that the contract allows.
+
+The token OVERFLOW spreads as NaN does: to its whole chunk, to the chunk before it in the step, and
+to all that is computed from those.
 """
 
 import random
@@ -13,6 +16,7 @@ from dataclasses import dataclass
 
 from headrace.wire.plan import (
     DRAFT_COUNTS,
+    NOT_FINITE,
     RESERVED_BLOCK,
     TOKEN_TYPECODE,
     Capacity,
@@ -26,6 +30,8 @@ from headrace.wire.plan import (
 
 Slot = tuple[int, int]  # token, digest of the history up to it
 REJECTED = (-1, -1)
+SPOILED = (-2, -2)
+OVERFLOW = 99
 
 
 def extend(history: list[Slot], token: int, salt: int) -> None:
@@ -130,8 +136,13 @@ class FakeWorker:
 
     def _compute(self, plan: Plan) -> Result:
         runs = list(zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True))
-        for row, start, count, _ in runs:
-            self._write(self._rows[row], start, count)
+        overflows = [
+            any(token == OVERFLOW for token, _ in self._rows[row].history[start : start + count])
+            for row, start, count, _ in runs
+        ]
+        for index, (row, start, count, _) in enumerate(runs):
+            spoiled = any(overflows[index : index + (2 if count > 1 else 1)])
+            self._write(self._rows[row], start, count, spoiled)
         result = Result([])
         for row, start, _, samples in runs:
             self._read(row, start, samples, result)
@@ -165,11 +176,12 @@ class FakeWorker:
         assert RESERVED_BLOCK < block <= self._capacity.kv_blocks, "a block outside the pool"
         self._kv[block] = []
 
-    def _write(self, row: Row, start: int, count: int) -> None:
+    def _write(self, row: Row, start: int, count: int, spoiled: bool = False) -> None:
         assert start == row.computed, "a position is skipped or computed twice"
         assert start + count <= len(row.history), "a token is computed before it exists"
+        spoiled = spoiled or any(SPOILED in self._kv[block] for block in row.blocks)
         for position in range(start, start + count):
-            self._store(row, position, row.history[position])
+            self._store(row, position, SPOILED if spoiled else row.history[position])
         row.computed += count
 
     def _store(self, row: Row, position: int, slot: Slot) -> None:
@@ -182,14 +194,17 @@ class FakeWorker:
     def _read(self, index: int, start: int, samples: bool, result: Result) -> None:
         row = self._rows[index]
         seen = [slot for block in row.blocks for slot in self._kv[block] if slot != REJECTED]
-        assert seen == row.history[: row.computed], "a row reads KV that is not its own history"
+        own = row.history[: row.computed]
+        if spoiled := SPOILED in seen:
+            seen = [ours if slot == SPOILED else slot for slot, ours in zip(seen, own, strict=True)]
+        assert seen == own, "a row reads KV that is not its own history"
         assert samples == (row.computed == len(row.history)), "only the last token samples"
         if row.sampling.prompt_logprobs:
             following = row.history[start + 1 : min(row.computed + 1, row.prompt_len)]
             result.prompt_logprobs[index] = [logprob(slot) for slot in following]
         if samples:
             token = draw(seen[-1], self._capacity.vocab_size)
-            extend(row.history, token, 0)
-            result.tokens.append(token)
+            extend(row.history, 0 if spoiled else token, 0)
+            result.tokens.append(NOT_FINITE if spoiled else token)
             if row.sampling.logprobs is not None:
                 result.logprobs[len(result.tokens) - 1] = Logprobs(logprob(row.history[-1]), [], [])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
 from headrace.wire.plan import TOKEN_TYPECODE, Capacity, DraftCosts, Logprobs, Plan, Sampling
-from tests.sim.fake_worker import FakeWorker, Slot, draw, extend, logprob
+from tests.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
 
 SALTS = ["", "tenant"]
 # Far more than the longest honest run needs.
@@ -28,6 +28,10 @@ class Caller:
     ending: Ending
     started: bool = False
     received: list[int] = field(default_factory=list)
+
+    @property
+    def overflows(self) -> bool:
+        return any(token == OVERFLOW for token, _ in self.history)
 
     @property
     def answer(self) -> list[int]:
@@ -57,6 +61,7 @@ class Simulation:
         self.prefix_cache = rng.random() < 0.85
         self.abort_rate = rng.choice([0, 0.03, 0.15])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
+        self.overflow_rate = rng.choice([0, 0, 0.2])
         self.scheduler = Scheduler(self.capacity, prefix_cache=self.prefix_cache)
         self.worker = FakeWorker(self.capacity, self.salt_of, self.max_len_of, rng)
         self.callers: list[Caller] = []  # by id
@@ -77,6 +82,7 @@ class Simulation:
         load = self.scheduler.load()
         self.seen.update(preemption=load.preemptions, cache_hit=load.cache_hit_tokens)
         self.seen.update(accepted=load.accepted_tokens, restored=load.restored_blocks)
+        assert load.host_hit_tokens <= load.cache_hit_tokens, "host hits are a part of all hits"
         self.seen["rejected"] += load.draft_tokens - load.accepted_tokens
         self.seen[f"depth {self.depth}"] += 1
         # Nothing has leaked: a request that needs all that there is can still finish.
@@ -134,6 +140,8 @@ class Simulation:
             length = rng.choice([length, earlier.prompt_len])
             prompt = [token for token, _ in earlier.history[: rng.choice([length, length // 2])]]
         prompt += rng.choices(range(self.capacity.vocab_size), k=length - len(prompt))
+        if rng.random() < self.overflow_rate:
+            prompt[rng.randrange(len(prompt))] = OVERFLOW
         self.submit(prompt, rng.choice([longest - length, rng.randint(1, longest - length)]))
 
     def submit(self, prompt: list[int], max_tokens: int) -> None:
@@ -164,7 +172,7 @@ class Simulation:
             self.seen["abort in prefill" if caller.started else "abort in the queue"] += 1
 
     def deliver(self, events: Events) -> None:
-        named = {*events.started, *events.tokens, *events.ended}
+        named = {*events.started, *events.tokens, *events.ended, *events.failed}
         assert named <= self.live.keys(), "an event for a request that has ended"
         assert {*events.logprobs, *events.prompt_logprobs} <= events.tokens.keys()
         for request_id, cached_tokens in events.started.items():
@@ -181,6 +189,9 @@ class Simulation:
             caller = self.live.pop(request_id)
             assert (caller.received, ending) == (caller.answer, caller.ending), "a wrong answer"
             self.seen[ending.name] += 1
+        for request_id in events.failed:
+            assert self.live.pop(request_id).overflows, "a request fails for another's overflow"
+            self.seen["failed"] += 1
 
 
 def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:
@@ -198,6 +209,7 @@ def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:
 def _receive(caller: Caller, token: int, logprobs: Logprobs | None, events: Events) -> None:
     request_id, sampling = caller.submit.id, caller.submit.sampling
     assert caller.started, "a token before the start"
+    assert not caller.overflows, "a token from logits that are not finite"
     position = caller.prompt_len + len(caller.received)
     assert position < len(caller.history), "a token after the end"
     assert token == caller.history[position][0], "a wrong token"

@@ -14,6 +14,7 @@ from headrace.scheduler.pool import BlockPool
 from headrace.scheduler.prefix_cache import PrefixCache
 from headrace.scheduler.request import Request
 from headrace.scheduler.speculation import Speculation
+from headrace.wire.messages import Events
 from headrace.wire.plan import Transfer
 from tests.sim.simulation import simulate
 
@@ -36,7 +37,7 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     # The seeds prove little unless they keep reaching the hard cases.
     hard_cases = ["depth 1", "depth 2", "chunk", "preemption", "cache_hit", "STOP", "LENGTH"]
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
-    hard_cases += ["accepted", "rejected", "restored"]
+    hard_cases += ["accepted", "rejected", "restored", "failed"]
     assert [case for case in hard_cases if seeds_with[case] < SEEDS / 10] == []
     rare_cases = product(["abort", "preemption"], ["behind drafts", "amid transfers"])
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
@@ -122,6 +123,16 @@ def forget_transfers(patch: pytest.MonkeyPatch, to_host: bool) -> None:
     patch.setattr(HostCache, "_copy", copy_unnoticed)
 
 
+def fail_without_a_second_try(patch: pytest.MonkeyPatch) -> None:
+    isolate = Scheduler._isolate_or_fail
+
+    def fail(self: Scheduler, request: Request, events: Events) -> None:
+        request.isolated = True
+        isolate(self, request, events)
+
+    patch.setattr(Scheduler, "_isolate_or_fail", fail)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -135,12 +146,13 @@ def forget_transfers(patch: pytest.MonkeyPatch, to_host: bool) -> None:
         allocate_as_if_no_draft_were_in_flight,
         reuse_a_block_that_is_being_saved,
         read_a_block_that_is_being_restored,
+        fail_without_a_second_try,
     ],
 )
 def test_a_planted_fault_is_caught(
     plant: Callable[[pytest.MonkeyPatch], None], monkeypatch: pytest.MonkeyPatch
 ) -> None:
     plant(monkeypatch)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, KeyError)):  # the pool may trip over it first
         for seed in range(3000):
             simulate(seed)

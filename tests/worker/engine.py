@@ -23,6 +23,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     cached_tokens: int = 0
+    failed: bool = False
     logits: list = field(default_factory=list)  # one row for each token, if the engine keeps them
 
 
@@ -75,6 +76,8 @@ class Engine:
             for request, rows in zip(samplers, logits, strict=True):
                 accepted = sum(each == request.id for each, _, _ in events.accepted)
                 answers[request.id].logits += rows[: accepted + (request.id in events.tokens)]
+        for request in events.failed:
+            answers[request].failed = True
         for request, cached in events.started.items():
             answers[request].cached_tokens = cached
         for request, values in events.prompt_logprobs.items():

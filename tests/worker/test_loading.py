@@ -108,3 +108,47 @@ def test_what_is_too_large_for_the_device_is_refused(folder, monkeypatch):
     edit_config(folder, num_hidden_layers=100_000)
     with pytest.raises(StartupError, match=r"the weights take 11\.4 GiB, but cpu has 1\.0 GiB"):
         Engine(folder)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_weight_that_is_not_finite_is_refused_by_name(folder, value, quantization):
+    name = "model.layers.1.mlp.up_proj.weight"
+    tensor = load_file(folder / "model.safetensors")[name]
+    tensor[70, 3] = value
+    edit_tensors(folder, **{name: tensor})
+    with pytest.raises(StartupError, match=f"{name} is not finite"):
+        Engine(folder, quantization=quantization)
+
+
+def test_a_spare_head_is_a_warning_and_a_stranger_in_the_decoder_an_error(folder, caplog):
+    expected = answer(folder)
+    edit_tensors(folder, **{"v_head.summary.weight": torch.ones(1, 64)})
+    assert answer(folder) == expected and "v_head.summary.weight" in caplog.text
+    for name in ("lm_head.bias", "model.layers.0.mlp.up_proj.lora_A.weight"):
+        edit_tensors(folder, **{name: torch.ones(320)})
+        with pytest.raises(StartupError, match=f"{name} has no place"):
+            Engine(folder)
+        edit_tensors(folder, name)
+
+
+def test_rope_scaling_beside_rope_parameters_keeps_theta_unless_they_clash(folder):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_config(
+        folder, rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn
+    )
+    rope = read_config(folder).rope
+    assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 1e6)
+    edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 4.0})
+    with pytest.raises(
+        StartupError, match="rope_parameters and rope_scaling disagree on rope_type"
+    ):
+        read_config(folder)
+
+
+def test_a_linearly_stretched_context_is_served_on_request(folder):
+    edit_config(folder, max_position_embeddings=64, rope_scaling={"type": "linear", "factor": 4.0})
+    assert Engine(folder).capacity.max_model_len == 64
+    assert Engine(folder, max_model_len=256).capacity.max_model_len == 256
+    with pytest.raises(StartupError, match="context of 256"):
+        Engine(folder, max_model_len=257)

@@ -167,3 +167,18 @@ def test_an_fp8_pool_is_a_quarter_of_float32s_and_only_rounds(tiny_folder):
     assert (
         relative_error(torch.stack(answer.logits), rounded) < 1e-3 < relative_error(exact, rounded)
     )
+
+
+def test_short_rows_are_not_padded_to_a_long_one(tiny_folder):
+    engine, keys_read = Engine(tiny_folder, kv_blocks=200), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def counting(queries, keys, *rest, **options):
+        keys_read.append(keys.shape[0] * keys.shape[2] * (queries.shape[2] == 1))
+        return attend(queries, keys, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+        engine.generate(random_prompts([400, *[3] * 15], 320), 2)
+    layers, own_keys = 2, 416 + 15 * 16
+    assert sum(keys_read) == layers * own_keys

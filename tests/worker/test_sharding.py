@@ -6,14 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import distributed
 
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Sampling
 from headrace.worker.backends.cpu import CpuDevice
+from headrace.worker.backends.plain import PlainOps
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.weights import load_weights
 from headrace.worker.models.config import read_config
+from headrace.worker.models.weights import Linear
 from headrace.worker.parallel.group import claim_gpu
+from headrace.worker.parallel.ops import ParallelOps
 from headrace.worker.parallel.sharding import shard
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts
@@ -60,6 +64,21 @@ def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
         ranks, folder, arguments, kv_blocks=8, max_running=4, speculate="ngram"
     )
     assert load.preemptions > 0 and load.accepted_tokens > 0
+
+
+def add_to_a_massive_residual(rank, meeting):
+    distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    ops, one = ParallelOps(PlainOps()), torch.ones(1, 1, dtype=torch.bfloat16)
+    ops.linear_add(one, Linear(one * 40, bias=one[0] * 100), biased := one * 0)
+    ops.linear_add(one, Linear(one * 40), massive := one * 16384)
+    distributed.destroy_process_group()
+    return biased.item(), massive.item()
+
+
+def test_updates_are_summed_before_they_meet_the_residual(ranks, tmp_path):
+    """At 16,384 a step of BF16 is 128, so each rank's 40 alone would be rounded away."""
+    results = ranks.map(add_to_a_massive_residual, [0, 1], [tmp_path / "meeting"] * 2)
+    assert list(results) == [(40 + 40 + 100, 16384 + 128)] * 2
 
 
 def test_a_draft_model_is_sharded_too(ranks, tmp_path):

@@ -39,6 +39,7 @@ class Events(Struct, array_like=True):
     tokens: dict[int, int] = {}
     logprobs: dict[int, Logprobs] = {}
     ended: dict[int, Ending] = {}
+    failed: list[int] = []  # their logits were not finite
 
 
 class Load(Struct, array_like=True):
@@ -50,6 +51,7 @@ class Load(Struct, array_like=True):
     preemptions: int = 0
     cache_queried_tokens: int = 0
     cache_hit_tokens: int = 0
+    host_hit_tokens: int = 0  # the part of `cache_hit_tokens` that came from the host
     host_held_blocks: int = 0
     saved_blocks: int = 0
     restored_blocks: int = 0

@@ -14,6 +14,8 @@ MAX_JOIN_TOKENS = 1 << 20
 TOKEN_TYPECODE = "i"
 # The most ids that may end one request, the checkpoint's EOS ids included.
 MAX_STOP_IDS = 128
+# A result holds this in place of a token whose logits were not finite.
+NOT_FINITE = -1
 # A speculative step gives each of its rows one of these numbers of drafts. Each has its graphs.
 DRAFT_COUNTS = (0, 2, 4, 7)
 MAX_DRAFTS = DRAFT_COUNTS[-1]

@@ -18,7 +18,7 @@ from headrace.scheduler.request import NO_ROW, Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
 from headrace.wire.messages import Ending, Events, Load, Submit
-from headrace.wire.plan import MAX_JOIN_TOKENS, Capacity, Join, Plan, Result
+from headrace.wire.plan import MAX_JOIN_TOKENS, NOT_FINITE, Capacity, Join, Plan, Result
 
 
 class _Step(NamedTuple):
@@ -49,6 +49,7 @@ class Scheduler:
         self._preemptions = 0
         self._cache_queried_tokens = 0
         self._cache_hit_tokens = 0
+        self._host_hit_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -63,6 +64,7 @@ class Scheduler:
             preemptions=self._preemptions,
             cache_queried_tokens=self._cache_queried_tokens,
             cache_hit_tokens=self._cache_hit_tokens,
+            host_hit_tokens=self._host_hit_tokens,
             host_held_blocks=len(self._host),
             saved_blocks=self._host.saved,
             restored_blocks=self._host.restored,
@@ -108,6 +110,10 @@ class Scheduler:
             _collect_prompt_logprobs(step, result)
         if step.plan.drafts:
             result = self._speculation.commit(step.plan.drafts, step.samplers, result, events)
+        if NOT_FINITE in result.tokens:
+            for request, token in zip(step.samplers, result.tokens, strict=True):
+                if token == NOT_FINITE and request.live:
+                    self._isolate_or_fail(request, events)
         for index, logprobs in result.logprobs.items():
             if step.samplers[index].live:
                 events.logprobs[step.samplers[index].id] = logprobs
@@ -144,14 +150,18 @@ class Scheduler:
         return bool(step.requests)
 
     def _plan_plainly(self, step: _Step) -> None:
-        unfinished_prompt = self._plan_decodes(step)
+        prompt = self._plan_decodes(step)
         budget = self._capacity.max_batch_tokens - len(step.requests)
-        if unfinished_prompt:
-            budget -= self._plan_chunk(step, unfinished_prompt, budget)
+        if prompt:
+            budget -= self._plan_chunk(step, prompt, budget)
         joined_tokens = 0
-        while budget and joined_tokens < MAX_JOIN_TOKENS and (request := self._admit(step.plan)):
-            joined_tokens += request.known
-            budget -= self._plan_chunk(step, request, budget)
+        while budget and joined_tokens < MAX_JOIN_TOKENS and self._waiting:
+            if prompt and (prompt.isolated or self._waiting.peek().isolated):
+                break
+            if not (prompt := self._admit(step.plan)):
+                break
+            joined_tokens += prompt.known
+            budget -= self._plan_chunk(step, prompt, budget)
 
     def _plan_decodes(self, step: _Step) -> Request | None:
         """Runs every row that lacks one token. Returns the row that lacks more, if there is one."""
@@ -238,7 +248,9 @@ class Scheduler:
         request.blocks += cached
         if self._host:
             others_run = bool(plan.rows or self._in_flight)
+            before = self._host.restored
             request.blocks += self._host.restore(self._cache.sought_keys(request), others_run)
+            request.restored_blocks += self._host.restored - before
             if others_run and self._host.holds_back(request.blocks):
                 self._restoring = request
                 return None
@@ -262,13 +274,31 @@ class Scheduler:
         """What has come back stays in the cache."""
         if request := self._restoring:
             self._pool.release(request.blocks)
-            self._restoring, request.blocks = None, []
+            self._restoring, request.blocks, request.restored_blocks = None, [], 0
 
     def _count_start(self, request: Request) -> None:
         self._started[request.id] = request.computed
         if self._cache.serves(request):
             self._cache_queried_tokens += request.prompt_len
             self._cache_hit_tokens += request.computed
+            self._host_hit_tokens += request.restored_blocks * self._capacity.block_size
+
+    def _isolate_or_fail(self, request: Request, events: Events) -> None:
+        """Logits that are not finite may be another request's fault, so a second try decides.
+
+        Attention gives a hidden key the weight 0, and 0 times NaN is NaN. So one token that
+        overflows can spoil the cached prefix before it, and the prompt next to it in the step.
+        """
+        self._end(request, State.ABORTED)
+        self._pool.forget(request.block_keys)
+        self._host.forget(request.block_keys)
+        if request.isolated:
+            events.failed.append(request.id)
+            return
+        self._live[request.id] = again = request.isolated_copy()
+        self._waiting.push(again)
+        if self._waiting.peek() is again:
+            self._stop_restoring()
 
     def _preempt(self, request: Request) -> None:
         self._release(request)

@@ -21,6 +21,7 @@ class HostCache:
         self._block_size = capacity.block_size
         self._size = capacity.host_blocks
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._spare_slots: list[int] = []  # of forgotten blocks
         self._transfers: list[Transfer] = []  # of the open batch
         self._open_batch = 1
         self._last_batch_of = [0] * (pool.size + 1 if self._size else 0)  # by block
@@ -58,6 +59,9 @@ class HostCache:
             blocks += found
         return blocks
 
+    def forget(self, keys: list[bytes]) -> None:
+        self._spare_slots += [self._slots.pop(key) for key in keys if key in self._slots]
+
     def holds_back(self, blocks: list[int]) -> bool:
         """Whether a plan that read these blocks would have to wait for them."""
         return self._last_batch(blocks) > self.batches_done
@@ -79,7 +83,10 @@ class HostCache:
         if key in slots:
             slots.move_to_end(key)
             return
-        slots[key] = len(slots) if len(slots) < self._size else slots.popitem(last=False)[1]
+        if self._spare_slots:
+            slots[key] = self._spare_slots.pop()
+        else:
+            slots[key] = len(slots) if len(slots) < self._size else slots.popitem(last=False)[1]
         self._copy(Transfer(block, slots[key], to_host=True))
         self.saved += 1
 

@@ -69,6 +69,15 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def forget(self, keys: list[bytes]) -> None:
+        """Takes these blocks out of the cache, unsaved. Whoever holds one keeps it."""
+        for key in filter(self._block_by_key.__contains__, keys):
+            block = self._block_by_key.pop(key)
+            del self._key_by_block[block]
+            if not self._holders[block]:
+                del self._evictable[block]
+                self._blank.append(block)
+
     def evict_ahead(self, blank: int, most: int) -> None:
         """Evicts towards so many blank blocks. These are the last blank ones to be allocated."""
         for _ in range(min(most, blank - len(self._blank), len(self._evictable))):

@@ -14,7 +14,7 @@ class PrefixCache:
 
     def serves(self, request: Request) -> bool:
         """Prompt logprobs need every position's logits, which cached KV does not give."""
-        return self._enabled and not request.sampling.prompt_logprobs
+        return self._enabled and not (request.sampling.prompt_logprobs or request.isolated)
 
     def find(self, request: Request) -> list[int]:
         return self._pool.find(self.sought_keys(request))
@@ -31,7 +31,7 @@ class PrefixCache:
         """
         start = request.published_blocks
         stop = min(request.computed, len(request.tokens)) // self._block_size
-        if self._enabled and stop > start:
+        if self._enabled and stop > start and not request.isolated:
             self._pool.publish(self._keys(request, start, stop), request.blocks[start:stop])
             request.published_blocks = stop
 

@@ -1,5 +1,6 @@
 """One request as the scheduler sees it, and the states that it can be in."""
 
+import copy
 import enum
 from array import array
 
@@ -56,6 +57,9 @@ class Request:
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []  # of the first full blocks; they outlive a preemption
         self.published_blocks = 0
+        self.restored_blocks = 0  # of `blocks`, those that came from the host
+        # An isolated request shares no KV and no step's prompt work, and takes no drafts.
+        self.isolated = False
 
     @property
     def has_token_in_flight(self) -> bool:
@@ -65,6 +69,14 @@ class Request:
         self.blocks.append(block)
         plan.block_rows.append(self.row)
         plan.block_ids.append(block)
+
+    def isolated_copy(self) -> "Request":
+        """Of an ended request. It goes on from the confirmed tokens, and is owed no result."""
+        again = copy.copy(self)
+        again.state, again.live, again.isolated = State.PREEMPTED, True, True
+        again.known, again.slack = len(self.tokens), 0
+        again.prompt_logprobs = []
+        return again
 
     def move_to(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state.name} cannot become {state.name}"

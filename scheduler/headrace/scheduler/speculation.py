@@ -28,6 +28,7 @@ class Speculation:
             self._capacity.draft_costs is not None
             and 0 < len(running) <= MAX_SPECULATIVE_ROWS
             and all(each.prompt_len <= each.computed == each.known - 1 for each in running)
+            and not any(each.isolated for each in running)
         )
 
     def plan(self, plan: Plan, running: list[Request]) -> list[Request]:

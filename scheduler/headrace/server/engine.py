@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+from grpc import StatusCode
+
 from headrace.server.generation import Generation
 from headrace.server.metrics import Metrics
 from headrace.server.refusal import Refusal, overloaded, unavailable
@@ -16,6 +18,10 @@ from headrace.wire.plan import Capacity, Fatal
 _WATCH_EVERY_S = 0.5
 # The scheduler times the worker's steps, and should be the one to report a stuck worker.
 _SCHEDULER_GRACE_S = 2.0
+_NOT_FINITE = (
+    "the model's logits for this request are not finite; "
+    "if the server runs in float16, --dtype bfloat16 has more range"
+)
 
 
 class Engine(asyncio.Protocol):
@@ -147,6 +153,10 @@ class Engine(asyncio.Protocol):
             elif generation.finish_reason:  # a stop string, which the scheduler cannot see
                 self.release(generation)
         metrics.generation_tokens.inc(delivered)
+        for id in events.failed:
+            metrics.non_finite.inc()
+            if generation := live.get(id):
+                self._fail(generation, Refusal(StatusCode.INTERNAL, _NOT_FINITE))
 
     def _time_out(self, generation: Generation) -> None:
         timeout_s = self._settings.queue_timeout_s

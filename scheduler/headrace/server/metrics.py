@@ -54,11 +54,12 @@ class Metrics:
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens read, cached ones included")
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
+        self.non_finite = counter("non_finite_requests", "Requests whose logits were not finite")
         self._preemptions = counter("num_preemptions", "Requests preempted for lack of KV blocks")
         self._cache_queries = counter("prefix_cache_queries", "Tokens sought in the prefix cache")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache")
         self._host_usage = gauge("host_cache_usage_perc", "Share of the host's KV blocks in use")
-        self._host_hits = counter("host_cache_hits", "Tokens restored from the host's memory")
+        self._host_hits = counter("host_cache_hits", "Tokens of those hits that the host held")
         self._moved_bytes = self._counters(
             "host_cache_moved_bytes", "KV copied", "direction", ["to_host", "to_device"]
         )
@@ -126,7 +127,7 @@ class Metrics:
         saved = load.saved_blocks - before.saved_blocks
         restored = load.restored_blocks - before.restored_blocks
         self._host_usage.set(load.host_held_blocks / capacity.host_blocks)
-        self._host_hits.inc(restored * capacity.block_size)
+        self._host_hits.inc(load.host_hit_tokens - before.host_hit_tokens)
         self._moved_bytes["to_host"].inc(saved * capacity.block_bytes)
         self._moved_bytes["to_device"].inc(restored * capacity.block_bytes)
 

@@ -64,6 +64,8 @@ class Runner:
         self.tables.apply(plan)
         host_pool = self.host_pool
         with host_pool.around_runs(plan) if host_pool else nullcontext():
+            if self.decoder.attention.reads_unwritten_slots:
+                self._clear_new_blocks(plan)
             read = self.compute(plan)
         wait = timer.stop()
 
@@ -137,6 +139,14 @@ class Runner:
         for filtered in (False, True):
             launch = partial(self.sample_plainly, rows, filtered)
             self._sampling_graphs[rows, filtered] = self.device.capture(launch)
+
+    def _clear_new_blocks(self, plan: Plan) -> None:
+        starts, size = dict(zip(plan.rows, plan.starts, strict=True)), self.limits.block_size
+        joined = [
+            each for join in plan.joins for each in join.blocks[-(-starts[join.row] // size) :]
+        ]
+        if blocks := plan.block_ids + joined:
+            self.kv_pool.view(torch.uint8).index_fill_(1, self.device.tensor(np.array(blocks)), 0)
 
     def _padded(self, batch: Batch) -> Batch:
         sizes = self.row_sizes if batch.kind.only_decodes else self.prefill_sizes

@@ -131,7 +131,7 @@ def _count_blocks(
 def new_pool(
     config: ModelConfig, limits: Limits, blocks: int, device: Device, dtype: torch.dtype
 ) -> Tensor:
-    """So many blocks and the reserved one. Zeros, because masked keys must still be finite."""
+    """So many blocks and the reserved one. Zeros, because padding reads the latter."""
     shape = (config.layers, blocks + 1, 2, config.kv_heads, limits.block_size, config.head_dim)
     size, dtype = math.prod(shape), FP8 if config.fp8_kv else dtype
     return torch.zeros(size + _POOL_SLACK, dtype=dtype, device=device.torch)[:size].view(shape)

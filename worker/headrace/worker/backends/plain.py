@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -54,7 +55,7 @@ class PlainOps:
         return swiglu(self.norm_linear(x, norm, gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        residual += F.linear(x, linear.dense)
+        residual += F.linear(x, linear.dense, linear.bias)
 
     def mlp_add(
         self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
@@ -68,22 +69,28 @@ class PlainOps:
 
 
 class PlainAttention:
-    """Gathers blocks and calls PyTorch's attention: decoding runs at once, chunks one by one."""
+    """Gathers blocks and calls PyTorch's attention, on each chunk and on groups of decoding runs.
+
+    A group is padded to its longest history, so its runs are within a factor of two in length.
+    """
 
     least_shared_saving: int | None = None
     follows_places = True
+    reads_unwritten_slots = True
 
     def __init__(self, device: Device, rope: Tensor, block_size: int, window: int | None) -> None:
         self._device = device
         self._rope = rope
         self._block_size = block_size
         self._window = window
-        self._groups: list[tuple[slice, Tensor, Tensor]] = []  # tokens, block tables, visible keys
+        # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
+        self._groups: list[tuple[Tensor, Tensor, Tensor]] = []
         self._speculative = False
 
     def prepare(self, batch: Batch) -> None:
-        groups = [slice(0, batch.decodes)] if batch.decodes else []
-        groups += [slice(run, run + 1) for run in range(batch.decodes, len(batch.counts))]
+        _, octaves = np.frexp(np.diff(batch.block_offsets)[: batch.decodes])
+        groups = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
+        groups += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
         self._groups = [self._describe(batch, runs) for runs in groups]
         self._speculative = batch.kind is Kind.SPECULATIVE
 
@@ -91,31 +98,32 @@ class PlainAttention:
         self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
     ) -> Tensor:
         if self._speculative:
-            ((tokens, tables, _),) = self._groups
-            self._groups = [(tokens, tables, self._visible(places[:, POSITION, None], tables))]
+            self._groups = [
+                (tokens, tables, self._visible(places[tokens, POSITION], tables))
+                for tokens, tables, _ in self._groups
+            ]
         return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
 
     def read(self, q: Tensor, kv: Tensor) -> Tensor:
-        attended = []
+        attended = q.new_empty(q.shape)
         for tokens, tables, visible in self._groups:
             # [runs, blocks, 2, kv_heads, block_size, dim] -> 2 x [runs, kv_heads, keys, dim]
             keys, values = kv[tables].to(q.dtype).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-            queries = q[tokens].unflatten(0, (len(tables), -1)).transpose(1, 2)
+            queries = q[tokens].transpose(1, 2)
             out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-            attended.append(out.transpose(1, 2).flatten(0, 1).flatten(1))
-        return torch.cat(attended)
+            attended[tokens] = out.transpose(1, 2)
+        return attended.flatten(1)
 
-    def _describe(self, batch: Batch, runs: slice) -> tuple[slice, Tensor, Tensor]:
-        first_blocks = batch.block_offsets[runs.start : runs.stop + 1]
-        block_counts = np.diff(first_blocks)
-        held = np.arange(block_counts.max()) < block_counts[:, None]
-        tables = np.full(held.shape, RESERVED_BLOCK)
-        tables[held] = batch.blocks[first_blocks[0] : first_blocks[-1]]
-        count = batch.counts[runs.start]
-        positions = self._device.tensor(batch.lengths[runs, None] - count + np.arange(count))
-        tokens = slice(*offsets(batch.counts)[[runs.start, runs.stop]].tolist())
+    def _describe(self, batch: Batch, runs: NDArray[np.intp]) -> tuple[Tensor, Tensor, Tensor]:
+        starts, ends = batch.block_offsets[runs, None], batch.block_offsets[runs + 1, None]
+        cells = starts + np.arange((ends - starts).max())
+        tables = np.where(cells < ends, batch.blocks.take(cells, mode="clip"), RESERVED_BLOCK)
+        within = np.arange(batch.counts[runs[0]])
+        tokens = offsets(batch.counts)[runs, None] + within
+        positions = batch.lengths[runs, None] - len(within) + within
         on_device = self._device.tensor(tables)
-        return tokens, on_device, self._visible(positions, on_device)
+        visible = self._visible(self._device.tensor(positions), on_device)
+        return self._device.tensor(tokens), on_device, visible
 
     def _visible(self, positions: Tensor, tables: Tensor) -> Tensor:
         keys = torch.arange(tables.shape[1] * self._block_size, device=positions.device)

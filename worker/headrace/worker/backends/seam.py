@@ -129,6 +129,8 @@ class Attention(Protocol):
     least_shared_saving: int | None
     # It takes a speculative batch's positions from `places`. Otherwise there may be no slack.
     follows_places: bool
+    # It multiplies slots past a history's end by 0, so a NaN left there would spread.
+    reads_unwritten_slots: bool
 
     def prepare(self, batch: Batch) -> None:
         """Once a step, outside the graph."""

@@ -47,8 +47,7 @@ DEVICE void for_each_item(const int* work, Work take) {
 }
 
 DEVICE uint4 widened(u32 a, u32 b) {
-  return {fp8_pair<0, 1>(a, RESCALE), fp8_pair<2, 3>(a, RESCALE), fp8_pair<0, 1>(b, RESCALE),
-          fp8_pair<2, 3>(b, RESCALE)};
+  return {fp8_pair<0, 1>(a), fp8_pair<2, 3>(a), fp8_pair<0, 1>(b), fp8_pair<2, 3>(b)};
 }
 
 // A warp fetches 16 tokens of each tile, in pieces of 16 bytes. Those past the end become zeros.

@@ -128,8 +128,8 @@ DEVICE uint4 load_keys(const Tile& tile, int i, int lane) {
   const uint4 m = load_matrices((const bf16*)&tile[0][lane % 16][first + lane / 16 * PIECE]);
   if (!FP8) return m;
   const u32 upper = i % 2 ? m.z : m.x, lower = i % 2 ? m.w : m.y;
-  return {fp8_pair<0, 1>(upper, RESCALE), fp8_pair<0, 1>(lower, RESCALE),
-          fp8_pair<2, 3>(upper, RESCALE), fp8_pair<2, 3>(lower, RESCALE)};
+  return {fp8_pair<0, 1>(upper), fp8_pair<0, 1>(lower),
+          fp8_pair<2, 3>(upper), fp8_pair<2, 3>(lower)};
 }
 DEVICE uint4 load_values(const Tile& tile, int i, int lane) {
   const int first = FP8 ? i / 2 * 32 : 16 * i;
@@ -137,8 +137,8 @@ DEVICE uint4 load_values(const Tile& tile, int i, int lane) {
   const uint4 m = load_matrices_transposed((const bf16*)row);
   if (!FP8) return m;
   const u32 early = i % 2 ? m.y : m.x, late = i % 2 ? m.w : m.z;
-  return {fp8_pair<0, 2>(early, RESCALE), fp8_pair<1, 3>(early, RESCALE),
-          fp8_pair<0, 2>(late, RESCALE), fp8_pair<1, 3>(late, RESCALE)};
+  return {fp8_pair<0, 2>(early), fp8_pair<1, 3>(early),
+          fp8_pair<0, 2>(late), fp8_pair<1, 3>(late)};
 }
 
 // One warp's online softmax. Lane 4g + t has query heads 2t and 2t + 1.

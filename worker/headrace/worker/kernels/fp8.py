@@ -28,8 +28,9 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor) -> tl.tensor:
-    """Saturates, and rounds to the nearest even."""
-    small = tl.clamp(values.to(tl.float32), -MAX, MAX) * 2.0**-120
+    """Saturates, and rounds to the nearest even. NaN stays NaN."""
+    values = values.to(tl.float32)
+    small = tl.clamp(values, -MAX, MAX) * 2.0**-120
     bits = small.to(tl.int32, bitcast=True)
     size = (bits & 0x7FFFFFFF) + 0x7FFFF + (bits >> 20 & 1) >> 20
-    return (size | bits >> 24 & 0x80).to(tl.uint8)
+    return tl.where(values == values, size | bits >> 24 & 0x80, 0x7F).to(tl.uint8)

@@ -149,9 +149,10 @@ def rotate_and_store_kernel(
 def _store(slots: tl.tensor, source: tl.tensor, values: tl.tensor, present: tl.tensor) -> None:
     values = values.to(source.dtype.element_ty)
     if slots.dtype.element_ty == tl.uint8:
+        is_number = values.to(tl.float32) == values.to(tl.float32)  # `widen` knows no NaN
         values = narrow(values)
         tl.debug_barrier()  # this write must be the last to `source`, from whichever warp
-        tl.store(source, widen(values, source.dtype.element_ty), present)
+        tl.store(source, widen(values, source.dtype.element_ty), present & is_number)
     tl.store(slots, values, present)
 
 

@@ -10,7 +10,6 @@ using Stored = bf16;
 #endif
 constexpr int HEADS = KV_HEADS * GROUP, QKV_WORDS = (GROUP + 2) * KV_HEADS * DIM / 2;
 constexpr int PIECE = 16 / sizeof(Stored);  // features in 16 bytes
-constexpr u32 RESCALE = 0x7b807b80;         // FP8_RESCALE twice, in BF16
 constexpr float NOTHING = -1e30f;
 
 // Where a token's key is in the pool. Its value is VALUE_OFFSET further on. Eight tokens are

@@ -7,7 +7,8 @@
 //
 // Why it is fast. COLUMNS is any multiple of 8, so tiles can be cut to fill the card evenly. x
 // reaches the tensor cores through registers, where it takes the norm's weights and leaves its
-// squares; the norm's scale is applied to the sums. Sums are added in a fixed order.
+// squares; the norm's scale is applied to the sums, which needs BF16's range, as in matvec.cu. Sums
+// are added in a fixed order.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -166,11 +167,15 @@ DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, 
   const float scale = NORM ? scale_of(squares) : 1;
   const auto result = [&](int eight) -> u32 {
     if (eight >= EIGHTS) return 0;
-    const auto sum = [&](int m, int i) { return sums[m][4 * eight + 2 * half + i] * scale; };
+    const auto sum = [&](int m, int i) {
+      const float scaled = sums[m][4 * eight + 2 * half + i] * scale;
+      if (!BIAS) return scaled;
+      const u32 added = bias[(m * OUTPUTS + tile.column) / 2 + 4 * eight + lane % 4];
+      return scaled + (i ? high(added) : low(added));
+    };
     if constexpr (EPILOGUE == SWIGLU)
       return pack(swiglu(sum(0, 0), sum(1, 0)), swiglu(sum(0, 1), sum(1, 1)));
-    const u32 added = BIAS ? bias[tile.column / 2 + 4 * eight + lane % 4] : 0;
-    return pack(sum(0, 0) + low(added), sum(0, 1) + high(added));
+    return pack(sum(0, 0), sum(0, 1));
   };
   const int token = tile.token + 16 * warp + 8 * half + lane / 4;
 #pragma unroll

@@ -11,6 +11,9 @@
 // holds one block of this kernel and one of the next. They take turns at memory: as this one runs
 // out of weights to ask for, the next fills its ring, which keeps memory busy while x changes
 // hands. Sums are added in a fixed order.
+//
+// x times the norm's weights is rounded before it is scaled down, which needs BF16's range: it
+// reaches 15,000 in SmolLM2.
 #include "ptx.cuh"
 #include "widen.cuh"
 #include "product.cuh"
@@ -164,10 +167,10 @@ struct PackedTile {
 #pragma unroll
       for (int e = 0; e < EIGHTS; ++e) {
         float unscaled[4] = {}, (&scaled)[4] = sums[band / 2][e];
-        mma(FP8 ? scaled : unscaled, {a.x, b.x, a.y, b.y}, x[e].x, x[e].y);
-        mma(FP8 ? scaled : unscaled, {a.z, b.z, a.w, b.w}, x[e].z, x[e].w);
+        mma(unscaled, {a.x, b.x, a.y, b.y}, x[e].x, x[e].y);
+        mma(unscaled, {a.z, b.z, a.w, b.w}, x[e].z, x[e].w);
 #pragma unroll
-        for (int i = 0; i < 4 * !FP8; ++i) scaled[i] += unscaled[i] * __uint_as_float(words[i / 2]);
+        for (int i = 0; i < 4; ++i) scaled[i] += unscaled[i] * __uint_as_float(words[i / 2]);
       }
     }
   }
@@ -200,9 +203,10 @@ DEVICE float norm_scale(const Scratch& scratch, int token) {
   return scale_of(token < 8 ? squares.x : squares.y);
 }
 
-DEVICE void finish(void* out, const u32* bias, int token, int pair, float2 sum, float scale) {
+DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum, float scale) {
   float a = sum.x * scale, b = sum.y * scale;
-  if (BIAS) a += low(bias[pair]), b += high(bias[pair]);
+  if (BIAS && EPILOGUE == SWIGLU) a += low(bias[pair]), b += low(bias[PAIRS + pair]);
+  else if (BIAS) a += low(bias[2 * pair]), b += low(bias[2 * pair + 1]);
   const int at = token * PAIRS + pair;
   if (EPILOGUE == STORE) ((u32*)out)[at] = pack(a, b);
   if (EPILOGUE == SWIGLU) ((bf16*)out)[at] = pack(swiglu(a, b), 0);
@@ -219,7 +223,7 @@ DEVICE void take_turn(volatile u64* turn, u64 ours) {
 
 // turns: for each multiprocessor, 128 bytes that start with the weights being read there, or 0.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    KERNEL(const bf16* x, const bf16* norm, const char* weight, const u32* bias, void* out,
+    KERNEL(const bf16* x, const bf16* norm, const char* weight, const bf16* bias, void* out,
            u64* turns, int tokens, const u32* scales) {
   Shared& shared = *(Shared*)shared_memory();
   Scratch& scratch = shared.scratch;

@@ -98,7 +98,10 @@ def current_stream() -> int:
 def as_parameter(argument: Argument) -> Any:
     if isinstance(argument, Boxes):
         return _tensor_map(argument.matrix.data_ptr(), *argument.matrix.shape, argument.rows)
-    return ctypes.c_uint64(argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous(), "kernels take no strides"
+        return ctypes.c_uint64(argument.data_ptr())
+    return ctypes.c_uint64(argument or 0)
 
 
 @lru_cache(4096)

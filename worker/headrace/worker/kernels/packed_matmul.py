@@ -46,11 +46,18 @@ def packed_linear(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
     return out
 
 
-def packed_linear_add(x: Tensor, matrix: Packed, residual: Tensor) -> None:
+def packed_linear_add(x: Tensor, matrix: Packed, bias: Tensor | None, residual: Tensor) -> None:
     if len(x) > _MOST_FUSED_TOKENS:
-        residual.addmm_(x, widened(matrix, x.dtype).T)
+        dense_linear_add(x, widened(matrix, x.dtype), bias, residual)
     else:
-        _multiply(x, matrix, None, residual, add=True)
+        _multiply(x, matrix, bias, residual, add=True)
+
+
+def dense_linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> None:
+    if bias is None:
+        residual.addmm_(x, weight.T)
+    else:
+        residual += F.linear(x, weight, bias)
 
 
 def widened(matrix: Packed, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.wire.plan import NOT_FINITE
 from headrace.worker.sampling import draws as fields
 
 _CHUNK = tl.constexpr(1024)
@@ -25,6 +26,7 @@ _FOUND, _SOUGHT, _LIMIT, _RECORD = (tl.constexpr(column) for column in (16, 17, 
 _ONE = tl.constexpr(2.0**40)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
 _FIELDS = tl.constexpr(fields.DRAW_FIELDS)
 _TABLE_ROW, _NEXT_POSITION = tl.constexpr(fields.TABLE_ROW), tl.constexpr(fields.NEXT_POSITION)
 _SEED_LOW, _SEED_HIGH = tl.constexpr(fields.SEED_LOW), tl.constexpr(fields.SEED_HIGH)
@@ -181,6 +183,7 @@ def sampler_candidates(
     chunk, row = tl.program_id(0), tl.program_id(1)
     draw = draws + row * _FIELDS
     scores = _chunk_logits(logits, chunk, VOCAB)
+    spoiled = tl.min((scores < float("inf")).to(tl.int32)) == 0  # tl.max would skip a NaN
     alive = True
     if search is not None:
         best = tl.max(_chunk_maxima(maxima, CHUNKS, PADDED))
@@ -196,7 +199,8 @@ def sampler_candidates(
         scores = scores * scale + _noise(draw, chunk * _CHUNK + tl.arange(0, _CHUNK))
     score, index = tl.max(scores, 0, return_indices=True)
     tl.store(best_scores + row * CHUNKS + chunk, score)
-    tl.store(best_tokens + row * CHUNKS + chunk, chunk * _CHUNK + index)
+    token = tl.where(spoiled, _NOT_FINITE, chunk * _CHUNK + index)
+    tl.store(best_tokens + row * CHUNKS + chunk, token)
 
 
 @triton.jit
@@ -213,13 +217,14 @@ def sampler_pick(
 ) -> None:
     row, chunks = tl.program_id(0), tl.arange(0, PADDED)
     candidates = tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, other=-float("inf"))
-    # Even logits that are not numbers must give an id that the next step can look up.
-    chunk = tl.minimum(tl.argmax(candidates, 0), CHUNKS - 1)
-    token = tl.minimum(tl.load(tokens + row * CHUNKS + chunk), VOCAB - 1)
+    winners = tl.load(tokens + row * CHUNKS + chunks, chunks < CHUNKS, other=0)
+    score, chunk = tl.max(candidates, 0, return_indices=True)
+    finite = (tl.min(winners) != _NOT_FINITE) & (score > -float("inf"))
+    token = tl.where(finite, tl.sum(tl.where(chunks == chunk, winners, 0)), 0)
     draw = draws + row * _FIELDS
     table_row = tl.load(draw + _TABLE_ROW).to(tl.int64)
     tl.store(table + table_row * TABLE_WIDTH + tl.load(draw + _NEXT_POSITION), token)
-    tl.store(out + row, token)
+    tl.store(out + row, tl.where(finite, token, _NOT_FINITE))
 
 
 @triton.jit

@@ -3,13 +3,13 @@
 #pragma once
 
 constexpr u32 BF16_128 = 0x43004300;  // whose last 7 bits count in ones
-constexpr float FP8_RESCALE = 0x1p120f;
+constexpr u32 FP8_RESCALE = 0x7b807b80;  // 2^120, twice
 
-// Two of a word's four FP8 numbers, moved into place and so too small by FP8_RESCALE.
+// Two of a word's four FP8 numbers, which are too small by FP8_RESCALE once moved into place.
 template <int FIRST, int SECOND>
-DEVICE u32 fp8_pair(u32 word, u32 rescale) {
+DEVICE u32 fp8_pair(u32 word) {
   const u32 with_signs = pick_bytes(word, 0, 0x8080 | FIRST * 0x11 | SECOND * 0x1100);
-  return multiply(with_signs << 4 & 0x87f087f0, rescale);
+  return multiply(with_signs << 4 & 0x87f087f0, FP8_RESCALE);
 }
 
 // Bytes do not fit BF16's 7 bits, so they go through the last 8 of a float.
@@ -21,16 +21,14 @@ DEVICE u32 int8_pair(u32 word, u32 zero) {
   return pack(counted(word, FIRST) - counted(zero, 0), counted(word, FIRST + 1) - counted(zero, 0));
 }
 
-// Columns 8t to 8t + 7 of a unit of 32. `word` holds their scale and zero. FP8 takes its scale
-// here, where it must be multiplied anyway. Integers leave it to their sums, which are fewer.
+// Columns 8t to 8t + 7 of a unit of 32. `word` holds their scale and zero. The scale is left to
+// the sums, which are fewer, and in float32.
 template <int WIDTH, bool FLOATING>
 DEVICE uint4 widen(const char* unit, int t, u32 word) {
   if constexpr (WIDTH == 8) {
     const uint2 b = ((const uint2*)unit)[t];
-    const float exact = __uint_as_float(word) * FP8_RESCALE;
-    if (const u32 scale = pack(exact, exact); FLOATING)
-      return {fp8_pair<0, 1>(b.x, scale), fp8_pair<2, 3>(b.x, scale), fp8_pair<0, 1>(b.y, scale),
-              fp8_pair<2, 3>(b.y, scale)};
+    if (FLOATING)
+      return {fp8_pair<0, 1>(b.x), fp8_pair<2, 3>(b.x), fp8_pair<0, 1>(b.y), fp8_pair<2, 3>(b.y)};
     return {int8_pair<0>(b.x, word), int8_pair<2>(b.x, word), int8_pair<0>(b.y, word),
             int8_pair<2>(b.y, word)};
   } else {

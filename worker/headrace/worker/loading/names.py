@@ -7,6 +7,8 @@ from headrace.worker.loading.reader import Span
 from headrace.worker.models.config import ModelConfig
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+# A tensor under one of these is part of the decoder's arithmetic.
+MODULES = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 
 
 class Part(NamedTuple):
@@ -56,3 +58,9 @@ def layer_norms(layer: int) -> tuple[str, str]:
 def qk_norms(layer: int) -> tuple[str, str]:
     at = f"model.layers.{layer}.self_attn"
     return f"{at}.q_norm.weight", f"{at}.k_norm.weight"
+
+
+def kv_scale(layer: int, of: str) -> list[str]:
+    """Where quantizers put the scale of "k" or "v" in an FP8 cache."""
+    homes = [f"{of}_scale", f"{of}_proj.{of}_scale", f"attn.{of}_scale", "kv_scale"]
+    return [f"model.layers.{layer}.self_attn.{home}" for home in homes]

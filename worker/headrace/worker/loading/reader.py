@@ -1,7 +1,8 @@
 """Brings a checkpoint's tensors to the device, checking each against what is expected of it."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from headrace.worker.backends.seam import Device
 from headrace.worker.loading.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -39,6 +42,8 @@ class Span(NamedTuple):
 class Reader:
     checkpoint: Checkpoint
     device: Device
+    # By tensor. The answers stay on the device, so that loading never waits for one.
+    _finite: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *spans: Span) -> Tensor:
         """`shape` is the stored one. With a span for each axis, only that part is read."""
@@ -58,6 +63,21 @@ class Reader:
         pieces = checkpoint.pieces(name, rows, _part(shape, spans))
         for part, piece in zip(torch.atleast_1d(target).split(rows), pieces, strict=True):
             self.device.load(part, piece)
+        if target.is_floating_point():
+            self._finite.append((name, _is_finite(target)))
+
+    def check_finite(self) -> None:
+        """Of all that has been read."""
+        for name in sorted({name for name, finite in self._finite if not finite}):
+            if not all(map(_is_finite, self.checkpoint.pieces(name, rows=1024))):
+                raise self.checkpoint.fault(name, "is not finite")
+            log.warning("%s overflows this --dtype, so requests that use it will fail", name)
+
+
+def _is_finite(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float8_e4m3fn:
+        return (tensor.view(torch.uint8) & 0x7F).max() != 0x7F
+    return torch.stack(tensor.aminmax()).isfinite().all()
 
 
 def _part(shape: tuple[int, ...], spans: tuple[Span, ...]) -> tuple[slice, ...]:

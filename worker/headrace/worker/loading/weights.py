@@ -11,6 +11,7 @@ from headrace.wire.errors import StartupError
 from headrace.worker.backends.seam import Device
 from headrace.worker.loading import names
 from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
 from headrace.worker.loading.names import Part
 from headrace.worker.loading.reader import FLOATS, Reader, Span
 from headrace.worker.models.config import ModelConfig
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 _UNNEEDED = (
     *(".inv_freq", ".weight_shape"),  # they follow from the config
     ".weight_zero_point",  # of FP8, where it is 0
-    # For rounding activations and KV, which are kept in 16 bits or scaled as they come.
+    # For rounding activations, which are kept in 16 bits or scaled as they come, and FP8 KV.
     *(".input_scale", ".input_zero_point", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
@@ -47,8 +48,14 @@ def load_weights(
     embedding, head = loader.embedding_and_head()
     layers = [loader.layer(index) for index in range(config.layers)]
     final_norm = loader.norm(names.FINAL_NORM, config.hidden_size)
-    if unused := sorted(name for name in checkpoint.unread if not name.endswith(_UNNEEDED)):
-        raise checkpoint.fault(unused[0], "has no place in the model that config.json describes")
+    loader.reader.check_finite()
+    if config.fp8_kv:
+        fit_to_fp8_pool(layers, config, loader.reader)
+    unused = sorted(name for name in checkpoint.unread if not name.endswith(_UNNEEDED))
+    if strangers := [name for name in unused if name.startswith(names.MODULES)]:
+        raise checkpoint.fault(strangers[0], "has no place in the model that config.json describes")
+    if unused:
+        log.warning("%d tensors outside the decoder are unused, such as %r", len(unused), unused[0])
     if loader.left_out:
         log.info("%d matrices are stored unquantized, and take general kernels", loader.left_out)
     device.finish_loading()

@@ -111,10 +111,7 @@ class StoredMatrix:
         return order
 
     def _scales(self, kind: str, *shape: int) -> Tensor:
-        scales = self._tensor(kind, torch.float32, *shape)
-        if not scales.isfinite().all():
-            raise self._damaged(kind, "is not finite")
-        return scales
+        return self._tensor(kind, torch.float32, *shape)
 
     def _words(self, kind: str, rows: int, fields: int) -> Tensor:
         return self._tensor(kind, torch.int32, rows, fields * self.stored.packing.bits // 32)

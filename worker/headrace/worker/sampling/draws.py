@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.wire.plan import Sampling
+from headrace.wire.plan import NOT_FINITE, Sampling
 from headrace.worker.batch import Ints
 
 # The token's index in the step, the row and position to fill, then how to draw.
@@ -45,7 +45,10 @@ def any_filters(draws: Ints) -> bool:
 
 
 def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
-    """Draws from float32 [draws, vocabulary], into `out` and into the token table."""
+    """Draws from float32 [draws, vocabulary], into `out` and into the token table.
+
+    If a row's largest logit is not finite, `out` gets NOT_FINITE, and the table gets token 0.
+    """
     scale = draws.view(torch.float32)[:, SCALE, None]
     scores = logits
     if scale.any():
@@ -53,8 +56,8 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
     if filtered:
         gaps = logits.amax(dim=1, keepdim=True) - logits
         scores = scores.masked_fill(gaps > _widest_gap(gaps, draws), -math.inf)
-    out.copy_(scores.argmax(dim=1))
-    table[draws[:, TABLE_ROW], draws[:, NEXT_POSITION]] = out
+    out.copy_(scores.argmax(dim=1).where(logits.amax(dim=1).isfinite(), NOT_FINITE))
+    table[draws[:, TABLE_ROW], draws[:, NEXT_POSITION]] = out.clamp(min=0)
 
 
 def _widest_gap(gaps: Tensor, draws: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class DrawnLogprobs:
     def download(self, drawn: Tensor) -> None:
         most = max(alternatives for _, alternatives in self._asked)
         values, ids = self._logprobs.topk(min(most, self._logprobs.shape[1]))
-        chosen = self._logprobs.gather(1, drawn[self._draws, None].long())[:, 0]
+        chosen = self._logprobs.gather(1, drawn[self._draws, None].long().clamp(min=0))[:, 0]
         self._on_host = [self._device.download(each) for each in (chosen, ids, values)]
         del self._logprobs
 

@@ -49,7 +49,6 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
         device = choices.open_device(settings)
         dtype = choices.choose_dtype(settings, config, device)
         building.check_weights_fit(config, device, dtype)
-        _check_finite(Checkpoint(source))
         weights = load_weights(Checkpoint(source), config, device, dtype)
         export = Export(draft, config)
         layers = _quantized_layers(config, weights, device, packing, recipe)
@@ -57,12 +56,6 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
             export.add_layer(index, *done)
         export.finish(source, weights, packing, recipe.method)
     return packing
-
-
-def _check_finite(checkpoint: Checkpoint) -> None:
-    for name in sorted(checkpoint.unread):
-        if not all(piece.float().isfinite().all() for piece in checkpoint.pieces(name, rows=1024)):
-            raise checkpoint.fault(name, "is not finite")
 
 
 def _group_size(config: ModelConfig) -> int:

@@ -23,6 +23,7 @@ class GeneralAttention:
         self._rope = rope
         self._decode = decode
         self._chunks = chunks
+        self.reads_unwritten_slots = chunks.reads_unwritten_slots
         self._planned: list[Planned] = []
 
     def prepare(self, batch: Batch) -> None:
@@ -60,6 +61,7 @@ class HopperAttention:
         self._rotate = Rotate(config, limits, rope)
         self._short_chunks = ChunkAttention(config, limits, device, device.sm_count, prefixes=False)
         self._long_chunks = long_chunks
+        self.reads_unwritten_slots = long_chunks.reads_unwritten_slots
         self._kind = Kind.DECODE
         self._planned: list[Planned] = []  # FlashInfer's part
 

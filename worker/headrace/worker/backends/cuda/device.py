@@ -66,6 +66,9 @@ class CudaDevice:
         self._side_stream = torch.cuda.Stream()
         torch.cuda.set_stream(torch.cuda.Stream())
         self._stock_pinned_memory()
+        # Or cuBLAS may add a split product's parts in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def load(self, target: Tensor, source: Tensor) -> None:
         if len(self._loads) == _LOADS_IN_FLIGHT:

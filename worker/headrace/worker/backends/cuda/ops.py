@@ -10,7 +10,7 @@ from headrace.worker.kernels import fp8_matmul as fp8
 from headrace.worker.kernels import fused, sampler
 from headrace.worker.kernels.matmul import Matmul, beats_cublas
 from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.kernels.packed_matmul import packed_linear, packed_linear_add
+from headrace.worker.kernels.packed_matmul import dense_linear_add, packed_linear, packed_linear_add
 from headrace.worker.kernels.product import Epilogue, Product
 from headrace.worker.models.weights import Linear, Norm
 from headrace.worker.quantization.packed import Packed
@@ -51,19 +51,19 @@ class CudaOps:
         if ours := self._ours(Epilogue.ADD, x, linear):
             ours(x, None, linear, residual)
         elif matrix := self._for_fp8_cores(x, linear):
-            fp8.linear(fp8.rounded(x, None, matrix), matrix, None, residual, add=True)
+            fp8.linear(fp8.rounded(x, None, matrix), matrix, linear.bias, residual, add=True)
         elif isinstance(linear.weight, Packed):
-            packed_linear_add(x, linear.weight, residual)
+            packed_linear_add(x, linear.weight, linear.bias, residual)
         else:
-            residual.addmm_(x, linear.weight.T)
+            dense_linear_add(x, linear.weight, linear.bias, residual)
 
     def mlp_add(
         self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
     ) -> None:
         first, second = self._for_fp8_cores(x, gate_up), self._for_fp8_cores(x, down)
-        if first and second:
+        if first and second and gate_up.bias is None:
             activated = fp8.rounded_swiglu(fp8.rounded(x, norm, first), first, second)
-            fp8.linear(activated, second, None, residual, add=True)
+            fp8.linear(activated, second, down.bias, residual, add=True)
         else:
             self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
 
@@ -80,7 +80,7 @@ class CudaOps:
 
     def _ours(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | Matmul | None:
         packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
-        key = epilogue, *linear.weight.shape, packing
+        key = epilogue, *linear.weight.shape, linear.bias is not None, packing
         if tokens := next((size for size in TOKEN_SIZES if len(x) <= size), None):
             return self._matvecs.get((key, tokens))
         matmul = self._matmuls.get(key)
@@ -88,7 +88,7 @@ class CudaOps:
 
 
 def _key(product: Product) -> tuple[object, ...]:
-    return product.epilogue, product.outputs, product.inputs, product.packing
+    return product.epilogue, product.outputs, product.inputs, product.bias, product.packing
 
 
 def _linear(x: Tensor, linear: Linear) -> Tensor:

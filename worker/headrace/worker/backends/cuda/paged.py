@@ -35,6 +35,7 @@ class PagedAttention:
         dim = next(size for size in HEAD_SIZES if size >= config.head_dim)
         self._shape = config.heads, config.kv_heads, dim, limits.block_size
         self._padding = dim - config.head_dim
+        self.reads_unwritten_slots = bool(self._padding)
         self._options = {
             "q_data_type": dtype,
             "kv_data_type": FP8 if config.fp8_kv else dtype,

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.wire.errors import StartupError
+from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.cache import cache_folder, write_atomically
 from headrace.worker.kernels.matvec import TOKEN_SIZES, Schedule, default_schedule, splits_that_fit
 from headrace.worker.kernels.product import Epilogue, Product
@@ -54,11 +55,11 @@ def tuning_path(config: ModelConfig, card: str) -> Path:
 
 def read_tuning(config: ModelConfig, path: Path) -> Tuning:
     try:
-        tuning = msgspec.json.decode(path.read_text("utf-8-sig"), type=Tuning)
+        tuning = msgspec.json.decode(read_text(path), type=Tuning)
         for tokens in TOKEN_SIZES:
             for product in products(config):
                 _check_schedule(tuning, product, tokens)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (UnreadableText, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"{path}: {error}; delete it, or run `headrace tune` again") from error
     return tuning
 
