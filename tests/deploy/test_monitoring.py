@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from headrace.client import build_request
-from headrace.server import gpu_metrics
+from headrace.server.telemetry import gpu_metrics
 from tests.deploy.programs import DEPLOY, adapted, free_ports, running
 from tests.e2e.serving import ROOT, Served, eventually, require_tool
 

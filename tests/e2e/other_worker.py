@@ -4,8 +4,8 @@ import os
 import sys
 
 from headrace.cli import main
-from headrace.server import processes
+from headrace.server.process import children
 
 if __name__ == "__main__":
-    processes.MODULES["worker"] = os.environ["WORKER_MODULE"]
+    children.MODULES["worker"] = os.environ["WORKER_MODULE"]
     sys.exit(main())

@@ -4,7 +4,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 
 from headrace.client import build_request
-from headrace.server.calls import SERVICE
+from headrace.server.rpc.calls import SERVICE
 from headrace.v1 import inference_pb2 as api
 from tests.e2e.serving import failure
 

@@ -2,7 +2,7 @@ import pynvml as nvml
 import pytest
 
 from headrace.client import build_request
-from headrace.server import gpu_metrics
+from headrace.server.telemetry import gpu_metrics
 from tests.checkpoints import tiny_checkpoint
 from tests.e2e.serving import Served, eventually, failure
 

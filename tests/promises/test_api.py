@@ -61,7 +61,9 @@ def test_the_metrics_keep_their_names_types_and_labels(server):
 
 
 def test_so_do_those_of_a_gpu(monkeypatch):
-    from headrace.server.gpu_metrics import GpuCollector  # a server makes it only on a GPU
+    from headrace.server.telemetry.gpu_metrics import (
+        GpuCollector,  # a server makes it only on a GPU
+    )
 
     class Reading(int):
         used = total = gpu = 1

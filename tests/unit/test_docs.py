@@ -1,8 +1,8 @@
 import re
 
 from headrace.cli.settings_flags import list_settings
-from headrace.server.metrics import Metrics
 from headrace.server.settings import ServerSettings
+from headrace.server.telemetry.metrics import Metrics
 from headrace.wire.settings import EngineSettings
 from tests.e2e.serving import ROOT
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from headrace.cli.parser import Parser, UsageError, positive
 from headrace.cli.worker_tools import parse_with_model
-from headrace.server.checkpoint import resolve_checkpoint
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.process.checkpoint import resolve_checkpoint
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.logs import configure_logging
 from headrace.wire.settings import EngineSettings
 from headrace.wire.text_file import read_text

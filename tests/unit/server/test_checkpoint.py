@@ -2,7 +2,11 @@ import json
 
 import pytest
 
-from headrace.server.checkpoint import GenerationConfig, read_generation_config, resolve_checkpoint
+from headrace.server.process.checkpoint import (
+    GenerationConfig,
+    read_generation_config,
+    resolve_checkpoint,
+)
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 

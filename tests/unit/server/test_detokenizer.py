@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from headrace.server.detokenizer import Decoder, FallbackDetokenizer
+from headrace.server.text.detokenizer import Decoder, FallbackDetokenizer
 from tests.checkpoints import PIECES, piece_backend, real_checkpoint
 
 

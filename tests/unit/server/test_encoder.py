@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from headrace.server.encoder import Encoder, TooManyTokens
+from headrace.server.text.encoder import Encoder, TooManyTokens
 from tests.checkpoints import byte_tokenizer, piece_backend, real_checkpoint
 
 LONG = 100_000

@@ -1,4 +1,4 @@
-from headrace.server.markers import Markers
+from headrace.server.text.markers import Markers
 
 
 def test_the_longest_marker_is_found_and_its_signs_mean_nothing():

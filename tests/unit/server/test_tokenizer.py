@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace.client import build_request
 from headrace.server.refusal import Refusal
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
 from tests.checkpoints import edit_config, piece_backend, real_checkpoint, save_tokenizer
 

@@ -8,7 +8,7 @@ from tokenizers import Regex, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
 from tests.checkpoints import byte_tokenizer, piece_backend, save_tokenizer
 

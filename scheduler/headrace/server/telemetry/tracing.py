@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanKind
 from opentelemetry.trace import StatusCode as SpanStatus
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from headrace.server.calls import Call
+from headrace.server.rpc.calls import Call
 
 _EXPORT_TIMEOUT_S = 5
 # The fields of a call's log line that go into its span, by their names there.

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from tokenizers import Tokenizer as Backend
 
-from headrace.server.chat import chat_encoder
-from headrace.server.detokenizer import Decoder
-from headrace.server.encoder import Encoder
-from headrace.server.markers import Markers
-from headrace.server.tokenizer_files import load_tokenizer, tidy_files
+from headrace.server.text.chat import chat_encoder
+from headrace.server.text.detokenizer import Decoder
+from headrace.server.text.encoder import Encoder
+from headrace.server.text.markers import Markers
+from headrace.server.text.tokenizer_files import load_tokenizer, tidy_files
 from headrace.wire.errors import StartupError
 
 __all__ = ["Tokenizer", "tidy_files"]

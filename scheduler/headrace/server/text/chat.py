@@ -12,9 +12,9 @@ from grpc import StatusCode
 from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
-from headrace.server.encoder import Encoder
-from headrace.server.markers import Markers
 from headrace.server.refusal import Refusal, invalid
+from headrace.server.text.encoder import Encoder
+from headrace.server.text.markers import Markers
 from headrace.v1.inference_pb2 import Chat
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from typing import cast
 
 from grpc import StatusCode
 
-from headrace.server.generation import Generation
-from headrace.server.metrics import Metrics
 from headrace.server.refusal import Refusal, overloaded, unavailable
+from headrace.server.requests.generation import Generation
 from headrace.server.settings import ServerSettings
+from headrace.server.telemetry.metrics import Metrics
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import Abort, Events, Load, Report, SchedulerMessage, Submit
 from headrace.wire.plan import Capacity, Fatal

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from headrace.server.parsing import Encoded, Request
 from headrace.server.refusal import overloaded
+from headrace.server.rpc.parsing import Encoded, Request
 
 Outcome = TypeVar("Outcome")
 

@@ -12,11 +12,11 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from headrace.server.calls import SERVICE, Call, Calls
-from headrace.server.gate import MAX_LABEL_BYTES
-from headrace.server.parsing import Encoded, check_request
 from headrace.server.refusal import Refusal, invalid
-from headrace.server.security import BearerTokens
+from headrace.server.requests.gate import MAX_LABEL_BYTES
+from headrace.server.rpc.calls import SERVICE, Call, Calls
+from headrace.server.rpc.parsing import Encoded, check_request
+from headrace.server.rpc.security import BearerTokens
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import array
 import asyncio
 from collections.abc import Sequence
 
-from headrace.server.gate import Admitted
 from headrace.server.refusal import Refusal
-from headrace.server.stops import StopStrings
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.requests.gate import Admitted
+from headrace.server.text.stops import StopStrings
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.messages import Ending
 from headrace.wire.plan import TOKEN_TYPECODE, Logprobs

@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from headrace.server.health import Health
+from headrace.server.rpc.health import Health
 
 log = logging.getLogger(__name__)
 

@@ -39,7 +39,7 @@ def _prepare_process() -> None:
 
 
 async def _run(settings: ServerSettings, engine: EngineSettings) -> int:
-    from headrace.server.lifecycle import Server  # gRPC reads its variables on import
+    from headrace.server.process.lifecycle import Server  # gRPC reads its variables on import
 
     server = Server(settings, engine)
     status = await server.run()

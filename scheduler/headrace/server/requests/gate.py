@@ -10,11 +10,11 @@ import numpy as np
 from grpc import StatusCode
 from msgspec import structs
 
-from headrace.server.checkpoint import GenerationConfig
-from headrace.server.encoder import TooManyTokens
+from headrace.server.process.checkpoint import GenerationConfig
 from headrace.server.refusal import Refusal, invalid
 from headrace.server.settings import ServerSettings
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.text.encoder import TooManyTokens
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import MAX_STOP_IDS, TOKEN_TYPECODE, Capacity, Sampling

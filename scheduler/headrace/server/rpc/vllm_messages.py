@@ -5,8 +5,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc import StatusCode
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
-from headrace.server.generation import FINISH_REASONS, Generation
 from headrace.server.refusal import Refusal, invalid
+from headrace.server.requests.generation import FINISH_REASONS, Generation
 from headrace.v1 import inference_pb2 as api
 
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}

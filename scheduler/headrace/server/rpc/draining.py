@@ -9,8 +9,8 @@ import asyncio
 
 import grpc
 
-from headrace.server.calls import Calls
 from headrace.server.refusal import unavailable
+from headrace.server.rpc.calls import Calls
 
 # Counting looks, not clock time, does not mistake a pause of the server itself for a lull.
 _LOOK_S = 0.02

@@ -7,7 +7,7 @@ the search, a marker is written as a "mark": a lone surrogate, which no text can
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from headrace.server.markers import Markers
+from headrace.server.text.markers import Markers
 
 _FIRST_MARK = 0xD800
 

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from headrace.server.outline import check_outline
 from headrace.server.refusal import invalid
+from headrace.server.rpc.outline import check_outline
 
 Request = TypeVar("Request", bound=Message)
 

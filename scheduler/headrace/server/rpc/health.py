@@ -8,7 +8,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from headrace.server.calls import SERVICE_NAME
+from headrace.server.rpc.calls import SERVICE_NAME
 
 _SERVICES = ("", SERVICE_NAME)
 

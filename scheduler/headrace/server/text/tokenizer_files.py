@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from headrace.server.encoder import steps_of
+from headrace.server.text.encoder import steps_of
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 

@@ -4,7 +4,7 @@ import socket
 
 import grpc
 
-from headrace.server.security import tls_credentials
+from headrace.server.rpc.security import tls_credentials
 from headrace.server.settings import ServerSettings
 from headrace.wire.errors import StartupError
 

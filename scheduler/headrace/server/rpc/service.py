@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator, Mapping
 
 from grpc import StatusCode
 
-from headrace.server import orca
-from headrace.server.calls import Call
-from headrace.server.dispatcher import Method
-from headrace.server.engine import Engine
-from headrace.server.gate import MAX_LABEL_BYTES, Gate
-from headrace.server.generation import FINISH_REASONS, Generation
-from headrace.server.lanes import Lanes
-from headrace.server.metrics import Metrics
-from headrace.server.parsing import Encoded
 from headrace.server.refusal import Refusal, unavailable
+from headrace.server.requests.engine import Engine
+from headrace.server.requests.gate import MAX_LABEL_BYTES, Gate
+from headrace.server.requests.generation import FINISH_REASONS, Generation
+from headrace.server.requests.lanes import Lanes
+from headrace.server.rpc import orca
+from headrace.server.rpc.calls import Call
+from headrace.server.rpc.dispatcher import Method
+from headrace.server.rpc.parsing import Encoded
 from headrace.server.settings import ServerSettings
+from headrace.server.telemetry.metrics import Metrics
 from headrace.v1 import inference_pb2 as api
 
 # Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.

@@ -11,16 +11,16 @@ from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
-from headrace.server import vllm_messages
-from headrace.server.calls import Call, Calls
-from headrace.server.dispatcher import Method
-from headrace.server.generation import Generation
-from headrace.server.health import Health
-from headrace.server.parsing import Encoded
 from headrace.server.refusal import Refusal
-from headrace.server.service import MAX_TOKENS_IN_RESPONSE, Service
+from headrace.server.requests.generation import Generation
+from headrace.server.rpc import vllm_messages
+from headrace.server.rpc.calls import Call, Calls
+from headrace.server.rpc.dispatcher import Method
+from headrace.server.rpc.health import Health
+from headrace.server.rpc.parsing import Encoded
+from headrace.server.rpc.service import MAX_TOKENS_IN_RESPONSE, Service
 from headrace.server.settings import ServerSettings
-from headrace.server.tokenizer import tidy_files
+from headrace.server.text.tokenizer import tidy_files
 from headrace.v1 import inference_pb2 as api
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]

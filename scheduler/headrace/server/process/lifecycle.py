@@ -15,21 +15,21 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
-from headrace.server.calls import SERVICE, Calls
-from headrace.server.checkpoint import read_generation_config, resolve_checkpoint
-from headrace.server.dispatcher import Dispatcher, Method, Observer
-from headrace.server.draining import Drain
-from headrace.server.engine import Engine
-from headrace.server.gate import Gate
-from headrace.server.health import Health
-from headrace.server.listeners import create_grpc_server, join, listen
-from headrace.server.metrics import Metrics
-from headrace.server.monitoring import MonitoringServer
-from headrace.server.processes import Children
-from headrace.server.security import BearerTokens
-from headrace.server.service import Service
+from headrace.server.http.monitoring import MonitoringServer
+from headrace.server.process.checkpoint import read_generation_config, resolve_checkpoint
+from headrace.server.process.children import Children
+from headrace.server.requests.engine import Engine
+from headrace.server.requests.gate import Gate
+from headrace.server.rpc.calls import SERVICE, Calls
+from headrace.server.rpc.dispatcher import Dispatcher, Method, Observer
+from headrace.server.rpc.draining import Drain
+from headrace.server.rpc.health import Health
+from headrace.server.rpc.listeners import create_grpc_server, join, listen
+from headrace.server.rpc.security import BearerTokens
+from headrace.server.rpc.service import Service
 from headrace.server.settings import ServerSettings
-from headrace.server.tokenizer import Tokenizer
+from headrace.server.telemetry.metrics import Metrics
+from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import NGRAM, EngineSettings
 
@@ -100,7 +100,7 @@ class Server:
         if not self._settings.vllm_api:
             return services
         try:
-            from headrace.server import vllm_service
+            from headrace.server.rpc import vllm_service
         except ModuleNotFoundError:
             raise StartupError("--vllm-api needs Headrace's extra 'gateway'") from None
         adapter = vllm_service.VllmService(self._settings, self._service, self._health, self._calls)
@@ -110,7 +110,7 @@ class Server:
         if self._settings.otlp_endpoint is None:
             return [self._service.count]
         try:
-            from headrace.server.tracing import Tracer
+            from headrace.server.telemetry.tracing import Tracer
         except ModuleNotFoundError:
             raise StartupError("--otlp-endpoint needs Headrace's extra 'tracing'") from None
         tracer = Tracer(self._settings.otlp_endpoint, self._settings.model_name)
@@ -178,7 +178,7 @@ class Server:
 
     def _watch_gpu(self, uuid: str) -> None:
         try:
-            from headrace.server.gpu_metrics import GpuCollector
+            from headrace.server.telemetry.gpu_metrics import GpuCollector
         except ModuleNotFoundError:
             log.warning("there will be no GPU metrics: nvidia-ml-py is not installed")
             return

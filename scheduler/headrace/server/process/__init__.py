@@ -1,0 +1,1 @@
+"""The server's life: its checkpoint, its children, and starting and stopping."""
