@@ -7,11 +7,11 @@ from itertools import product
 
 import pytest
 
-from headrace.scheduler import host_cache, prefix_cache
 from headrace.scheduler.core import Scheduler
-from headrace.scheduler.host_cache import HostCache
-from headrace.scheduler.pool import BlockPool
-from headrace.scheduler.prefix_cache import PrefixCache
+from headrace.scheduler.kv import host_cache, prefix_cache
+from headrace.scheduler.kv.host_cache import HostCache
+from headrace.scheduler.kv.pool import BlockPool
+from headrace.scheduler.kv.prefix_cache import PrefixCache
 from headrace.scheduler.request import Request
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events

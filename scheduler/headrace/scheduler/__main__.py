@@ -5,9 +5,9 @@ import socket
 import sys
 from contextlib import suppress
 
-from headrace.scheduler.loop import serve
-from headrace.scheduler.server_link import ServerGone, ServerLink
-from headrace.scheduler.workers import WorkerFailed, Workers
+from headrace.scheduler.process.loop import serve
+from headrace.scheduler.process.server_link import ServerGone, ServerLink
+from headrace.scheduler.process.workers import WorkerFailed, Workers
 from headrace.wire.child import become_child
 from headrace.wire.logs import configure_logging
 from headrace.wire.plan import Fatal

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from headrace.scheduler.host_cache import HostCache
-from headrace.scheduler.pool import BlockPool
-from headrace.scheduler.prefix_cache import PrefixCache
+from headrace.scheduler.kv.host_cache import HostCache
+from headrace.scheduler.kv.pool import BlockPool
+from headrace.scheduler.kv.prefix_cache import PrefixCache
 from headrace.scheduler.request import NO_ROW, Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank

@@ -3,7 +3,7 @@
 The drafts are made on the device. All that is decided here is how many there are.
 """
 
-from headrace.scheduler.pool import BlockPool
+from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request, State
 from headrace.wire.messages import Events
 from headrace.wire.plan import (

@@ -5,8 +5,8 @@ import time
 from collections import deque
 
 from headrace.scheduler.core import Scheduler
-from headrace.scheduler.server_link import ServerLink
-from headrace.scheduler.workers import WorkerFailed, Workers
+from headrace.scheduler.process.server_link import ServerLink
+from headrace.scheduler.process.workers import WorkerFailed, Workers
 from headrace.wire.messages import Events, Load, Report, StepStats, Submit
 from headrace.wire.plan import Capacity, Plan, Result
 from headrace.wire.settings import EngineSettings

@@ -2,7 +2,7 @@
 
 from hashlib import blake2s
 
-from headrace.scheduler.pool import BlockPool
+from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request
 
 

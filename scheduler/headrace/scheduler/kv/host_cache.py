@@ -5,7 +5,7 @@ Nothing here waits for a copy. A plan that touches a block in transit tells the 
 
 from collections import OrderedDict
 
-from headrace.scheduler.pool import BlockPool
+from headrace.scheduler.kv.pool import BlockPool
 from headrace.wire.plan import Capacity, Plan, Transfer
 
 _EXTRA_SAVES = 16  # blocks a step, beyond those that it fills

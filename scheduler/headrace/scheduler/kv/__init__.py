@@ -1,0 +1,1 @@
+"""Who holds each KV block, on the device and on the host."""

@@ -1,0 +1,1 @@
+"""The loop around the core, and its links to the other processes."""
