@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.tuning import default_tuning
-from headrace.worker.backends.plain import PlainAttention, PlainOps
-from headrace.worker.batch import Kind
-from headrace.worker.kernels.nvrtc import Kernel
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.backends.plain.ops import PlainAttention, PlainOps
+from headrace.worker.base.batch import Kind
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.model.decoder import Decoder
 from headrace.worker.tools.rig import Rig, Step
 
 # Each workload's step, halfway through its answer.

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from headrace.worker.backends.plain import PlainOps
-from headrace.worker.sampling.draws import NEXT_POSITION, TABLE_ROW
-from headrace.worker.tables import Tables
+from headrace.worker.backends.plain.ops import PlainOps
+from headrace.worker.base.draws import NEXT_POSITION, TABLE_ROW
+from headrace.worker.step.tables import Tables
 
 _RANDOM_IDS = 30_000
 _scripts = {}  # "rows" is shaped like the token table

@@ -27,7 +27,7 @@ def any_device():
 
         yield CudaDevice(memory_fraction=0.9)
         return
-    from headrace.worker.backends.cpu import CpuDevice
+    from headrace.worker.backends.plain.device import CpuDevice
     from tests.gpu import emulator
 
     with pytest.MonkeyPatch.context() as patch:

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.worker.backends.plain import PlainAttention
-from headrace.worker.backends.seam import Limits
-from headrace.worker.batch import Batch, Kind, offsets
-from headrace.worker.kernels.attention_work import plan_chunks
-from headrace.worker.kernels.chunk_attention import ChunkAttention
-from headrace.worker.quantization.rounding import to_fp8
+from headrace.worker.backends.plain.ops import PlainAttention
+from headrace.worker.base.batch import Batch, Kind, offsets
+from headrace.worker.base.rounding import to_fp8
+from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
+from headrace.worker.kernels.attention.work import plan_chunks
+from headrace.worker.model.seam import Limits
 from tests.gpu.twins import assert_rows_close, heads_config, make_keys_extreme, poison, random
 
 pytestmark = pytest.mark.hopper

@@ -3,14 +3,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.worker.backends import plain
-from headrace.worker.backends.plain import PlainAttention
-from headrace.worker.backends.seam import Limits
-from headrace.worker.batch import Batch, Kind, SharedPrefix, offsets
-from headrace.worker.kernels.decode_attention import DecodeAttention
-from headrace.worker.kernels.rotate import Rotate
-from headrace.worker.models.rope import Rope, rope_table
-from headrace.worker.quantization.rounding import to_fp8
+from headrace.worker.backends.plain import ops as plain
+from headrace.worker.backends.plain.ops import PlainAttention
+from headrace.worker.base.batch import Batch, Kind, SharedPrefix, offsets
+from headrace.worker.base.rounding import to_fp8
+from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.rotate import Rotate
+from headrace.worker.model.rope import Rope, rope_table
+from headrace.worker.model.seam import Limits
 from tests.gpu.twins import (
     assert_rows_close,
     assert_stored,

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from headrace.worker.backends import plain
-from headrace.worker.kernels import fp8_matmul
-from headrace.worker.quantization.packed import FP8_MAX, Packing
-from headrace.worker.quantization.rounding import to_fp8
+from headrace.worker.backends.plain import ops as plain
+from headrace.worker.base.packed import FP8_MAX, Packing
+from headrace.worker.base.rounding import to_fp8
+from headrace.worker.kernels.gemm import fp8_matmul
 from tests.gpu.twins import (
     assert_rows_close,
     poison,

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from headrace.worker.backends import plain
+from headrace.worker.backends.plain import ops as plain
+from headrace.worker.base.packed import FP8_MAX
+from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels import fused
-from headrace.worker.models.rope import Rope, rope_table
-from headrace.worker.quantization.packed import FP8_MAX
-from headrace.worker.quantization.rounding import to_fp8
+from headrace.worker.model.rope import Rope, rope_table
 from tests.gpu.twins import (
     assert_rows_close,
     poison,

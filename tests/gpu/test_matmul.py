@@ -1,8 +1,8 @@
 import pytest
 
-from headrace.worker.kernels.matmul import Matmul, Tiling, fitted_tilings
-from headrace.worker.kernels.product import Epilogue, Product
-from headrace.worker.quantization.packed import Packing
+from headrace.worker.base.packed import Packing
+from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, fitted_tilings
+from headrace.worker.kernels.gemm.product import Epilogue, Product
 from tests.gpu.twins import check_product
 
 pytestmark = pytest.mark.hopper

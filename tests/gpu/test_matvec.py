@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from headrace.worker.kernels.matvec import (
+from headrace.worker.base.packed import Packing
+from headrace.worker.kernels.gemm.matvec import (
     TOKEN_SIZES,
     Matvec,
     Schedule,
     default_schedule,
     splits_that_fit,
 )
-from headrace.worker.kernels.product import Epilogue, Product
-from headrace.worker.models.weights import Linear, Norm
-from headrace.worker.quantization.packed import Packing
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.model.weights import Linear, Norm
 from tests.gpu.twins import (
     PACKINGS,
     assert_rows_close,

@@ -3,14 +3,14 @@ import torch
 
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.tuning import products
-from headrace.worker.backends.plain import PlainOps
-from headrace.worker.kernels import packed_matmul
-from headrace.worker.kernels.matvec import Matvec, default_schedule
+from headrace.worker.backends.plain.ops import PlainOps
+from headrace.worker.base.packed import Packing
+from headrace.worker.kernels.gemm import packed_matmul
+from headrace.worker.kernels.gemm.matvec import Matvec, default_schedule
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.weights import load_weights, weight_bytes
-from headrace.worker.models.config import read_config
-from headrace.worker.models.weights import Linear
-from headrace.worker.quantization.packed import Packing
+from headrace.worker.loading.config import read_config
+from headrace.worker.loading.fill import load_weights, weight_bytes
+from headrace.worker.model.weights import Linear
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.twins import (

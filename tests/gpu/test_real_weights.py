@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from headrace.worker.kernels.matmul import Matmul, fitted_tilings
-from headrace.worker.kernels.matvec import Matvec, default_schedule
-from headrace.worker.kernels.product import Epilogue, Product
-from headrace.worker.models.weights import Linear, Norm
+from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
+from headrace.worker.kernels.gemm.matvec import Matvec, default_schedule
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.model.weights import Linear, Norm
 from tests.checkpoints import real_checkpoint
 from tests.gpu.cases import Case
 from tests.gpu.twins import assert_rows_close

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from headrace.wire.plan import NOT_FINITE, Sampling
-from headrace.worker.kernels import sampler
-from headrace.worker.sampling import draws as twin
+from headrace.worker.base import draws as twin
+from headrace.worker.kernels.sampling import draw as sampler
 
 UNFILTERED = [Sampling(), Sampling(1.0, seed=0), Sampling(1e-38), Sampling(1e30, seed=2**64 - 1)]
 FILTERED = [

@@ -8,8 +8,8 @@ import torch
 from torch import distributed
 
 from headrace.wire.plan import Sampling
-from headrace.worker.parallel.group import join_group
-from headrace.worker.parallel.ops import ParallelOps
+from headrace.worker.backends.parallel.group import join_group
+from headrace.worker.backends.parallel.ops import ParallelOps
 from tests.gpu.cases import SETTINGS, VOCAB, Case
 from tests.worker.engine import random_prompts, relative_error
 from tests.worker.ranks import TwoRanks

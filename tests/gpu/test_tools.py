@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from headrace.cli import main
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda import tuning
-from headrace.worker.kernels.matvec import Schedule
-from headrace.worker.models.config import read_config
+from headrace.worker.kernels.gemm.matvec import Schedule
+from headrace.worker.loading.config import read_config
 from headrace.worker.tools.breakdown import GAPS, Breakdown, Span, attribute
 from tests.checkpoints import tiny_checkpoint
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
-from headrace.worker.backends.plain import PlainOps
-from headrace.worker.kernels.product import Epilogue
-from headrace.worker.models.weights import Linear, Norm
-from headrace.worker.quantization.packed import FP8, Packing, Quantized
+from headrace.worker.backends.plain.ops import PlainOps
+from headrace.worker.base.packed import FP8, Packing, Quantized
+from headrace.worker.kernels.gemm.product import Epilogue
+from headrace.worker.model.weights import Linear, Norm
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.
 ROUNDING = 3 * 2.0**-9

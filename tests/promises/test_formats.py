@@ -50,7 +50,7 @@ def test_a_report_keeps_its_version_and_its_fields(server, tmp_path):
 def test_a_tuning_file_is_found_and_read_whole(monkeypatch):
     # A server reads this file only on a Hopper card, so this calls the worker's reader.
     from headrace.worker.backends.cuda.tuning import read_tuning, tuning_path
-    from headrace.worker.models.config import read_config
+    from headrace.worker.loading.config import read_config
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(RELEASED / "cache"))
     config = read_config(RELEASED / "int4")

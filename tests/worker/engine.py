@@ -14,7 +14,7 @@ from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Submit
 from headrace.wire.plan import TOKEN_TYPECODE, Sampling
 from headrace.wire.settings import EngineSettings
-from headrace.worker.startup import start
+from headrace.worker.start.startup import start
 
 
 @dataclass

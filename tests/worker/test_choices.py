@@ -7,7 +7,7 @@ import torch
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
-from headrace.worker import choices
+from headrace.worker.start import choices
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.wire.settings import EngineSettings
-from headrace.worker.backends.cpu import CpuDevice
-from headrace.worker.choices import served_config
+from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.weights import load_weights
+from headrace.worker.loading.fill import load_weights
+from headrace.worker.start.choices import served_config
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts, relative_error
 

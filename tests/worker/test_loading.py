@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.wire.errors import StartupError
-from headrace.worker.backends.cpu import CpuDevice
-from headrace.worker.models.config import read_config
+from headrace.worker.backends.plain.device import CpuDevice
+from headrace.worker.loading.config import read_config
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.worker.engine import Engine
 

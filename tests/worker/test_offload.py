@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.wire.errors import StartupError
-from headrace.worker import host_pool
+from headrace.worker.step import host_pool
 from tests.worker.engine import Engine, random_prompts
 
 FIRST, FLUSH, REPLY = random_prompts([100, 180, 5], 320)

@@ -11,15 +11,15 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.cli import main
-from headrace.worker.backends.cpu import CpuDevice
+from headrace.worker.backends.plain.device import CpuDevice
+from headrace.worker.base.packed import Packing
+from headrace.worker.base.rounding import round_to_nearest
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.weights import load_weights
-from headrace.worker.models.config import read_config
-from headrace.worker.quantization.awq import rescale
-from headrace.worker.quantization.calibration import Calibration
-from headrace.worker.quantization.export import Export
-from headrace.worker.quantization.packed import Packing
-from headrace.worker.quantization.rounding import round_to_nearest
+from headrace.worker.loading.config import read_config
+from headrace.worker.loading.fill import load_weights
+from headrace.worker.tools.quantize.awq import rescale
+from headrace.worker.tools.quantize.calibration import Calibration
+from headrace.worker.tools.quantize.export import Export
 from tests import packers
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.e2e.serving import Served

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
-from headrace.worker.sampling.draws import WHERE_TO_DRAW, draw_tokens, how_to_draw
+from headrace.worker.base.draws import WHERE_TO_DRAW, draw_tokens, how_to_draw
 from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
 
 PROMPT, OTHER = random_prompts([20, 30], 320)

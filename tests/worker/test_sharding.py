@@ -10,15 +10,15 @@ from torch import distributed
 
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Sampling
-from headrace.worker.backends.cpu import CpuDevice
-from headrace.worker.backends.plain import PlainOps
+from headrace.worker.backends.parallel.group import claim_gpu
+from headrace.worker.backends.parallel.ops import ParallelOps
+from headrace.worker.backends.plain.device import CpuDevice
+from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.weights import load_weights
-from headrace.worker.models.config import read_config
-from headrace.worker.models.weights import Linear
-from headrace.worker.parallel.group import claim_gpu
-from headrace.worker.parallel.ops import ParallelOps
-from headrace.worker.parallel.sharding import shard
+from headrace.worker.loading.config import read_config
+from headrace.worker.loading.fill import load_weights
+from headrace.worker.loading.sharding import shard
+from headrace.worker.model.weights import Linear
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts
 from tests.worker.ranks import TwoRanks

@@ -5,10 +5,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.worker.backends.seam import Limits
-from headrace.worker.batch import Batch, Kind, offsets
-from headrace.worker.kernels.attention_work import _count_parts
-from headrace.worker.sharing import shared_prefixes, with_sharing
+from headrace.worker.base.batch import Batch, Kind, offsets
+from headrace.worker.kernels.attention.work import _count_parts
+from headrace.worker.model.seam import Limits
+from headrace.worker.step.sharing import shared_prefixes, with_sharing
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import (
     Engine,

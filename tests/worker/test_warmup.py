@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.worker.warmup import run_worst_case
+from headrace.worker.start.warmup import run_worst_case
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import Engine
 

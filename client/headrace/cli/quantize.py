@@ -51,7 +51,7 @@ def quantize(parser: Parser, argv: Sequence[str]) -> int:
     ids = None if text is None else Tokenizer(source).encode(text)
     if ids is not None and len(ids) < _LEAST_TOKENS:
         raise UsageError(f"{args.calibration} has {len(ids)} tokens; give at least {_LEAST_TOKENS}")
-    from headrace.worker.tools.quantize import Recipe, quantize
+    from headrace.worker.tools.quantize.recipe import Recipe, quantize
 
     recipe = Recipe(
         bits=args.bits,

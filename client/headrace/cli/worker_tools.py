@@ -73,7 +73,7 @@ def parse_with_model(
 
 
 def _prepare(args: argparse.Namespace, settings: EngineSettings) -> Path:
-    from headrace.worker.choices import require_gpu
+    from headrace.worker.start.choices import require_gpu
 
     configure_logging("worker")
     require_gpu("this command")

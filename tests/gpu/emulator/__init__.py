@@ -11,7 +11,9 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from headrace.worker.kernels import nvrtc
+from headrace.worker.kernels.attention import chunk_attention, decode_attention, rotate
+from headrace.worker.kernels.gemm import matmul, matvec
+from headrace.worker.kernels.runtime import nvrtc
 
 _ENTRY = """
 extern "C" int launch(int grid, int threads, int cluster, const u64* words) {
@@ -25,7 +27,7 @@ class EmulatedKernel(nvrtc.Kernel):
 
     def __init__(self, file, name, defines, threads, shared_bytes):
         super().__init__(file, name, defines, threads, shared_bytes)
-        self._source = Path(nvrtc.__file__).with_name(file).read_text() + _ENTRY
+        self._source = nvrtc.SOURCES[file].read_text() + _ENTRY
         self._defines = {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes}
 
     def load(self):
@@ -40,7 +42,7 @@ class EmulatedKernel(nvrtc.Kernel):
     def _library(self):
         flags = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique"
         command = ["g++", *flags.split(), "-U_FORTIFY_SOURCE", f"-I{Path(__file__).parent}"]
-        command += [f"-I{Path(nvrtc.__file__).parent}"]  # after ours, which has its own ptx.cuh
+        command += {f"-I{each.parent}" for each in nvrtc.SOURCES.values()}  # after our own ptx.cuh
         command += [f"-D{name}={value}" for name, value in self._defines.items()]
         with tempfile.TemporaryDirectory() as folder:
             command += ["-x", "c++", "-", "-o", "kernel.so"]
@@ -54,8 +56,8 @@ def _as_word(parameter):
 
 def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
-    for module in ("matvec", "matmul", "decode_attention", "chunk_attention", "rotate"):
-        patch.setattr(f"headrace.worker.kernels.{module}.Kernel", EmulatedKernel)
+    for module in (matvec, matmul, decode_attention, chunk_attention, rotate):
+        patch.setattr(module, "Kernel", EmulatedKernel)
 
     # Triton's interpreter keeps bfloat16 as integers, and would multiply those.
     def widened(tensor):

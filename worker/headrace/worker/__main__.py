@@ -35,7 +35,7 @@ class Worker:
 
     def _launch_plans(self) -> NoReturn:
         # Importing torch takes seconds, in which a signal must already be ignored.
-        from headrace.worker.startup import start
+        from headrace.worker.start.startup import start
 
         gc.disable()
         launch = self._launch

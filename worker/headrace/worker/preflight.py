@@ -12,7 +12,7 @@ from headrace.wire.errors import StartupError
 def main() -> None:
     launch = become_child()
     # Importing torch takes seconds, in which a signal must already be ignored.
-    from headrace.worker.choices import served_config
+    from headrace.worker.start.choices import served_config
 
     try:
         served_config(Path(launch.checkpoint), launch.settings)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.worker import batch
-from headrace.worker.kernels.fp8 import as_bytes, narrow, widen
-from headrace.worker.models.weights import Norm
+from headrace.worker.base import batch
+from headrace.worker.kernels.runtime.fp8 import as_bytes, narrow, widen
+from headrace.worker.model.weights import Norm
 
 _ROW = tl.constexpr(batch.ROW)
 _POSITION = tl.constexpr(batch.POSITION)

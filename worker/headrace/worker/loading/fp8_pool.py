@@ -11,11 +11,11 @@ import math
 import torch
 from torch import Tensor
 
+from headrace.worker.base.packed import Packed
 from headrace.worker.loading import names
+from headrace.worker.loading.config import ModelConfig
 from headrace.worker.loading.reader import Reader
-from headrace.worker.models.config import ModelConfig
-from headrace.worker.models.weights import Layer, Linear
-from headrace.worker.quantization.packed import Packed
+from headrace.worker.model.weights import Layer, Linear
 
 log = logging.getLogger(__name__)
 

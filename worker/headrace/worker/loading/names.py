@@ -3,8 +3,8 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+from headrace.worker.loading.config import ModelConfig
 from headrace.worker.loading.reader import Span
-from headrace.worker.models.config import ModelConfig
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 # A tensor under one of these is part of the decoder's arithmetic.

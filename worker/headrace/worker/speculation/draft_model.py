@@ -10,11 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
-from headrace.worker.backends.seam import Launch
-from headrace.worker.batch import Kind
-from headrace.worker.runner import Runner
-from headrace.worker.sampling.draws import any_filters
+from headrace.worker.base.batch import Kind
+from headrace.worker.base.draws import any_filters
+from headrace.worker.model.seam import Launch
 from headrace.worker.speculation.placing import Placer, idle_plan
+from headrace.worker.step.runner import Runner
 
 # If every draft was accepted, the last of them has no KV here yet. So a pass takes two tokens.
 _WIDTH = 2

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.wire.plan import Plan
-from headrace.worker.backends.seam import Device, Limits
-from headrace.worker.batch import POSITION, ROW
+from headrace.worker.base.batch import POSITION, ROW
+from headrace.worker.model.seam import Device, Limits
 
 _COMPARED = 6  # tokens
 

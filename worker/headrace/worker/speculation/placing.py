@@ -9,9 +9,9 @@ import torch
 from msgspec.structs import replace
 
 from headrace.wire.plan import MAX_DRAFTS, MAX_SPECULATIVE_TOKENS, Plan
-from headrace.worker.batch import POSITION, SLOT, Ints, Kind
-from headrace.worker.runner import Runner
-from headrace.worker.sampling.draws import NEXT_POSITION
+from headrace.worker.base.batch import POSITION, SLOT, Ints, Kind
+from headrace.worker.base.draws import NEXT_POSITION
+from headrace.worker.step.runner import Runner
 
 _OUTCOMES = MAX_DRAFTS + 1
 

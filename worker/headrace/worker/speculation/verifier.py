@@ -20,13 +20,13 @@ from headrace.wire.plan import (
     Plan,
     Result,
 )
-from headrace.worker.backends.seam import Device, Launch, Limits
-from headrace.worker.batch import POSITION, ROW
-from headrace.worker.models.decoder import Decoder
-from headrace.worker.runner import Runner
-from headrace.worker.sampling.logprobs import DrawnLogprobs
+from headrace.worker.base.batch import POSITION, ROW
+from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.seam import Device, Launch, Limits
 from headrace.worker.speculation.placing import Placer, idle_plan
-from headrace.worker.tables import Tables
+from headrace.worker.step.logprobs import DrawnLogprobs
+from headrace.worker.step.runner import Runner
+from headrace.worker.step.tables import Tables
 
 
 class Drafter(Protocol):

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
 from headrace.worker.backends.cuda.tuning import products
-from headrace.worker.models.weights import MATRICES
+from headrace.worker.model.weights import MATRICES
 from headrace.worker.tools.breakdown import Breakdown, Span, attribute
 from headrace.worker.tools.rig import Rig, Step
 

@@ -13,12 +13,12 @@ from headrace.wire.plan import Join, Plan, Result, Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.cuda.assembly import Assembly
 from headrace.worker.backends.cuda.device import CudaDevice
-from headrace.worker.backends.seam import Attention, Ops
-from headrace.worker.batch import Kind
-from headrace.worker.choices import served_config, uses_graphs
-from headrace.worker.models.decoder import Decoder
-from headrace.worker.models.rope import rope_table
-from headrace.worker.startup import start
+from headrace.worker.base.batch import Kind
+from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.rope import rope_table
+from headrace.worker.model.seam import Attention, Ops
+from headrace.worker.start.choices import served_config, uses_graphs
+from headrace.worker.start.startup import start
 
 # The GPU is ahead of the host only from about here on.
 _UNTIMED_STEPS = 3

@@ -20,14 +20,14 @@ from headrace.worker.backends.cuda.tuning import (
     tuning_path,
     write_tuning,
 )
-from headrace.worker.kernels.matvec import (
+from headrace.worker.kernels.gemm.matvec import (
     TOKEN_SIZES,
     Schedule,
     default_schedule,
     schedule_for,
     splits_that_fit,
 )
-from headrace.worker.kernels.product import Product
+from headrace.worker.kernels.gemm.product import Product
 from headrace.worker.tools.rig import Rig, Step
 
 _CONTEXT = 512

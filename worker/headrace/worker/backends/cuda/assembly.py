@@ -19,13 +19,13 @@ from headrace.worker.backends.cuda.tuning import (
     read_tuning,
     tuning_path,
 )
-from headrace.worker.backends.seam import Attention, Backend, Limits
-from headrace.worker.kernels import heads
-from headrace.worker.kernels.matmul import Matmul, fitted_tilings
-from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.kernels.product import Product
-from headrace.worker.models.config import ModelConfig
-from headrace.worker.models.weights import MATRICES
+from headrace.worker.kernels.attention import heads
+from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.gemm.product import Product
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Attention, Backend, Limits
+from headrace.worker.model.weights import MATRICES
 
 _HOPPER = (9, 0)
 _ADA = (8, 9)

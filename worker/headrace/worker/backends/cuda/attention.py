@@ -4,15 +4,15 @@ from torch import Tensor
 
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.paged import PagedAttention, Planned
-from headrace.worker.backends.seam import Limits
-from headrace.worker.batch import Batch, Kind
-from headrace.worker.kernels.attention_work import plan_chunks
-from headrace.worker.kernels.chunk_attention import ChunkAttention
-from headrace.worker.kernels.decode_attention import DecodeAttention
+from headrace.worker.base.batch import Batch, Kind
+from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
+from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.rotate import Rotate
+from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.kernels.fused import rotate_and_store
-from headrace.worker.kernels.rotate import Rotate
-from headrace.worker.models.config import ModelConfig
-from headrace.worker.models.weights import Norm
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Limits
+from headrace.worker.model.weights import Norm
 
 
 class GeneralAttention:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
-from headrace.worker.backends.seam import Launch
-from headrace.worker.kernels.nvrtc import checked, current_stream
+from headrace.worker.kernels.runtime.nvrtc import checked, current_stream
+from headrace.worker.model.seam import Launch
 
 # For what torch's allocator does not count, or takes after the pool is sized: the CUDA context,
 # loaded kernels, graphs and their activations.

@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.worker.kernels import fp8_matmul as fp8
-from headrace.worker.kernels import fused, sampler
-from headrace.worker.kernels.matmul import Matmul, beats_cublas
-from headrace.worker.kernels.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.kernels.packed_matmul import dense_linear_add, packed_linear, packed_linear_add
-from headrace.worker.kernels.product import Epilogue, Product
-from headrace.worker.models.weights import Linear, Norm
-from headrace.worker.quantization.packed import Packed
+from headrace.worker.base.packed import Packed
+from headrace.worker.kernels import fused
+from headrace.worker.kernels.gemm import fp8_matmul as fp8
+from headrace.worker.kernels.gemm.matmul import Matmul, beats_cublas
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.gemm.packed_matmul import (
+    dense_linear_add,
+    packed_linear,
+    packed_linear_add,
+)
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.kernels.sampling import draw as sampler
+from headrace.worker.model.weights import Linear, Norm
 
 
 class CudaOps:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.worker.backends.cuda.device import CudaDevice, pinned
-from headrace.worker.backends.seam import Limits
-from headrace.worker.batch import Batch, offsets
-from headrace.worker.models.config import ModelConfig
-from headrace.worker.quantization.packed import FP8
+from headrace.worker.base.batch import Batch, offsets
+from headrace.worker.base.packed import FP8
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Limits
 
 HEAD_SIZES = (64, 128, 256)
 Generation = Literal["fa2", "fa3"]

@@ -10,10 +10,15 @@ from msgspec import Meta, Struct
 
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import UnreadableText, read_text
-from headrace.worker.cache import cache_folder, write_atomically
-from headrace.worker.kernels.matvec import TOKEN_SIZES, Schedule, default_schedule, splits_that_fit
-from headrace.worker.kernels.product import Epilogue, Product
-from headrace.worker.models.config import ModelConfig
+from headrace.worker.base.disk_cache import cache_folder, write_atomically
+from headrace.worker.kernels.gemm.matvec import (
+    TOKEN_SIZES,
+    Schedule,
+    default_schedule,
+    splits_that_fit,
+)
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.loading.config import ModelConfig
 
 
 class Tuning(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,64 @@
+"""A backend's steps on one rank's share of the weights, with the collectives that join them.
+
+Every rank ends each step with the same hidden states and logits, and so draws the same tokens.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, distributed
+
+from headrace.worker.base.batch import POSITION, ROW
+from headrace.worker.model.seam import Ops
+from headrace.worker.model.weights import Linear, Norm
+
+
+class ParallelOps:
+    def __init__(self, own: Ops) -> None:
+        self._own = own
+        self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
+        self.norm_linear, self.norm_swiglu, self.draw = own.norm_linear, own.norm_swiglu, own.draw
+
+    def embed(self, embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None:
+        ids = table[places[:, ROW], places[:, POSITION]] - self._rank * len(embedding)
+        own_ids = ids.clamp(0, len(embedding) - 1)
+        torch.mul(embedding[own_ids], (own_ids == ids)[:, None], out=out)
+        distributed.all_reduce(out)
+
+    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        if linear.order is not None:  # its columns come from all over the inputs
+            x = self._side_by_side(x)
+        with _summed_into(residual) as update:
+            self._own.linear_add(x, self._biased_once(linear), update)
+
+    def mlp_add(
+        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
+    ) -> None:
+        if down.order is not None:
+            self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
+            return
+        with _summed_into(residual) as update:
+            self._own.mlp_add(x, norm, gate_up, self._biased_once(down), update)
+
+    def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
+        return self._side_by_side(self._own.logits(x, norm, head))
+
+    def _biased_once(self, linear: Linear) -> Linear:
+        if self._rank and linear.bias is not None:
+            return Linear(linear.weight, torch.zeros_like(linear.bias))
+        return linear
+
+    def _side_by_side(self, own: Tensor) -> Tensor:
+        stacked = own.new_empty(self._ranks, *own.shape)
+        distributed.all_gather(list(stacked), own)
+        return stacked.transpose(0, 1).flatten(1)
+
+
+@contextmanager
+def _summed_into(residual: Tensor) -> Iterator[Tensor]:
+    """The ranks' updates are summed first, or each hop would round at the residual's size."""
+    update = torch.zeros_like(residual)
+    yield update
+    distributed.all_reduce(update)
+    residual += update

@@ -1,0 +1,96 @@
+"""The CPU as a device: work is done when a call returns, and a graph is the closure itself."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.wire.plan import Transfer
+from headrace.worker.model.seam import Launch
+
+# The machine has other uses for its memory, so the default pool is modest.
+_MODEST_POOL_BYTES = 1 << 30
+
+
+class CpuTimer:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> Callable[[], float]:
+        seconds = time.perf_counter() - self._started
+        return lambda: seconds
+
+
+class CpuMark:
+    def wait(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
+class CpuDevice:
+    name = "cpu"
+    uuid = ""
+    default_running = 16
+    default_batch_tokens = 512
+    graphed_prefill_sizes: tuple[int, ...] = (16,)
+    keeps_packed = False  # PyTorch would have to widen each matrix at every step
+
+    def load(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def finish_loading(self) -> None:
+        pass
+
+    def upload(self, target: Tensor, array: NDArray[Any]) -> None:
+        target.numpy()[: len(array)] = array
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def capture(self, launch: Launch) -> Launch:
+        return launch
+
+    def span(self, name: str) -> nullcontext[None]:
+        return nullcontext()
+
+    def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8)
+
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+        for each in transfers:
+            if each.to_host:
+                slots[each.slot] = blocks[each.block]
+            else:
+                blocks[each.block] = slots[each.slot]
+
+    def mark(self) -> CpuMark:
+        return CpuMark()
+
+    def aside(self) -> nullcontext[None]:
+        return nullcontext()
+
+    def start_timer(self) -> CpuTimer:
+        return CpuTimer()
+
+    def synchronize(self) -> None:
+        pass
+
+    def spare_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def default_pool_bytes(self, bytes_per_row: int) -> int:
+        return min(max(_MODEST_POOL_BYTES, bytes_per_row), self.spare_bytes() // 2)
+
+    @property
+    def torch(self) -> torch.device:
+        return torch.device("cpu")

@@ -1,0 +1,1 @@
+"""What all other layers speak of: devices, limits, batches and number formats."""

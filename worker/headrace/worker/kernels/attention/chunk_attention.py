@@ -1,0 +1,47 @@
+"""Specializes chunk_attention.cu to a model's heads, for prompt chunks or for shared prefixes."""
+
+import torch
+from torch import Tensor
+
+from headrace.worker.base.batch import Ints
+from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS
+from headrace.worker.kernels.runtime import warpgroup
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Device, Limits
+
+_GROUPS = 2
+
+
+class ChunkAttention:
+    def __init__(
+        self, config: ModelConfig, limits: Limits, device: Device, sm_count: int, prefixes: bool
+    ) -> None:
+        self.most_queries = _GROUPS * warpgroup.ROWS // (config.heads // config.kv_heads)
+        self._device = device
+        self._sm_count = sm_count
+        defines = {
+            **head_defines(config, limits),
+            **warpgroup.product_defines(columns=64),
+            "PREFIX": int(prefixes),
+            "GROUPS": _GROUPS,
+        }
+        name = "prefix_attention" if prefixes else "chunk_attention"
+        threads = (_GROUPS + 1) * warpgroup.THREADS
+        self._kernel = Kernel("chunk_attention.cu", name, defines, threads, warpgroup.SHARED_BYTES)
+
+        runs = limits.max_running + 1  # and padding
+        items = limits.max_batch_tokens // self.most_queries + runs + sm_count
+        tables = runs * (limits.blocks_per_row + 2) + limits.max_batch_tokens
+        words = 1 + items * CHUNK_ITEM_FIELDS + tables
+        self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
+
+    def prepare(self, work: Ints) -> None:
+        self._device.upload(self._work, work)
+
+    def attend(
+        self, qkv: Tensor, kv: Tensor, out: Tensor, log_masses: Tensor | None = None
+    ) -> None:
+        """Q is already rotated, and K and V are stored."""
+        self._kernel.launch(self._sm_count, self._work, qkv, kv, out, log_masses)

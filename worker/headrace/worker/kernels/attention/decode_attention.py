@@ -1,0 +1,98 @@
+"""Specializes decode_attention.cu to a model's heads, and holds the buffers that it works in."""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from headrace.wire.plan import MAX_DRAFTS
+from headrace.worker.base.batch import Batch, Kind
+from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
+from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, plan_decodes
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Device, Limits
+from headrace.worker.model.weights import Norm
+
+_THREADS = 128
+# Up to so many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
+_FEW_RUNS = 16
+
+
+class DecodeAttention:
+    def __init__(
+        self, config: ModelConfig, limits: Limits, device: Device, rope: Tensor, sm_count: int
+    ) -> None:
+        self.least_tokens = 64  # in a part of a run
+        self._device = device
+        self._rope = rope
+        self._sm_count = sm_count
+        self._kv_heads = config.kv_heads
+        self._window = config.window
+        self.can_share = config.window is None  # a window is another stretch for each run
+        self._max_running = runs = limits.max_running
+        self._wave = max(1, sm_count // config.kv_heads)  # items that give each SM one block
+        self._prefixes = ChunkAttention(config, limits, device, sm_count, prefixes=True)
+        self._fused, self._unfused = (_compile(config, limits, fused) for fused in (True, False))
+        self._speculative = cache(partial(_compile, config, limits, True, MAX_DRAFTS))
+
+        items = runs + 2 * self._wave
+        words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
+        slots = items + runs + self._wave * self._prefixes.most_queries
+        self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
+        self._tickets = self._work.new_zeros(runs, config.kv_heads)
+        self._means = rope.new_zeros(slots, config.heads, config.head_dim)
+        self._log_masses = rope.new_zeros(slots, config.heads)
+        self._grid = 0
+        self._may_share = False
+        self._width = 0  # unless the batch is speculative
+
+    def prepare(self, batch: Batch) -> None:
+        # A graph keeps the grids that it was captured with, so they follow from its shape alone.
+        runs = min(batch.tokens, self._max_running) if batch.graphed else batch.decodes
+        self._width = batch.width if batch.kind is Kind.SPECULATIVE else 0
+        few = runs <= _FEW_RUNS
+        items = self._wave if few else 2 * self._wave
+        self._grid = items if few else items + runs
+        graph_shares = batch.graphed and batch.kind in (Kind.SHARED, Kind.MIXED)
+        self._may_share = self.can_share and (graph_shares or bool(batch.shared))
+        own, shared = plan_decodes(
+            batch, items, self.least_tokens, self._wave, self._prefixes.most_queries, self._window
+        )
+        self._device.upload(self._work, own)
+        if self._may_share:
+            self._prefixes.prepare(shared)
+
+    def rotate_store_and_attend(
+        self,
+        qkv: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+        places: Tensor,
+        kv: Tensor,
+        out: Tensor,
+    ) -> None:
+        norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
+        kernel = self._speculative() if self._width else self._fused
+        self._launch(kernel, qkv, *norms, self._rope, places, kv, out=out)
+
+    def attend(self, qkv: Tensor, kv: Tensor, out: Tensor) -> None:
+        """Q is already rotated, and K and V are stored."""
+        if self._may_share:
+            self._prefixes.attend(qkv, kv, self._means, self._log_masses)
+        self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out)
+
+    def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
+        partial_results = self._means, self._log_masses, self._tickets
+        # An SM left without a block would get two of the next kernel, and of every one after it.
+        blocks = max(self._grid * self._kv_heads, self._sm_count)
+        kernel.launch(blocks, self._work, *inputs, *partial_results, out, self._width)
+
+
+def _compile(config: ModelConfig, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
+    ring, stored_bytes = (5, 1) if config.fp8_kv else (3, 2)
+    defines = {**head_defines(config, limits), "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
+    # Each warp's ring of keys and values, and the new vectors.
+    shared_bytes = 4 * ring * 2 * 16 * (config.head_dim * stored_bytes + 16)
+    shared_bytes += (11 + 2 * drafts) * (config.head_dim * 2 + 16)
+    return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)

@@ -1,0 +1,24 @@
+"""Specializes rotate.cu to a model's heads."""
+
+from torch import Tensor
+
+from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Limits
+from headrace.worker.model.weights import Norm
+
+_THREADS = 512
+
+
+class Rotate:
+    def __init__(self, config: ModelConfig, limits: Limits, rope: Tensor) -> None:
+        self._rope = rope
+        defines = {**head_defines(config, limits), "THREADS": _THREADS}
+        self._kernel = Kernel("rotate.cu", "rotate_and_store", defines, _THREADS, 0)
+
+    def __call__(
+        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
+    ) -> None:
+        norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
+        self._kernel.launch(len(qkv), qkv, *norms, self._rope, places, kv)

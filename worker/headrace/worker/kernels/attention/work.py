@@ -1,0 +1,116 @@
+"""Cuts a step's runs into items of like size, for the attention kernels to take.
+
+A kernel's work is one array: the number of its items, the items, and the tables that they refer to.
+"""
+
+from itertools import chain
+
+import numpy as np
+
+from headrace.worker.base.batch import Batch, Ints, expand, offsets
+
+DECODE_ITEM_FIELDS = 9
+CHUNK_ITEM_FIELDS = 6
+_TILE = 16
+_CHUNK_TILE = 64
+_LEAST_PREFIX_TOKENS = 256
+
+# The Item of chunk_attention.cu: blocks at, start, end, first, count, part.
+_ChunkItem = tuple[int, int, int, int, int, int]
+
+
+def plan_chunks(batch: Batch, most_queries: int, window: int | None) -> Ints:
+    """For the runs that do not decode. In plain Python: a first token waits for this, and NumPy's
+    many code paths are slow while the processor's caches are cold.
+    """
+    counts, lengths, block_offsets = (
+        each.tolist()[batch.decodes :]
+        for each in (batch.counts, batch.lengths, batch.block_offsets)
+    )
+    items: list[_ChunkItem] = []
+    token = batch.decodes
+    for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=False):
+        for position in range(length - count, length, most_queries):
+            queries = min(most_queries, length - position)
+            start = max(position + 1 - window, 0) // _TILE * _TILE if window else 0
+            items.append(
+                (blocks_at - block_offsets[0], start, position + queries, token, queries, 0)
+            )
+            token += queries
+    return _chunk_work(items, [batch.blocks[block_offsets[0] :]])
+
+
+def plan_decodes(
+    batch: Batch,
+    items: int,
+    least_tokens: int,
+    prefix_items: int,
+    most_readers: int,
+    window: int | None,
+) -> tuple[Ints, Ints]:
+    """The work on the runs' own tokens, and that on their shared prefixes.
+
+    At most `items` items and one more for each run; long runs are cut, into `least_tokens` or
+    more. Likewise `prefix_items`, and one more for each `most_readers` runs that share a prefix.
+    """
+    lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds what is left of it
+    starts, prefix_parts = np.zeros_like(lengths), np.zeros_like(lengths)
+    if window:
+        starts = np.maximum(lengths - window, 0) // _TILE * _TILE
+    readerships = [
+        prefix._replace(runs=prefix.runs[first : first + most_readers])
+        for prefix in batch.shared
+        for first in range(0, len(prefix.runs), most_readers)
+    ]
+    if readerships:
+        sizes = np.array([tokens for _, tokens in readerships], np.int32)
+        cuts = _count_parts(sizes, prefix_items, _LEAST_PREFIX_TOKENS)
+        for (runs, tokens), count in zip(readerships, cuts, strict=True):
+            starts[runs], prefix_parts[runs] = tokens, count
+
+    parts = _count_parts(lengths - starts, items, least_tokens)
+    slots = parts + prefix_parts
+    first_slots = offsets(slots)
+    run, part = expand(parts)
+    start, end = _cut(starts[run], lengths[run], part, parts[run], _TILE)
+    blocks = batch.blocks[: batch.block_offsets[batch.decodes]]
+    blocks_at = batch.block_offsets + 1 + len(run) * DECODE_ITEM_FIELDS
+    columns = run, blocks_at[run], lengths[run], start, end, first_slots[run], slots[run]
+    table = np.stack([*columns, part, parts[run]], axis=1)
+    table = table[np.argsort(start - end, kind="stable")]  # the longest first, for a short tail
+    own = np.concatenate([[len(table)], table.ravel(), blocks], dtype=np.int32)
+
+    shared: list[_ChunkItem] = []
+    tables, at = [], 0
+    for runs, tokens in readerships:
+        count = prefix_parts[runs[0]]
+        part = np.arange(count, dtype=np.int32)
+        bounds = _cut(np.zeros_like(part), np.full_like(part, tokens), part, count, _CHUNK_TILE)
+        for index, (first, last) in enumerate(np.transpose(bounds).tolist()):
+            shared.append((at + 2 * len(runs), first, last, at, len(runs), index))
+        history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]
+        tables += [runs, first_slots[runs], history]
+        at += 2 * len(runs) + len(history)
+    return own, _chunk_work(shared, tables)
+
+
+def _chunk_work(items: list[_ChunkItem], tables: list[Ints]) -> Ints:
+    items.sort(key=lambda item: item[1] - item[2])  # the longest first
+    assert all(start < end for _, start, end, *_ in items[-1:]), "an empty item hangs the kernel"
+    return np.concatenate([np.array([len(items), *chain(*items)], np.int32), *tables])
+
+
+def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
+    shares = sizes.astype(np.int64) * items // max(1, int(sizes.sum()))
+    parts: Ints = np.maximum(1, np.minimum(shares, sizes // least)).astype(np.int32)
+    # Rounding down leaves items over, and the longest part sets the time.
+    if (spare := items - int(parts.sum())) > 0:
+        longest = np.argsort(-sizes / parts, kind="stable")[:spare]
+        parts[longest] += parts[longest] < sizes[longest] // least
+    return parts
+
+
+def _cut(start: Ints, end: Ints, part: Ints, parts: Ints, tile: int) -> tuple[Ints, Ints]:
+    tiles = -((start - end) // tile)
+    first, last = (start + tiles * index // parts * tile for index in (part, part + 1))
+    return first, np.minimum(last, end)

@@ -1,0 +1,1 @@
+"""Matrix products: GEMV for few tokens, and GEMM for many."""

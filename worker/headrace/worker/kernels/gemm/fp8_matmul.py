@@ -1,0 +1,170 @@
+"""Large batches on the FP8 tensor cores, which need x in FP8 too.
+
+x gets a scale for every 128 columns of a token, in the same pass as the norm or SwiGLU that makes
+it. cuBLAS takes such scales only beside weights that are scaled by blocks, so the scales of whole
+rows are left to whichever pass reads the product.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.worker.base.packed import BLOCK, FP8, Packed
+from headrace.worker.kernels.gemm.packed_matmul import finish, tile_columns
+from headrace.worker.kernels.runtime import fp8
+from headrace.worker.model.weights import Norm
+
+# Up to here time goes to reading the weights, so rounding x would gain nothing.
+MOST_EXACT_TOKENS = 64
+_ALIGNMENT = 4  # of tokens and of groups, for cuBLAS
+_GROUPS_AT_ONCE = 16
+_TILE_TOKENS, _TILE_ROWS = 64, 128
+
+
+class Rounded(NamedTuple):
+    tokens: int  # those after them are padding
+    codes: Tensor  # FP8 [tokens, inputs]
+    scales: Tensor  # float32 [groups, tokens]
+
+
+def rounded(x: Tensor, norm: Norm | None, into: Packed) -> Rounded:
+    """x, or its RMSNorm, as an input of that matrix."""
+    return _round(x, into, norm=norm)
+
+
+def rounded_swiglu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
+    return _round(_product(x, gate_up), into, gated=True, row_scales=_row_scales(gate_up))
+
+
+def linear(x: Rounded, matrix: Packed, bias: Tensor | None, out: Tensor, add: bool) -> Tensor:
+    finish(_product(x, matrix)[None], _row_scales(matrix), bias, out, add)
+    return out
+
+
+def _round(
+    x: Tensor,
+    into: Packed,
+    norm: Norm | None = None,
+    gated: bool = False,
+    row_scales: Tensor | None = None,
+) -> Rounded:
+    tokens, inputs, columns = len(x), into.shape[1], tile_columns(into)
+    padded, groups = triton.cdiv(tokens, _ALIGNMENT) * _ALIGNMENT, inputs // columns
+    codes = x.new_empty(padded, inputs, dtype=FP8)
+    scales = x.new_empty(groups, padded, dtype=torch.float32)
+    at_once = triton.next_power_of_2(groups) if norm else _GROUPS_AT_ONCE
+    norming = (norm.weight, norm.eps) if norm else (None, None)
+    round_groups[tokens, triton.cdiv(groups, at_once)](
+        x,
+        *norming,
+        gated,
+        row_scales,
+        fp8.as_bytes(codes),
+        scales,
+        padded,
+        inputs,
+        columns,
+        at_once,
+    )
+    return Rounded(tokens, codes, scales)
+
+
+def _row_scales(matrix: Packed) -> Tensor | None:
+    return None if matrix.packing.group else matrix.scales.view(torch.float32)
+
+
+def _product(x: Rounded, matrix: Packed) -> Tensor:
+    """Without the rows' scales, and so in bfloat16 for its range."""
+    (outputs, inputs), codes = matrix.shape, matrix.codes.view(FP8)
+    fits = _cublas_takes_blocks(codes.device) and inputs % (_ALIGNMENT * BLOCK) == 0
+    if fits and (blocks := matrix.block_scales) is not None:
+        operands = x.codes, codes.T, x.scales.T, blocks.T
+        return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)[: x.tokens]
+    out = codes.new_empty(x.tokens, outputs, dtype=torch.bfloat16)
+    scales = matrix.scales.view(torch.float32) if matrix.packing.group else None
+    shape = outputs, inputs, matrix.packing.group, tile_columns(matrix), _TILE_TOKENS, _TILE_ROWS
+    fp8_matmul[triton.cdiv(x.tokens, _TILE_TOKENS), triton.cdiv(outputs, _TILE_ROWS)](
+        x.codes, x.scales, codes, scales, out, x.tokens, len(x.codes), *shape
+    )
+    return out
+
+
+@cache
+def _cublas_takes_blocks(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    return tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
+
+
+@triton.jit(do_not_specialize=["padded_tokens"])
+def round_groups(
+    x: tl.tensor,
+    norm: tl.tensor,
+    EPS: tl.constexpr,
+    GATED: tl.constexpr,
+    row_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    padded_tokens: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    token, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    columns = groups[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = columns < INPUTS
+    line = x + token * INPUTS * (2 if GATED else 1)
+    values = _scaled(line, row_scales, columns, inside)
+    if GATED:
+        values *= tl.sigmoid(values) * _scaled(line, row_scales, INPUTS + columns, inside)
+    if norm is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / INPUTS + EPS)
+        values *= tl.load(norm + columns, inside, other=0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / fp8.MAX
+    tl.store(codes + token * INPUTS + columns, fp8.narrow(values * (1 / scale)[:, None]), inside)
+    tl.store(scales + groups * padded_tokens + token, scale, groups < INPUTS // COLUMNS)
+
+
+@triton.jit
+def _scaled(line: tl.tensor, scales: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.load(line + columns, inside, other=0).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + columns, inside, other=0)
+    return values
+
+
+@triton.jit(do_not_specialize=["token_count", "padded_tokens"])
+def fp8_matmul(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.tensor,
+    padded_tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """For the cards and shapes that cuBLAS does not take."""
+    # Tiles at the edge repeat the last token or row, so that no access needs a mask.
+    tokens = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), token_count - 1)
+    rows = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    tokens, rows = tokens.to(tl.int64)[:, None], rows.to(tl.int64)[None, :]
+    sums = tl.zeros([TOKENS, ROWS], tl.float32)
+    for step in range(INPUTS // COLUMNS):
+        columns = step * COLUMNS + tl.arange(0, COLUMNS)
+        inputs = tl.load(x + tokens * INPUTS + columns[None, :])
+        # Adding outside the tensor core also keeps its short accumulator from losing bits.
+        product = tl.dot(inputs, tl.load(codes + rows * INPUTS + columns[:, None]))
+        if scales is not None:
+            product *= tl.load(scales + step * COLUMNS // GROUP * OUTPUTS + rows)
+        sums += product * tl.load(x_scales + step * padded_tokens + tokens)
+    tl.store(out + tokens * OUTPUTS + rows, sums)

@@ -1,0 +1,113 @@
+"""Specializes matmul.cu to one product of the model, with tiles that are cut to fit the card."""
+
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.kernels.runtime import warpgroup
+from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
+from headrace.worker.model.weights import Linear, Norm
+
+# Each of these batches gets the tiles that suit it best, and others choose among those.
+_FITTED_TOKENS = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
+# Beyond, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
+_MOST_TOKENS_TO_ADD = 64
+_MOST_COLUMNS = {1: 256, 2: 160}  # by matrices: what one instruction takes, and the registers hold
+_DEPTH = 64
+# A multiprocessor's, as measured on an H100.
+_PRODUCTS_PER_CYCLE, _BYTES_PER_CYCLE, _CYCLES_BETWEEN_TILES = 2048, 50, 2000
+
+
+class Tiling(NamedTuple):
+    groups: int  # of tokens
+    columns: int
+
+
+def fitted_tilings(product: Product, sm_count: int) -> set[Tiling]:
+    """Empty if the kernel does not cover this product."""
+    matrices = _matrices(product)
+    outputs = product.outputs // matrices
+    if product.packing or product.epilogue is Epilogue.LOGITS:
+        return set()
+    if product.inputs % _DEPTH or outputs % 8:
+        return set()
+    widths = range(8, min(outputs, _MOST_COLUMNS[matrices]) + 1, 8)
+    candidates = [Tiling(groups, columns) for groups in (1, 2) for columns in widths]
+    batches = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
+    return {_fastest(product, candidates, tokens, sm_count) for tokens in batches}
+
+
+def beats_cublas(product: Product, tokens: int) -> bool:
+    return product.epilogue is not Epilogue.ADD or tokens <= _MOST_TOKENS_TO_ADD
+
+
+class Matmul:
+    def __init__(self, product: Product, tilings: Collection[Tiling], sm_count: int) -> None:
+        self.product = product
+        self._sm_count = sm_count
+        with ThreadPoolExecutor() as pool:
+            compiled = pool.map(partial(_compile, product), tilings)
+        self._kernels = dict(zip(tilings, compiled, strict=True))
+        self._chosen: dict[int, Tiling] = {}  # by tokens
+
+    def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
+        """`x` and `out` are contiguous."""
+        tokens, split = len(x), _split(self.product)
+        tiling = self._chosen.get(tokens) or self._choose(tokens)
+        blocks = _shares(self.product, tiling, tokens)
+        self._kernels[tiling].launch(
+            blocks if split > 1 else min(blocks, self._sm_count),
+            Boxes(x, min(tokens, tiling.groups * warpgroup.ROWS)),
+            norm.weight if norm else None,
+            Boxes(linear.dense, tiling.columns),
+            *(linear.bias, out, tokens),
+            cluster=split,
+        )
+        return out
+
+    def _choose(self, tokens: int) -> Tiling:
+        for kernel in self._kernels.values():  # warming up may not meet them all
+            kernel.load()
+        self._chosen[tokens] = _fastest(self.product, self._kernels, tokens, self._sm_count)
+        return self._chosen[tokens]
+
+
+def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_count: int) -> Tiling:
+    """By an estimate, not by a clock, so that the same batch always gives the same bits."""
+
+    def cycles(tiling: Tiling) -> tuple[float, Tiling]:
+        rows, columns = tiling.groups * warpgroup.ROWS, tiling.columns * _matrices(product)
+        per_input = rows * columns / _PRODUCTS_PER_CYCLE, 2 * (rows + columns) / _BYTES_PER_CYCLE
+        tile = max(per_input) * product.inputs / _split(product) + _CYCLES_BETWEEN_TILES
+        return -(-_shares(product, tiling, tokens) // sm_count) * tile, tiling
+
+    return min(tilings, key=cycles)
+
+
+def _compile(product: Product, tiling: Tiling) -> Kernel:
+    defines = {
+        **product.defines,
+        **warpgroup.product_defines(tiling.columns),
+        "OUTPUTS": product.outputs // _matrices(product),
+        "GROUPS": tiling.groups,
+    }
+    threads = (tiling.groups + 1) * warpgroup.THREADS
+    return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, warpgroup.SHARED_BYTES)
+
+
+def _matrices(product: Product) -> int:
+    return 2 if product.epilogue is Epilogue.SWIGLU else 1
+
+
+def _split(product: Product) -> int:
+    return 2 if product.epilogue is Epilogue.ADD else 1
+
+
+def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
+    """Tiles, or halves of tiles."""
+    across = -(-product.outputs // (tiling.columns * _matrices(product)))
+    return -(-tokens // (tiling.groups * warpgroup.ROWS)) * across * _split(product)

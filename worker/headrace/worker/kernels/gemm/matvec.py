@@ -1,0 +1,156 @@
+"""Specializes matvec.cu to one product of the model, one batch size and one card."""
+
+import math
+from functools import cache
+from typing import Annotated, Literal
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from headrace.worker.base.packed import UNIT, Packed, Packing
+from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.model.weights import Linear, Norm
+
+TOKEN_SIZES = (8, 16)
+SPLITS: tuple[Literal[1, 2, 4, 8], ...] = (1, 2, 4, 8)
+
+Kib = Annotated[int, Meta(ge=0, le=1024)]
+
+_THREADS = 256
+_WARPS = 8
+# Two blocks fit a multiprocessor: one that is running, and one of the next kernel.
+_SHARED_BYTES = 113 << 10
+_REGISTERS_FOR_X = 80
+_MOST_PASSES = 8
+_MOST_WAITING_SUMS = 160  # of a pair of rows over one slice; they wait in shared memory
+_MOST_TILE_RESULTS = 32  # bands times tokens
+_USUAL_STAGE_UNITS = 5
+_DENSE = Packing(16)
+
+
+class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a product is laid on the card. It changes speed and the order of sums, nothing else."""
+
+    split: Literal[1, 2, 4, 8]  # blocks that share the columns of a row
+    stage_units: Annotated[int, Meta(ge=1, le=10)]  # a stage of the ring is 4 KiB times this
+    lead_kib: Kib = 50  # that a block has yet to use when it hands the turn to the next kernel's
+    l2_kib: Kib = 40  # fetched into L2 beyond the ring, while x arrives
+
+
+def splits_that_fit(product: Product, tokens: int) -> list[Literal[1, 2, 4, 8]]:
+    """Empty if the kernel does not cover this shape."""
+    group = (product.packing or _DENSE).group or UNIT
+    if product.inputs % (UNIT * _aligned_units(product)) or product.outputs % 2:
+        return []
+    if _WARPS * UNIT % group:
+        return []
+    # The norm needs all of x before the first tile is finished.
+    most_passes = _MOST_PASSES if product.epilogue is Epilogue.ADD else 1
+    return [
+        split
+        for split in SPLITS
+        if (passes := _passes(product, tokens, split)) <= most_passes
+        and (split == 1 or product.inputs >= split * _WARPS * UNIT)
+        and (split * passes - 1) * _slice_units(product, split * passes) * UNIT < product.inputs
+    ]
+
+
+def default_schedule(product: Product, tokens: int) -> Schedule | None:
+    if not (splits := splits_that_fit(product, tokens)):
+        return None
+    # Two blocks halve what each must load of x; larger clusters do not spread evenly over the card.
+    load_matters = product.inputs > 2048 and product.epilogue is not Epilogue.LOGITS
+    return schedule_for(product, tokens, 2 if 2 in splits and load_matters else splits[0])
+
+
+def schedule_for(product: Product, tokens: int, split: Literal[1, 2, 4, 8]) -> Schedule:
+    """With stages of like size, up to 20 KiB."""
+    if product.packing:
+        return Schedule(split, _USUAL_STAGE_UNITS, l2_kib=0)
+    units = _warp_units(product, split * _passes(product, tokens, split))
+    return Schedule(split, _evenly(units, _USUAL_STAGE_UNITS))
+
+
+class Matvec:
+    def __init__(self, product: Product, tokens: int, schedule: Schedule, sm_count: int) -> None:
+        pairs, split = product.outputs // 2, schedule.split
+        clusters = max(1, sm_count // split)
+        passes = _passes(product, tokens, split)
+        if split * passes > 1:
+            clusters *= -(-pairs * passes // (_MOST_WAITING_SUMS * clusters))
+        clusters = min(clusters, pairs)
+        self._blocks, self._split = clusters * split, split
+        packing = product.packing or _DENSE
+        bands, stage_units = _stage_shape(product, tokens, schedule, split * passes)
+        defines: dict[str, int | float | str] = {
+            **product.defines,
+            "TOKENS": tokens,
+            "PAIRS": pairs,
+            "CLUSTERS": clusters,
+            "SPLIT": split,
+            "PASSES": passes,
+            "SLICE_UNITS": _slice_units(product, split * passes),
+            "STAGE_UNITS": stage_units,
+            "BANDS": bands,
+            "BITS": packing.bits,
+            "FP8": int(packing.fp8),
+            "GROUP": packing.group or 0,
+            "LEAD_BYTES": schedule.lead_kib << 10,
+            "L2_BYTES": schedule.l2_kib << 10,
+        }
+        name = f"matvec_{product.name}"
+        self._kernel = Kernel("matvec.cu", name, defines, _THREADS, _SHARED_BYTES)
+
+    def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
+        """`x` and `out` are contiguous."""
+        matrix = linear.weight
+        weight, scales = (
+            (matrix.codes, matrix.scales) if isinstance(matrix, Packed) else (matrix, None)
+        )
+        inputs = x, norm.weight if norm else None, weight, linear.bias
+        self._kernel.launch(
+            self._blocks, *inputs, out, _turns(x.device), len(x), scales, cluster=self._split
+        )
+        return out
+
+
+@cache
+def _turns(device: torch.device) -> Tensor:
+    return torch.zeros(256, 16, dtype=torch.int64, device=device)
+
+
+def _passes(product: Product, tokens: int, split: int) -> int:
+    """How many slices a block's columns must be cut into, for one of x to fit its registers."""
+    return -(-_warp_units(product, split) // (2 * _REGISTERS_FOR_X // tokens))
+
+
+def _warp_units(product: Product, slices: int) -> int:
+    return -(-product.inputs // (UNIT * _WARPS * slices))
+
+
+def _slice_units(product: Product, slices: int) -> int:
+    aligned = _aligned_units(product)
+    return -(-product.inputs // (UNIT * slices * aligned)) * aligned
+
+
+def _aligned_units(product: Product) -> int:
+    """The fewest that fill a multiple of 16 bytes, as bulk copies need."""
+    return 4 // math.gcd((product.packing or _DENSE).bits, 4)
+
+
+def _stage_shape(product: Product, tokens: int, schedule: Schedule, slices: int) -> tuple[int, int]:
+    """Bands, and each warp's units. Packed rows are short, so a stage may hold more of them."""
+    if not product.packing:
+        return 1, schedule.stage_units
+    room = min(schedule.stage_units, _USUAL_STAGE_UNITS) * 16 // product.packing.bits
+    units = _warp_units(product, slices)
+    bands = 4 if 4 * units <= room and 4 * tokens <= _MOST_TILE_RESULTS else 2
+    bands = bands if slices <= 8 else 1  # more would leave the ring no room
+    return bands, _evenly(units, room // bands)
+
+
+def _evenly(total: int, most: int) -> int:
+    """The size of the fewest like parts."""
+    return -(-total // -(-total // most))

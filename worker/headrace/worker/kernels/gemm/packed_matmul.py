@@ -1,0 +1,252 @@
+"""x times a packed matrix, for any batch and card. The twin is `Quantized.dense` and a product.
+
+A program takes a tile of weight rows and of tokens, and walks along the columns. The weights are
+the tensor core's left operand, which it can take from the registers where they were widened. Where
+tiles are too few to fill the card, the columns are cut into parts, added in a fixed order.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+
+from headrace.worker.base.packed import BLOCK, Packed
+from headrace.worker.kernels.runtime import fp8
+
+
+class _Tile(NamedTuple):
+    rows: int
+    tokens: int
+    programs: int  # to aim for, for each tile of tokens
+
+
+# Beyond this, widening each weight again for every tile of tokens costs more than doing it once.
+_MOST_FUSED_TOKENS = 256
+# By the most tokens in the batch. Start-up runs each of these sizes.
+_TILES = {
+    16: _Tile(32, 16, 512),
+    32: _Tile(64, 32, 512),
+    64: _Tile(64, 64, 256),
+    _MOST_FUSED_TOKENS: _Tile(64, 128, 256),
+}
+_LEAST_PART_COLUMNS = 256
+_WIDENED_ROWS = 32
+_ADDED_CELLS = 1024
+
+
+def packed_linear(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+    if len(x) > _MOST_FUSED_TOKENS:
+        return F.linear(x, widened(matrix, x.dtype), bias)
+    out = x.new_empty(len(x), matrix.shape[0])
+    _multiply(x, matrix, bias, out, add=False)
+    return out
+
+
+def packed_linear_add(x: Tensor, matrix: Packed, bias: Tensor | None, residual: Tensor) -> None:
+    if len(x) > _MOST_FUSED_TOKENS:
+        dense_linear_add(x, widened(matrix, x.dtype), bias, residual)
+    else:
+        _multiply(x, matrix, bias, residual, add=True)
+
+
+def dense_linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> None:
+    if bias is None:
+        residual.addmm_(x, weight.T)
+    else:
+        residual += F.linear(x, weight, bias)
+
+
+def widened(matrix: Packed, dtype: torch.dtype) -> Tensor:
+    outputs, inputs = matrix.shape
+    out = matrix.codes.new_empty(matrix.shape, dtype=dtype)
+    grid = inputs // tile_columns(matrix), -(-outputs // _WIDENED_ROWS)
+    widen_matrix[grid](matrix.codes, matrix.scales, out, *_describe(matrix), _WIDENED_ROWS)
+    return out
+
+
+def finish(
+    parts: Tensor, row_scales: Tensor | None, bias: Tensor | None, out: Tensor, add: bool
+) -> None:
+    """Stores or adds the sum of [parts, tokens, outputs], scaled and with its bias."""
+    count, tokens, outputs = parts.shape
+    grid = tokens, -(-outputs // _ADDED_CELLS)
+    add_parts[grid](parts, row_scales, bias, out, add, outputs, count, _ADDED_CELLS)
+
+
+def _multiply(x: Tensor, matrix: Packed, bias: Tensor | None, out: Tensor, add: bool) -> None:
+    tile = next(tile for most, tile in _TILES.items() if len(x) <= most)
+    outputs, inputs = matrix.shape
+    row_tiles = -(-outputs // tile.rows)
+    parts = max(1, min(tile.programs // row_tiles, inputs // _LEAST_PART_COLUMNS))
+    # Programs that start together share their weights.
+    launch = packed_matmul[-(-len(x) // tile.tokens), row_tiles, parts]
+    operands = x, matrix.codes, matrix.scales
+    shape = len(x), *_describe(matrix), tile.rows, tile.tokens, parts
+    if parts == 1:
+        launch(*operands, bias, out, add, *shape)
+        return
+    sums = out.new_empty(parts, *out.shape, dtype=torch.float32)
+    launch(*operands, None, sums, False, *shape)
+    finish(sums, None, bias, out, add)
+
+
+def _describe(matrix: Packed) -> tuple[int, ...]:
+    packing, inputs = matrix.packing, matrix.shape[1]
+    return *matrix.shape, packing.bits, packing.fp8, packing.group or inputs, tile_columns(matrix)
+
+
+def tile_columns(matrix: Packed) -> int:
+    """In a tile, which must lie in one group."""
+    return math.gcd(BLOCK, matrix.shape[1], matrix.packing.group or BLOCK)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def packed_matmul(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    ADD: tl.constexpr,
+    token_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    all_tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    all_rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    # Tiles at the edge repeat the last token or row, so that no load needs a mask.
+    tokens = tl.minimum(all_tokens, token_count - 1).to(tl.int64)
+    rows = tl.minimum(all_rows, OUTPUTS - 1).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    part, steps = tl.program_id(2), INPUTS // COLUMNS
+    start, end = steps * part // PARTS, steps * (part + 1) // PARTS
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    for step in range(start, end):
+        first = step * COLUMNS
+        inputs = tl.load(x + tokens[None, :] * INPUTS + first + columns[:, None])
+        words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
+        weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
+        sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
+
+    lines = out + (part * token_count + all_tokens).to(tl.int64)[None, :] * OUTPUTS
+    _finish(sums, bias, lines, all_rows[:, None], (all_tokens < token_count)[None, :], ADD, OUTPUTS)
+
+
+@triton.jit
+def add_parts(
+    parts: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    ADD: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    CELLS: tl.constexpr,
+) -> None:
+    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * CELLS + tl.arange(0, CELLS)
+    sums = tl.zeros([CELLS], tl.float32)
+    for part in tl.static_range(PARTS):
+        line = parts + (part * tl.num_programs(0) + token) * OUTPUTS
+        sums += tl.load(line + rows, rows < OUTPUTS).to(tl.float32)
+    if row_scales is not None:
+        sums *= tl.load(row_scales + rows, rows < OUTPUTS)
+    _finish(sums, bias, out + token * OUTPUTS, rows, True, ADD, OUTPUTS)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    lines: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    ADD: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    if bias is not None:
+        sums += tl.load(bias + rows, rows < OUTPUTS).to(tl.float32)
+    inside = (rows < OUTPUTS) & present
+    if ADD:
+        sums += tl.load(lines + rows, inside).to(tl.float32)
+        tl.debug_barrier()  # several warps may hold a cell, and all must read before one writes
+    tl.store(lines + rows, sums, inside)
+
+
+@triton.jit
+def widen_matrix(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * COLUMNS
+    rows = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1).to(tl.int64)
+    words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
+    weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
+    tl.store(out + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :], weights)
+
+
+@triton.jit
+def _weights(
+    codes: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    words: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """float32 [rows, COLUMNS], from column `first` on."""
+    if BITS == 8:
+        fields = tl.load(codes + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :])
+    else:
+        start = (
+            codes
+            + rows[:, None] * (INPUTS // 32 * BITS)
+            + first // COLUMNS * (COLUMNS // 32 * BITS)
+        )
+        if BITS == 3:
+            low, top = tl.arange(0, COLUMNS // 16)[None, :], tl.arange(0, COLUMNS // 32)[None, :]
+            fields = _fields(tl.load(start + low + low // 2), 2)
+            fields |= _fields(tl.load(start + 3 * top + 2), 1) << 2
+        else:
+            fields = _fields(tl.load(start + tl.arange(0, COLUMNS // 32 * BITS)[None, :]), BITS)
+    if FLOATING:
+        weights = fp8.widen(fields, tl.float32) * words.to(tl.float32, bitcast=True)
+    else:
+        steps = _counted(fields.to(tl.int32)) - _counted(words & 0xFF)
+        weights = steps * (words & ~0xFF).to(tl.float32, bitcast=True)
+    return weights
+
+
+@triton.jit
+def _fields(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Interleaving keeps a word's fields in one thread; a reshape would load it for each."""
+    for level in tl.static_range(4):
+        if 8 >> level >= BITS:
+            words = tl.interleave(words, words >> (8 >> level))
+    return tl.interleave(words, words >> 16) & (1 << BITS) - 1
+
+
+@triton.jit
+def _counted(count: tl.tensor) -> tl.tensor:
+    """2**23 + count as a float, which a conversion would take four times as long to give."""
+    return (count | 0x4B000000).to(tl.float32, bitcast=True)

@@ -1,0 +1,175 @@
+"""How each library lays a quantized matrix out on disk."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from headrace.wire.errors import StartupError
+from headrace.worker.base.packed import FP8, Quantized
+from headrace.worker.loading.quantization_config import Layout, Stored
+from headrace.worker.loading.reader import Reader, Span
+
+# Where each of 8 neighbouring columns is in AWQ's word.
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    reader: Reader
+    stored: Stored
+    module: str
+    outputs: Span
+    inputs: Span
+
+    def read(self) -> Quantized:
+        """Activation order scatters a group's columns. All are read, and put side by side again."""
+        if (order := self._order()) is None:
+            return self._read()
+        matrix = replace(self, inputs=Span.all(len(order)))._read()
+        return replace(matrix, codes=matrix.codes[:, order], order=order)
+
+    def _read(self) -> Quantized:
+        match self.stored.layout:
+            case Layout.AWQ:
+                return self._awq()
+            case Layout.GPTQ | Layout.GPTQ_V2:
+                return self._gptq()
+            case Layout.PACKED_ROWS | Layout.BYTES:
+                return self._by_rows()
+
+    def _awq(self) -> Quantized:
+        def fields(kind: str, rows: int) -> Tensor:
+            shuffled = _split(self._words(kind, rows, self.outputs.whole), 4)
+            return shuffled.view(len(shuffled), -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
+
+        codes, zeros = fields("qweight", self.inputs.whole), fields("qzeros", self._groups)
+        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        return Quantized(self.stored.packing, codes, scales, zeros)
+
+    def _gptq(self) -> Quantized:
+        bits = self.stored.packing.bits
+        codes = self._tensor(
+            "qweight", torch.int32, self.inputs.whole * bits // 32, self.outputs.whole
+        )
+        words = self._words("qzeros", self._groups, self.outputs.whole)
+        if self.stored.layout is Layout.GPTQ_V2:
+            zeros = _split(words, bits)
+        elif bits == 3:
+            zeros = (_split(words, bits) + 1) % 8
+        else:
+            # GPTQModel takes 1 from each zero by one subtraction a word, so a 0 borrows.
+            zeros = _split(words + 0xFFFFFFFF // (2**bits - 1), bits)
+        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        return Quantized(self.stored.packing, _split(codes.T, bits), scales, zeros.T)
+
+    def _by_rows(self) -> Quantized:
+        packing = self.stored.packing
+        middle = 0 if packing.fp8 else 1 << packing.bits - 1  # signed integers are shifted up
+        if self.stored.layout is Layout.PACKED_ROWS:
+            codes = _split(
+                self._words("weight_packed", self.outputs.whole, self.inputs.whole), packing.bits
+            )
+        else:
+            dtype = FP8 if packing.fp8 else torch.int8
+            codes = self._tensor("weight", dtype, self.outputs.whole, self.inputs.whole)
+            codes = codes.view(torch.uint8) ^ middle
+
+        # Qwen's name says that it is the inverse of what the weights were multiplied by.
+        kind = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
+        shape: tuple[int, ...] = -(-self.outputs.whole // self.stored.scale_rows), self._groups
+        if not packing.group and (whole := self._shape(kind)) in [(), (1,), (1, 1)]:
+            shape = whole
+        scales = self._scales(kind, *shape)
+        kind = "weight_zero_point"
+        if packing.fp8 or not self._has(kind):
+            zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+        elif self._shape(kind) == shape:
+            zeros = self._tensor(kind, torch.int8, *shape).view(torch.uint8) + middle
+        else:
+            words = self._tensor(kind, torch.int32, shape[0] * packing.bits // 32, self._groups)
+            zeros = _split(words.T, packing.bits).T
+        scales, zeros = (self._for_each_row(each) for each in (scales, zeros))
+        return Quantized(packing, codes, scales, zeros)
+
+    def _for_each_row(self, shared: Tensor) -> Tensor:
+        if shared.numel() == 1:
+            return shared.reshape(1, 1).expand(self.outputs.size, 1)
+        return shared.repeat_interleave(self.stored.scale_rows, dim=0)[: self.outputs.size]
+
+    def _order(self) -> Tensor | None:
+        kind, inputs = "weight_g_idx" if self._is_by_rows else "g_idx", self.inputs.whole
+        if self.stored.layout is Layout.AWQ or not self._has(kind):
+            return None
+        groups = self.reader.tensor(f"{self.module}.{kind}", (inputs,), torch.int32)
+        in_order = torch.arange(inputs).to(groups) // (self.stored.packing.group or inputs)
+        if torch.equal(groups, in_order):
+            return None
+        ascending, order = groups.sort(stable=True)
+        if not torch.equal(ascending, in_order):
+            raise self._damaged(kind, "does not give each group its size")
+        return order
+
+    def _scales(self, kind: str, *shape: int) -> Tensor:
+        return self._tensor(kind, torch.float32, *shape)
+
+    def _words(self, kind: str, rows: int, fields: int) -> Tensor:
+        return self._tensor(kind, torch.int32, rows, fields * self.stored.packing.bits // 32)
+
+    def _tensor(self, kind: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """This rank's part of a tensor that is stored in this shape."""
+        spans = (self.outputs, self.inputs) if self._is_by_rows else (self.inputs, self.outputs)
+        return self.reader.tensor(f"{self.module}.{kind}", shape, dtype, *spans)
+
+    def _has(self, kind: str) -> bool:
+        return f"{self.module}.{kind}" in self.reader.checkpoint
+
+    def _shape(self, kind: str) -> tuple[int, ...]:
+        return self.reader.checkpoint.shape(f"{self.module}.{kind}")
+
+    def _damaged(self, kind: str, fault: str) -> StartupError:
+        return self.reader.checkpoint.fault(f"{self.module}.{kind}", fault)
+
+    @property
+    def _is_by_rows(self) -> bool:
+        return self.stored.layout in (Layout.PACKED_ROWS, Layout.BYTES)
+
+    @property
+    def _groups(self) -> int:
+        return self.stored.packing.groups(self.inputs.whole)
+
+
+def gptq_tensors(matrix: Quantized) -> dict[str, Tensor]:
+    """No zero may be 0, because GPTQ's readers do not agree on how that is stored."""
+    packing, inputs = matrix.packing, matrix.codes.shape[1]
+    assert matrix.order is None and packing.group and matrix.zeros.all()
+    tensors = {
+        "qweight": _join(matrix.codes, packing.bits).T,
+        "qzeros": _join(matrix.zeros.T - 1, packing.bits),
+        "scales": matrix.scales.T.half(),
+        "g_idx": torch.arange(inputs, dtype=torch.int32) // packing.group,
+    }
+    return {kind: each.contiguous().cpu() for kind, each in tensors.items()}
+
+
+def _split(words: Tensor, bits: int) -> Tensor:
+    """Each row is a stream of fields, from its lowest bit on. Returns them as uint8."""
+    stream = words.contiguous().view(torch.uint8)
+    if bits == 8:
+        return stream
+    eights = stream.unflatten(1, (-1, bits))  # 8 fields fill `bits` bytes
+    joined = eights[:, :, 0].int()
+    for byte in range(1, bits):
+        joined |= eights[:, :, byte].int() << 8 * byte
+    fields = [(joined >> bits * field & 2**bits - 1).byte() for field in range(8)]
+    return torch.stack(fields, dim=2).flatten(1)
+
+
+def _join(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `_split`, below 8 bits."""
+    eights = fields.unflatten(1, (-1, 8))
+    joined = eights[:, :, 0].int()
+    for field in range(1, 8):
+        joined |= eights[:, :, field].int() << bits * field
+    stream = [(joined >> 8 * byte & 0xFF).byte() for byte in range(bits)]
+    return torch.stack(stream, dim=2).flatten(1).view(torch.int32)

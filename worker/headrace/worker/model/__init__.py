@@ -1,0 +1,1 @@
+"""A model as data, and the one decoder that runs it."""

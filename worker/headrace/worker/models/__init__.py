@@ -1,1 +1,0 @@
-"""The one decoder, and the configs that describe its families."""

@@ -1,0 +1,1 @@
+"""From settings and a checkpoint to a warm runner."""

@@ -1,0 +1,67 @@
+"""What speculation changes in the worker's start."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from headrace.wire.errors import StartupError
+from headrace.wire.plan import MAX_SPECULATIVE_TOKENS, DraftCosts
+from headrace.wire.settings import NGRAM, EngineSettings
+from headrace.worker.base.packed import Packed
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.seam import Device, Limits
+from headrace.worker.speculation.draft_model import ModelDrafter
+from headrace.worker.speculation.ngram import NgramDrafter
+from headrace.worker.speculation.verifier import Drafter
+from headrace.worker.start.choices import served_config
+from headrace.worker.step.runner import Runner
+
+# By kind of device: the share of a step that each further token adds, and the bytes of weights
+# that could be read in the time that a layer's launches take.
+_TOKEN_COST = {"cuda": 0.012, "cpu": 0.2}
+_LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
+_FIXED_COST = 0.02
+_LARGE_PACKED_STEP_COST = 0.15  # quantized weights have no fused kernel beyond the small batches
+
+
+def draft_model(settings: EngineSettings, served: ModelConfig) -> list[tuple[Path, ModelConfig]]:
+    """One, or none."""
+    if settings.speculate in (None, NGRAM):
+        return []
+    folder = Path(settings.speculate)
+    config = served_config(folder, structs.replace(settings, quantization=None))
+    if config.vocab_size != served.vocab_size:
+        raise StartupError(
+            f"--speculate: {folder} has another vocabulary: "
+            f"its vocab_size is {config.vocab_size}, and the served model's {served.vocab_size}"
+        )
+    return [(folder, config)]
+
+
+def with_room_for_drafts(limits: Limits) -> Limits:
+    """The buffers count each draft as a row."""
+    sizes = ("max_model_len", "max_running", "max_batch_tokens")
+    return replace(limits, **{n: max(getattr(limits, n), MAX_SPECULATIVE_TOKENS) for n in sizes})
+
+
+def drafter(device: Device, limits: Limits, draft: Runner | None = None) -> Drafter:
+    return ModelDrafter(draft) if draft else NgramDrafter(device, limits)
+
+
+def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
+    """From sizes, not from a clock, so that the same requests always get the same steps."""
+    kind = served.device.torch.type
+    packed = isinstance(served.decoder.weights.layers[0].qkv.weight, Packed)
+
+    def step(runner: Runner) -> int:
+        return runner.bytes_read(0) + len(runner.decoder.weights.layers) * _LAYER_BYTES[kind]
+
+    return DraftCosts(
+        fixed=_FIXED_COST,
+        per_draft=step(draft) / step(served) if draft else 0,
+        per_token=_TOKEN_COST[kind],
+        # A row's drafts read its history together, so the cache serves about a third.
+        per_context_token=(served.bytes_read(1) - served.bytes_read(0)) * 2 / 3 / step(served),
+        large_step=_LARGE_PACKED_STEP_COST if packed else 0,
+    )

@@ -1,0 +1,76 @@
+"""KV blocks in the host's memory, and the copies to and from there, which run beside the steps."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from headrace.wire.errors import StartupError
+from headrace.wire.plan import Plan, Transfer
+from headrace.wire.settings import EngineSettings
+from headrace.worker.model.seam import Device, Mark
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def check_offload(settings: EngineSettings) -> None:
+    """For all ranks together, before any has taken its share."""
+    if not settings.prefix_cache:
+        raise StartupError("--kv-offload-gib extends the prefix cache: drop --no-prefix-cache")
+    room = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # there may be no limit
+        room = min(room, int(_CONTAINER_LIMIT.read_text()))
+    if settings.kv_offload_gib > room / 2**30:
+        raise StartupError(
+            f"--kv-offload-gib {settings.kv_offload_gib:g}: "
+            f"the host or the container has only {room / 2**30:.1f} GiB"
+        )
+
+
+class HostPool:
+    def __init__(self, device: Device, kv_pool: Tensor, settings: EngineSettings) -> None:
+        self._device = device
+        self._blocks = kv_pool.flatten(2).view(torch.uint8).transpose(0, 1)
+        asked, block = int(settings.kv_offload_gib * 2**30), self._blocks[0]
+        self.size = asked // settings.tensor_parallel // block.nbytes
+        if not self.size:
+            raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
+        self._slots = device.host_bytes((self.size, *block.shape))
+        # Queuing a long history's copies takes longer than a step.
+        self._copier = ThreadPoolExecutor(1)
+        self._batches: dict[int, Future[Mark]] = {}  # those that may still be running
+        self._started = self._done = 0
+
+    @contextmanager
+    def around_runs(self, plan: Plan) -> Iterator[None]:
+        """Queuing copies would hold up the launches, so it follows them, unless they need it."""
+        earlier_plans, needs_own = self._device.mark(), plan.after_batch > self._started
+        if needs_own:
+            self._start(plan.transfers, earlier_plans)
+        if needed := self._batches.get(plan.after_batch):
+            needed.result().wait()
+        yield
+        if plan.transfers and not needs_own:
+            self._start(plan.transfers, earlier_plans)
+
+    def batches_done(self) -> int:
+        while (batch := self._batches.get(self._done + 1)) and batch.done():
+            if not batch.result().query():
+                break
+            self._done += 1
+            del self._batches[self._done]
+        return self._done
+
+    def _start(self, transfers: list[Transfer], earlier_plans: Mark) -> None:
+        self._started += 1
+        self._batches[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
+
+    def _queue(self, transfers: list[Transfer], earlier_plans: Mark) -> Mark:
+        with self._device.aside():
+            earlier_plans.wait()
+            self._device.transfer(transfers, self._blocks, self._slots)
+            return self._device.mark()

@@ -1,0 +1,108 @@
+"""What the worker remembers about each row: its tokens, its blocks and how it samples.
+
+A first token waits for this code, which then runs with the processor's caches cold. There each new
+kind of NumPy call costs as much as a plain loop over dozens of rows, so it makes few of them.
+"""
+
+from array import array
+
+import numpy as np
+import torch
+
+from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
+from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind
+from headrace.worker.base.draws import DRAW_FIELDS, WHERE_TO_DRAW, how_to_draw
+from headrace.worker.model.seam import Device, Limits
+
+
+class Tables:
+    def __init__(self, device: Device, limits: Limits) -> None:
+        rows = limits.max_running + 1
+        self.spare_row = limits.max_running  # padding reads and writes here
+        # On the device, because a step reads tokens that the host has not seen yet.
+        self.tokens = torch.zeros(
+            (rows, limits.max_model_len), dtype=torch.int32, device=device.torch
+        )
+        # How many of each row's last drafts were rejected, and then a zero.
+        self.rejected = self.tokens.new_zeros(rows + 1, dtype=torch.int64)
+        self.sampling = [Sampling()] * rows
+        self.prompt_lens = [0] * rows
+        self._token_rows = self.tokens.unbind()
+        self._how_to_draw = [how_to_draw(Sampling())] * rows
+        self._blocks = [array("i") for _ in range(rows)]
+        self._blocks[self.spare_row] = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
+        self._block_size = limits.block_size
+        self._counting = np.arange(max(limits.max_model_len, limits.block_size), dtype=np.int32)
+        self._device = device
+
+    def apply(self, plan: Plan) -> None:
+        for join in plan.joins:
+            self._join(join)
+        for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
+            self._blocks[row].append(block)
+
+    def batch(self, plan: Plan) -> Batch:
+        lengths, block_offsets, blocks, places = [], [0], array("i"), array("i")
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            lengths.append(start + count)
+            blocks += self._blocks[row][: -(-(start + count) // self._block_size)]
+            block_offsets.append(len(blocks))
+            if count == 1:
+                places.extend((row, start, self.slot(row, start)))
+            else:
+                places.frombytes(self._chunk_places(row, start, count).tobytes())
+
+        decodes = _count_decodes(plan)
+        kind = Kind.DECODE if decodes == len(lengths) else Kind.MIXED if decodes else Kind.PREFILL
+        return Batch(
+            kind,
+            decodes,
+            counts=np.array(plan.counts, np.int32),
+            lengths=np.array(lengths, np.int32),
+            block_offsets=np.array(block_offsets, np.int32),
+            blocks=np.frombuffer(blocks, np.int32),
+            places=np.frombuffer(places, np.int32).reshape(-1, PLACE_FIELDS),
+        )
+
+    def slot(self, row: int, position: int) -> int:
+        size = self._block_size
+        return self._blocks[row][position // size] * size + position % size
+
+    def draws(self, plan: Plan, padded_to: int) -> Ints:
+        """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
+        draws, index = bytearray(), -1
+        runs = zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True)
+        for row, start, count, samples in runs:
+            index += count
+            if samples:
+                draws += WHERE_TO_DRAW.pack(index, row, start + count) + self._how_to_draw[row]
+        padding = WHERE_TO_DRAW.pack(0, self.spare_row, 1) + self._how_to_draw[self.spare_row]
+        draws += padding * (padded_to - sum(plan.samples))
+        return np.frombuffer(draws, np.int32).reshape(-1, DRAW_FIELDS)
+
+    def _chunk_places(self, row: int, start: int, count: int) -> Ints:
+        size, end = self._block_size, start + count
+        firsts = [block * size for block in self._blocks[row][start // size : -(-end // size)]]
+        slots = np.array(firsts, np.int32)[:, None] + self._counting[:size]
+        places = np.empty((count, PLACE_FIELDS), np.int32)
+        places[:, ROW] = row
+        places[:, POSITION] = self._counting[start:end]
+        places[:, SLOT] = slots.ravel()[start % size :][:count]
+        return places
+
+    def _join(self, join: Join) -> None:
+        row = join.row
+        self._device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
+        self.sampling[row] = join.sampling
+        self.prompt_lens[row] = join.prompt_len
+        self._how_to_draw[row] = how_to_draw(join.sampling)
+        self._blocks[row] = array("i", join.blocks)
+
+
+def _count_decodes(plan: Plan) -> int:
+    # A row that joins may read blocks that this very step writes, which a decode kernel may not.
+    joined = {join.row for join in plan.joins}
+    for run, (row, count) in enumerate(zip(plan.rows, plan.counts, strict=True)):
+        if count > 1 or row in joined:
+            return run
+    return len(plan.rows)

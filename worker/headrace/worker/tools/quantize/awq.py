@@ -1,0 +1,89 @@
+"""Activation-aware quantization (AWQ; Lin and others, 2023) of one layer.
+
+A column that meets large inputs is scaled up before rounding, which shrinks its error. Whatever
+makes that input is scaled down by as much, so that but for rounding the layer is unchanged.
+"""
+
+import torch
+from torch import Tensor
+
+from headrace.worker.base.packed import Packing, Quantized
+from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.weights import MATRICES, Layer
+from headrace.worker.tools.quantize.calibration import Inputs
+
+_POWERS = [step / 20 for step in range(20)]
+_REACHES = [1 - step / 20 for step in range(11)]
+
+
+def quantize_layer(
+    layer: Layer, inputs: dict[str, Inputs], config: ModelConfig, packing: Packing
+) -> dict[str, Quantized]:
+    """Rescales `layer` in place. Its norms and bias are saved with the matrices returned."""
+    scales = rescale(layer, inputs, config, packing)
+    return {
+        name: _round_with_clipping(
+            getattr(layer, name).dense,
+            inputs[name].products / scales[name].outer(scales[name]),
+            packing,
+        )
+        for name in MATRICES
+    }
+
+
+def rescale(
+    layer: Layer, inputs: dict[str, Inputs], config: ModelConfig, packing: Packing
+) -> dict[str, Tensor]:
+    """Returns what each matrix's columns were multiplied by."""
+
+    def search(name: str, sizes: Tensor | None = None) -> Tensor:
+        weight, seen = getattr(layer, name).dense, inputs[name]
+        return _best_scales(weight, seen.sizes if sizes is None else sizes, seen.products, packing)
+
+    # The query heads of a group read the same values, so they must share their scales.
+    by_head = inputs["out"].sizes.view(config.kv_heads, -1, config.head_dim)
+    shared = by_head.mean(dim=1, keepdim=True).expand_as(by_head)
+    scales = {"out": search("out", shared.flatten())}
+    scales |= {name: search(name) for name in ("qkv", "gate_up", "down")}
+
+    for name, norm in [("qkv", layer.attention_norm), ("gate_up", layer.mlp_norm)]:
+        # The norm is saved in 16 bits, so the columns get the scale that it will really have.
+        saved = (norm.weight / scales[name]).bfloat16().float()
+        scales[name] = torch.where(saved == 0, scales[name], norm.weight / saved)
+        norm.weight.copy_(saved)
+    of_values = scales["out"].view_as(by_head)[:, 0].flatten()
+    layer.qkv.dense[-len(of_values) :] /= of_values[:, None]
+    if layer.qkv.bias is not None:
+        layer.qkv.bias[-len(of_values) :] /= of_values
+    layer.gate_up.dense[config.mlp_size :] /= scales["down"][:, None]
+    for name in MATRICES:
+        getattr(layer, name).dense.mul_(scales[name])
+    return scales
+
+
+def _best_scales(weight: Tensor, sizes: Tensor, products: Tensor, packing: Packing) -> Tensor:
+    """The power of the inputs' sizes that leaves the least error in the outputs."""
+    sizes = sizes.clamp(min=1e-4 * float(sizes.max()) + 1e-20)
+    sizes = sizes / (sizes.max().sqrt() * sizes.min().sqrt())
+
+    def error(scales: Tensor) -> float:
+        change = round_to_nearest(weight * scales, packing).dense() / scales - weight
+        return float((change @ products).mul_(change).sum())
+
+    return min((sizes**power for power in _POWERS), key=error)
+
+
+def _round_with_clipping(weight: Tensor, products: Tensor, packing: Packing) -> Quantized:
+    """Giving up a group's extremes makes its steps finer. Each group gives up what pays."""
+    groups = packing.groups(weight.shape[1])
+    within = products.unflatten(1, (groups, -1)).unflatten(0, (groups, -1))
+    within = within.diagonal(dim1=0, dim2=2).movedim(2, 0)  # [groups, columns, columns]
+
+    def errors(reach: float) -> Tensor:
+        change: Tensor = round_to_nearest(weight, packing, reach).dense() - weight
+        change = change.view(len(weight), groups, -1).transpose(0, 1)
+        return (change.matmul(within) * change).sum(dim=2).T
+
+    best = torch.stack([errors(reach) for reach in _REACHES]).argmin(dim=0)
+    return round_to_nearest(weight, packing, weight.new_tensor(_REACHES)[best, None])

@@ -1,0 +1,111 @@
+"""Writes a quantized checkpoint in GPTQ's layout, with a file for each layer."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from headrace.wire.errors import StartupError
+from headrace.wire.json_file import read_json
+from headrace.worker.base.packed import Packing, Quantized
+from headrace.worker.loading import names
+from headrace.worker.loading.config import ModelConfig
+from headrace.worker.loading.layouts import gptq_tensors
+from headrace.worker.loading.quantization_config import FORMAT_KEY, FORMAT_VERSION
+from headrace.worker.model.weights import Layer, Weights
+
+_COPIED = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("chat_template.*", "generation_config.json", "LICENSE*", "NOTICE*"),
+)
+
+
+@contextmanager
+def folder_appearing_whole(path: Path) -> Iterator[Path]:
+    """Yields a hidden folder, whose files appear in `path` only if the block ends well."""
+    try:
+        if (existed := path.exists()) and (not path.is_dir() or any(path.iterdir())):
+            raise StartupError(f"{path} already exists; name a new or empty folder")
+        home = path if existed else path.resolve().parent
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as private:
+            (draft := Path(private, "draft")).mkdir()
+            yield draft
+            files = sorted(draft.iterdir(), key=lambda file: file.name == "config.json")
+            for file in files:
+                file.chmod(draft.stat().st_mode & 0o666)
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            if not existed:
+                draft.rename(path.resolve())
+                return
+            # It may be a mount, or a shell's folder. Nothing loads it until config.json, the last.
+            for file in files:
+                file.rename(path / file.name)
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot write {path}: {error}") from None
+
+
+class Export:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._folder, self._config = folder, config
+        dtypes = {"float16": torch.float16, "float32": torch.float32}
+        self._dtype = dtypes.get(config.dtype, torch.bfloat16)
+        self._weight_map: dict[str, str] = {}
+        self._bytes = 0
+
+    def add_layer(self, index: int, layer: Layer, matrices: dict[str, Quantized]) -> None:
+        norms = [layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())]
+        all_names = *names.layer_norms(index), *names.qk_norms(index)
+        floats = {name: norm.weight for name, norm in zip(all_names, norms, strict=False)}
+        packed = {}
+        for field, parts in names.layer_matrices(self._config, index).items():
+            start, bias = 0, getattr(layer, field).bias
+            for module, outputs, _ in parts:
+                rows, start = slice(start, start + outputs.size), start + outputs.size
+                for kind, tensor in gptq_tensors(matrices[field].rows(rows)).items():
+                    packed[f"{module}.{kind}"] = tensor
+                if bias is not None:
+                    floats[f"{module}.bias"] = bias[rows]
+        self._save(index, floats, packed)
+
+    def finish(self, source: Path, weights: Weights, packing: Packing, method: str) -> None:
+        floats = {names.EMBEDDING: weights.embedding, names.FINAL_NORM: weights.final_norm.weight}
+        if weights.head.weight is not weights.embedding:
+            floats[names.HEAD] = weights.head.dense
+        self._save(self._config.layers, floats, {})
+        index = {"metadata": {"total_size": self._bytes}, "weight_map": self._weight_map}
+        self._write_json("model.safetensors.index.json", index)
+        quantization = {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq",
+            "bits": packing.bits,
+            "group_size": packing.group,
+            "desc_act": False,
+            "sym": False,
+            "meta": {FORMAT_KEY: FORMAT_VERSION, "headrace_method": method},
+        }
+        fields = read_json(source / "config.json", keeps_null=lambda _: True)
+        self._write_json("config.json", fields | {"quantization_config": quantization})
+        for file in (file for pattern in _COPIED for file in source.glob(pattern)):
+            if file.is_file():
+                shutil.copyfile(file, self._folder / file.name)
+
+    def _save(self, shard: int, floats: dict[str, Tensor], packed: dict[str, Tensor]) -> None:
+        tensors = packed | {k: v.to("cpu", self._dtype, copy=True) for k, v in floats.items()}
+        name = f"model-{shard + 1:05}-of-{self._config.layers + 1:05}.safetensors"
+        save_file(tensors, self._folder / name, {"format": "pt"})
+        self._weight_map |= dict.fromkeys(tensors, name)
+        self._bytes += sum(each.nbytes for each in tensors.values())
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        (self._folder / name).write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,103 @@
+"""Makes a checkpoint of 4, 3 or 2 bits from one of 16."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from headrace.wire.errors import StartupError
+from headrace.wire.settings import EngineSettings
+from headrace.worker.base.packed import UNIT, Packing, Quantized
+from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.loading import names
+from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.config import ModelConfig, read_config
+from headrace.worker.loading.fill import load_weights
+from headrace.worker.model.seam import Device
+from headrace.worker.model.weights import MATRICES, Layer, Weights
+from headrace.worker.start import building, choices
+from headrace.worker.tools.quantize.awq import quantize_layer
+from headrace.worker.tools.quantize.calibration import WRITTEN_AT_ONCE, Calibration
+from headrace.worker.tools.quantize.export import Export, folder_appearing_whole
+
+_GROUPS = (128, 64, 32)  # those that other readers of GPTQ know too
+_PASSAGE_TOKENS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    bits: int
+    method: Literal["awq", "round"] = "awq"
+    text: Sequence[int] | None = None  # to calibrate on; if None, the model writes its own
+    calibration_tokens: int
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
+    config, settings = read_config(source), EngineSettings(device=recipe.device)
+    if config.packing:
+        raise StartupError(
+            f"{source} is already {config.packing}; start from the 16-bit checkpoint"
+        )
+    packing = Packing(recipe.bits, _group_size(config))
+    with folder_appearing_whole(out) as draft:
+        device = choices.open_device(settings)
+        dtype = choices.choose_dtype(settings, config, device)
+        building.check_weights_fit(config, device, dtype)
+        weights = load_weights(Checkpoint(source), config, device, dtype)
+        export = Export(draft, config)
+        layers = _quantized_layers(config, weights, device, packing, recipe)
+        for index, done in enumerate(tqdm(layers, "quantizing", config.layers, unit="layer")):
+            export.add_layer(index, *done)
+        export.finish(source, weights, packing, recipe.method)
+    return packing
+
+
+def _group_size(config: ModelConfig) -> int:
+    parts = [part for each in names.layer_matrices(config, 0).values() for part in each]
+    for module, outputs, inputs in parts:
+        if outputs.size % UNIT or inputs.size % UNIT:
+            raise StartupError(
+                f"{module} is {outputs.size} by {inputs.size}; both must be multiples of {UNIT}"
+            )
+    return next(size for size in _GROUPS if all(part.inputs.size % size == 0 for part in parts))
+
+
+def _quantized_layers(
+    config: ModelConfig, weights: Weights, device: Device, packing: Packing, recipe: Recipe
+) -> Iterator[tuple[Layer, dict[str, Quantized]]]:
+    if recipe.method == "round":
+        return (
+            (at, {name: round_to_nearest(getattr(at, name).dense, packing) for name in MATRICES})
+            for at in weights.layers
+        )
+    available = recipe.calibration_tokens
+    if recipe.text is not None:
+        available = min(available, len(recipe.text))
+        if max(recipe.text) >= config.vocab_size:
+            raise StartupError("the tokenizer gives ids that are beyond the model's vocabulary")
+    length = min(_PASSAGE_TOKENS, config.context_len, available)
+    calibration, count = Calibration(config, weights, device, length), available // length
+    if recipe.text is None:
+        passages = _written(calibration, count, length, config.vocab_size)
+    else:  # spread over the whole text
+        starts = (index * len(recipe.text) // count for index in range(count))
+        passages = torch.tensor([recipe.text[start : start + length] for start in starts])
+    return (
+        (layer, quantize_layer(layer, inputs, config, packing))
+        for layer, inputs in calibration.observe(passages)
+    )
+
+
+def _written(calibration: Calibration, count: int, length: int, vocab_size: int) -> Tensor:
+    """Each passage goes on from a random token."""
+    firsts, batches = random.Random(0).choices(range(vocab_size), k=count), []
+    for at in range(0, count, WRITTEN_AT_ONCE):
+        positions = tqdm(range(length - 1), "writing calibration text", unit="step")
+        batches.append(calibration.write(firsts[at : at + WRITTEN_AT_ONCE], at, positions))
+    return torch.cat(batches)
