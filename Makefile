@@ -12,7 +12,7 @@ run: .venv/serving
 	@$(BIN)/python deploy/greet.py & exec $(BIN)/headrace serve "$(MODEL)"
 
 # These mostly compute. The others watch servers and clocks, so they get the machine to themselves.
-COMPUTING := tests/gpu tests/sim tests/worker
+COMPUTING := tests/gpu tests/scheduler/sim tests/worker
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING)

@@ -11,7 +11,7 @@ import statistics
 import time
 
 from headrace.wire.messages import Report, Submit
-from tests.unit.scheduler.driving import answer, capacity, scheduler_process, submit
+from tests.scheduler.driving import answer, capacity, scheduler_process, submit
 
 RUNNING = 256
 TARGET_US = 300

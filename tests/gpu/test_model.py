@@ -14,13 +14,13 @@ from headrace.worker.base.rounding import round_to_nearest, to_fp8
 from tests import packers
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.gpu.cases import SETTINGS, SHAPE, VOCAB, Case
-from tests.gpu.twins import MASSIVE
 from tests.worker.engine import (
     Engine,
     kv_in_fp8,
     random_prompts,
     relative_error,
 )
+from tests.worker.kernels.twins import MASSIVE
 from tests.worker.overflow import (
     check_that_an_overflow_fails_alone,
     check_that_stale_slots_are_never_read,

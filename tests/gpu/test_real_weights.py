@@ -10,9 +10,9 @@ from headrace.worker.kernels.gemm.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 from tests.checkpoints import real_checkpoint
 from tests.gpu.cases import Case
-from tests.gpu.twins import assert_rows_close
 from tests.worker.engine import reference_logits, reference_model
-from tests.worker.test_parity import STORY
+from tests.worker.kernels.twins import assert_rows_close
+from tests.worker.model.test_parity import STORY
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from headrace.scheduler.request import Request
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
 from headrace.wire.plan import Transfer
-from tests.sim.simulation import simulate
+from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
 

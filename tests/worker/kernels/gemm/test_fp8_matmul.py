@@ -5,7 +5,7 @@ from headrace.worker.backends.plain import ops as plain
 from headrace.worker.base.packed import FP8_MAX, Packing
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels.gemm import fp8_matmul
-from tests.gpu.twins import (
+from tests.worker.kernels.twins import (
     assert_rows_close,
     poison,
     random,

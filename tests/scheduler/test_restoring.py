@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.scheduler.core import Scheduler
-from tests.unit.scheduler.driving import answer, capacity, submit
+from tests.scheduler.driving import answer, capacity, submit
 
 HISTORY = [1] * 1201
 

@@ -21,8 +21,8 @@ from headrace.worker.loading.sharding import shard
 from headrace.worker.model.weights import Linear
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts
+from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.ranks import TwoRanks
-from tests.worker.test_layouts import LAYOUTS
 
 # Halves are whole blocks of 128.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 1}

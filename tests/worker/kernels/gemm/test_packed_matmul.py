@@ -13,7 +13,7 @@ from headrace.worker.loading.fill import load_weights, weight_bytes
 from headrace.worker.model.weights import Linear
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
-from tests.gpu.twins import (
+from tests.worker.kernels.twins import (
     PACKINGS,
     ROUNDING,
     assert_rows_close,

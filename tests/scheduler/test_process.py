@@ -9,7 +9,7 @@ import pytest
 
 from headrace.wire.messages import Abort, Ending, Load, Report
 from headrace.wire.plan import Fatal, Result
-from tests.unit.scheduler.driving import (
+from tests.scheduler.driving import (
     DRAWN,
     SchedulerProcess,
     answer,

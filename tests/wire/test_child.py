@@ -11,7 +11,7 @@ from headrace.wire.channel import ChannelEnd
 from headrace.wire.child import Launch
 from headrace.wire.settings import EngineSettings
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[3] / "proto")}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2] / "proto")}
 CHILD = """
 import sys
 from headrace.wire.child import become_child

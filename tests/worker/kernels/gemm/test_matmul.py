@@ -3,7 +3,7 @@ import pytest
 from headrace.worker.base.packed import Packing
 from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, fitted_tilings
 from headrace.worker.kernels.gemm.product import Epilogue, Product
-from tests.gpu.twins import check_product
+from tests.worker.kernels.twins import check_product
 
 pytestmark = pytest.mark.hopper
 

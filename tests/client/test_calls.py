@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from headrace.client import AsyncClient, Client, HeadraceError, Tls
-from tests.unit.client.scripted_server import fail, hang
+from tests.client.scripted_server import fail, hang
 
 
 def read_sync(target, into, prompt="hi", call=None, **options):

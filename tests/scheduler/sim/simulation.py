@@ -1,6 +1,6 @@
 """One seed: a small random engine, random callers, and the real scheduler core between them.
 
-To replay a seed that failed: `python -c "from tests.sim.simulation import *; simulate(SEED)"`.
+To replay a seed that failed, call `simulate(SEED)`.
 """
 
 import random
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
 from headrace.wire.plan import TOKEN_TYPECODE, Capacity, DraftCosts, Logprobs, Plan, Sampling
-from tests.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
+from tests.scheduler.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
 
 SALTS = ["", "tenant"]
 # Far more than the longest honest run needs.

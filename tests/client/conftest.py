@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from tests.unit.client.scripted_server import ScriptedServer
+from tests.client.scripted_server import ScriptedServer
 
 
 @pytest.fixture

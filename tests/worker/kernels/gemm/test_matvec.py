@@ -11,7 +11,7 @@ from headrace.worker.kernels.gemm.matvec import (
 )
 from headrace.worker.kernels.gemm.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
-from tests.gpu.twins import (
+from tests.worker.kernels.twins import (
     PACKINGS,
     assert_rows_close,
     check_product,

@@ -11,7 +11,7 @@ from headrace.worker.kernels.attention.decode_attention import DecodeAttention
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.model.rope import Rope, rope_table
 from headrace.worker.model.seam import Limits
-from tests.gpu.twins import (
+from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
     heads_config,

@@ -20,7 +20,7 @@ from headrace.wire.messages import SchedulerMessage, ServerMessage, Submit
 from headrace.wire.plan import TOKEN_TYPECODE, Capacity, Plan, Result, Sampling, WorkerMessage
 from headrace.wire.settings import EngineSettings
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 PATHS = f"{ROOT / 'proto'}", f"{ROOT / 'scheduler'}", os.environ.get("PYTHONPATH")
 DRAWN = 99
 

@@ -6,7 +6,7 @@ from grpc_tools import protoc
 
 from headrace.v1 import inference_pb2, inference_pb2_grpc
 
-PROTO_ROOT = Path(__file__).parents[3] / "proto"
+PROTO_ROOT = Path(__file__).parents[2] / "proto"
 
 
 def test_the_committed_stubs_match_the_proto(tmp_path):

@@ -6,7 +6,7 @@ from headrace.worker.base.packed import FP8_MAX
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels import fused
 from headrace.worker.model.rope import Rope, rope_table
-from tests.gpu.twins import (
+from tests.worker.kernels.twins import (
     assert_rows_close,
     poison,
     random,

@@ -10,7 +10,7 @@ from headrace.scheduler.request import Request, State
 from headrace.scheduler.waiting import MAX_OVERTAKES
 from headrace.wire.messages import Ending, Events, Load, Submit
 from headrace.wire.plan import Plan, Sampling
-from tests.unit.scheduler.driving import DRAWN, answer, capacity, submit
+from tests.scheduler.driving import DRAWN, answer, capacity, submit
 
 
 def plan(scheduler: Scheduler) -> Plan:

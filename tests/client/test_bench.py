@@ -13,7 +13,7 @@ from headrace.bench.senders import Trace
 from headrace.bench.workloads import WORKLOADS, Sampling, Workload, draw_round
 from headrace.cli import main
 from headrace.v1 import inference_pb2 as pb
-from tests.unit.client.scripted_server import answer, fail
+from tests.client.scripted_server import answer, fail
 
 TWO_STREAMS = Workload(name="x", prompt_tokens=10, output_tokens=3, requests=2, streams=2)
 

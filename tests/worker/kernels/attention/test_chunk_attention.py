@@ -10,7 +10,13 @@ from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.model.seam import Limits
-from tests.gpu.twins import assert_rows_close, heads_config, make_keys_extreme, poison, random
+from tests.worker.kernels.twins import (
+    assert_rows_close,
+    heads_config,
+    make_keys_extreme,
+    poison,
+    random,
+)
 
 pytestmark = pytest.mark.hopper
 
