@@ -20,6 +20,6 @@ def serve(parser: Parser, argv: Sequence[str]) -> int:
     settings = [*list_settings(ServerSettings), *list_settings(EngineSettings)]
     warn_of_unknown_variables([each.variable for each in settings])
 
-    from headrace.server import main  # only now, so that --help and mistakes answer at once
+    from headrace.server.process import main  # only now, so that --help answers at once
 
     return main.serve(server, engine)
