@@ -39,7 +39,7 @@ def main():
         for join in plan.joins:
             prompt = array.array(TOKEN_TYPECODE, join.tokens)[: join.prompt_len]
             rows[join.row] = prompt, join.sampling.logprobs
-        result = Result(tokens=[], step_s=step_s)
+        result = Result(tokens=[], counts=[1] * sum(plan.samples), step_s=step_s)
         runs = zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True)
         for row, start, count, samples in runs:
             prompt, top = rows[row]

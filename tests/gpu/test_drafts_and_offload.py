@@ -110,9 +110,9 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     whole, last = ([0], [0], [128], [False]), ([0], [127], [1], [False])
     runner.run(Plan(joins[:1], [], [], *whole))
     expected = runner.kv_pool[:, 1:8].clone()
-    runner.run(Plan(joins[1:], [], [], *whole, transfers=saves, after_batch=1))
+    runner.run(Plan(joins[1:], [], [], *whole, transfers=saves, after_transfers=1))
     overwritten = runner.kv_pool[:, 1:8].clone()
-    runner.run(Plan([], [], [], *last, transfers=loads, after_batch=2))
+    runner.run(Plan([], [], [], *last, transfers=loads, after_transfers=2))
     assert torch.equal(runner.kv_pool[:, 1:8], expected) and not torch.equal(overwritten, expected)
 
 

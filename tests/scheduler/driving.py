@@ -36,7 +36,7 @@ def submit(id: int, prompt: Iterable[int], max_tokens: int = 8, **options: Any) 
 
 
 def answer(plan: Plan) -> Result:
-    return Result([DRAWN] * sum(plan.samples))
+    return Result([DRAWN] * sum(plan.samples), [1] * sum(plan.samples))
 
 
 class SchedulerProcess:

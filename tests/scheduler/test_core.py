@@ -67,7 +67,7 @@ def test_the_token_planned_behind_a_stop_is_dropped() -> None:
     scheduler.add(submit(1, range(3), sampling=Sampling(stop_ids=(5, DRAWN))))
     first, second = plan(scheduler), plan(scheduler)
     assert scheduler.commit(answer(first)) == Events(
-        {1: 0}, tokens={1: DRAWN}, ended={1: Ending.STOP}
+        {1: 0}, ids=[1], counts=[1], tokens=[DRAWN], ended={1: Ending.STOP}
     )
     assert not scheduler.idle
     assert scheduler.commit(answer(second)) == Events()
@@ -122,7 +122,7 @@ def test_the_youngest_of_the_lowest_priority_is_preempted(
         scheduler.add(submit(id, [id], max_tokens=20, priority=priority))
     while not scheduler.load().preemptions:
         events = step(scheduler)
-    assert events.tokens.keys() == {0, 1, 2} - {victim}
+    assert {*events.ids} == {0, 1, 2} - {victim}
     assert (scheduler.load().running, scheduler.load().waiting) == (2, 1)
 
 
@@ -212,7 +212,7 @@ def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank
             scheduler.add(submit(12, [12] * 300, max_tokens=1))
         if plan := scheduler.plan():
             batches += bool(plan.transfers)
-            waits.append(bool(plan.transfers) and plan.after_batch == batches)
+            waits.append(bool(plan.transfers) and plan.after_transfers == batches)
             assert waits[-1] or len(plan.transfers) <= sum(plan.counts) // 4 + 16
             scheduler.commit(answer(plan))
     assert sum(waits) == 1 and batches > 50

@@ -43,10 +43,10 @@ def test_a_request_is_reported_from_its_start_to_its_end() -> None:
         assert (start.events.started, start.load.running, start.step) == ({7: 0}, 1, None)
         for token in (11, 12):
             scheduler.worker.receive()
-            scheduler.worker.send(Result([token], step_s=0.25, bytes_read=1000))
+            scheduler.worker.send(Result([token], [1], step_s=0.25, bytes_read=1000))
         first, last = report(scheduler), report(scheduler)
-        assert (first.events.tokens, first.events.ended) == ({7: 11}, {})
-        assert (last.events.tokens, last.events.ended) == ({7: 12}, {7: Ending.LENGTH})
+        assert (first.events.tokens, first.events.ended) == ([11], {})
+        assert (last.events.tokens, last.events.ended) == ([12], {7: Ending.LENGTH})
         assert (step := first.step) and step.scheduler_s > 0
         assert (step.requests, step.tokens, step.step_s, step.bytes_read) == (1, 5, 0.25, 1000)
         assert last.load == Load(cache_queried_tokens=5)
@@ -90,7 +90,7 @@ def test_a_server_that_does_not_read_holds_up_no_step_and_loses_no_token() -> No
         for _ in range(steps):
             scheduler.worker.send(answer(scheduler.worker.receive()))
         assert report(scheduler).events.started == {1: 0}
-        assert [report(scheduler).events.tokens for _ in range(steps)] == [{1: DRAWN}] * steps
+        assert [report(scheduler).events.tokens for _ in range(steps)] == [[DRAWN]] * steps
 
 
 def test_an_idle_scheduler_never_wakes() -> None:

@@ -22,7 +22,7 @@ class Engine:
     def step(self):
         plan = self.scheduler.plan()
         result = answer(plan)
-        result.batches_done = self.batches
+        result.transfers_done = self.batches
         self.plans.append(plan)
         self.batches += bool(plan.transfers)
         return self.scheduler.commit(result)
@@ -47,7 +47,9 @@ def test_the_others_do_not_wait_for_it_when_they_need_blocks():
     engine = Engine(others=8)
     earlier_batches = engine.batches
     engine.start(submit(2, HISTORY))
-    assert all(plan.block_ids and plan.after_batch <= earlier_batches for plan in engine.plans[:-1])
+    assert all(
+        plan.block_ids and plan.after_transfers <= earlier_batches for plan in engine.plans[:-1]
+    )
 
 
 def test_it_keeps_its_place_while_the_others_grow():

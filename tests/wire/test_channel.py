@@ -46,7 +46,9 @@ def highest(setting: str) -> int:
 
 def test_each_message_of_the_worker_arrives_as_its_own_type(ends: Ends) -> None:
     scheduler, worker = ends
-    result = Result([5], {3: Logprobs(-0.5, [5, 6], [-0.5, -1.5])}, {2: [-1.0]}, 0.004, 1 << 40)
+    result = Result(
+        [5], [1], {3: Logprobs(-0.5, [5, 6], [-0.5, -1.5])}, {2: [-1.0]}, 0.004, 1 << 40
+    )
     for message in (Capacity(100, 64, 4, 16, 8, 10), result, Fatal("why")):
         worker.send(message)
         assert scheduler.receive() == message

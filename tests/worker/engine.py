@@ -72,23 +72,21 @@ class Engine:
     def _commit(self, pending, logits, answers):
         samplers = self.scheduler._in_flight[0].samplers
         events = self.scheduler.commit(pending())
+        counts = dict(zip(events.ids, events.counts, strict=True))
         if logits is not None:
             for request, rows in zip(samplers, logits, strict=True):
-                accepted = sum(each == request.id for each, _, _ in events.accepted)
-                answers[request.id].logits += rows[: accepted + (request.id in events.tokens)]
+                answers[request.id].logits += rows[: counts.get(request.id, 0)]
         for request in events.failed:
             answers[request].failed = True
         for request, cached in events.started.items():
             answers[request].cached_tokens = cached
         for request, values in events.prompt_logprobs.items():
             answers[request].prompt_logprobs = values
-        for request, token, logprobs in events.accepted:
-            answers[request].tokens.append(token)
-            answers[request].logprobs += [logprobs] if logprobs else []
-        for request, token in events.tokens.items():
-            answers[request].tokens.append(token)
-        for request, logprobs in events.logprobs.items():
-            answers[request].logprobs.append(logprobs)
+        owners = [answers[request] for request, count in counts.items() for _ in range(count)]
+        for answer, token in zip(owners, events.tokens, strict=True):
+            answer.tokens.append(token)
+        for index, logprobs in events.logprobs.items():
+            owners[index].logprobs.append(logprobs)
 
 
 def random_prompts(lengths, vocab_size, seed=0):

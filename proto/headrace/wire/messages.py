@@ -35,10 +35,11 @@ class Events(Struct, array_like=True):
     started: dict[int, int] = {}  # left the queue for the first time, with so many cached tokens
     # Whole, with the request's first token: one value for each prompt token but the first.
     prompt_logprobs: dict[int, list[float]] = {}
-    accepted: list[tuple[int, int, Logprobs | None]] = []  # id and token, of verified drafts
-    tokens: dict[int, int] = {}
-    logprobs: dict[int, Logprobs] = {}
-    ended: dict[int, Ending] = {}
+    ids: list[int] = []  # request ids[i] gets the next counts[i] of `tokens`, at least one
+    counts: list[int] = []
+    tokens: list[int] = []
+    logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
+    ended: dict[int, Ending] = {}  # by the last of its tokens
     failed: list[int] = []  # their logits were not finite
 
 

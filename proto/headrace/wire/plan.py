@@ -51,10 +51,10 @@ class Join(Struct, array_like=True):
 
 
 class Transfer(Struct, array_like=True):
-    """Copies a KV block to a slot of the host's pool, or back."""
+    """Copies a KV block from the device's pool to the host's, or back."""
 
     block: int
-    slot: int
+    host_block: int
     to_host: bool
 
 
@@ -70,21 +70,21 @@ class Plan(Struct, array_like=True):
     A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
     It starts later than starts[i] by the drafts that the previous plan accepted of its slacks[i].
 
-    Transfers run in order, after the earlier plans and beside this one. Each plan that has some
-    makes a batch of them, and batches count from 1. The runs wait for batch `after_batch`.
+    Transfers run in order, after the earlier plans and beside this one. A plan's transfers, if it
+    has any, are one transfer group. The runs wait for the first `after_transfers` groups.
     """
 
-    joins: list[Join]
-    block_rows: list[int]  # block_ids[i] is appended to the block table of block_rows[i]
-    block_ids: list[int]
-    rows: list[int]
-    starts: list[int]
-    counts: list[int]
-    samples: list[bool]
+    joins: list[Join] = []
+    block_rows: list[int] = []  # block_ids[i] is appended to the block table of block_rows[i]
+    block_ids: list[int] = []
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    samples: list[bool] = []
     slacks: list[int] = []
     drafts: int = 0
     transfers: list[Transfer] = []
-    after_batch: int = 0
+    after_transfers: int = 0
 
 
 class Logprobs(Struct, array_like=True):
@@ -98,16 +98,17 @@ class Logprobs(Struct, array_like=True):
 class Result(Struct, tag=True, array_like=True):
     """The outcome of one plan. Results arrive in the order of their plans."""
 
-    tokens: list[int]  # 1 + drafts for each run that samples, in the plan's order
+    # Each run that samples gives its accepted drafts and one more token, which may be NOT_FINITE.
+    tokens: list[int]
+    counts: list[int]  # of tokens, for each such run in the plan's order; all 1 without drafts
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`, for the rows that asked
     # By row, for the rows that asked: of the prompt's tokens at positions start + 1 .. start +
     # count, as far as the prompt goes.
     prompt_logprobs: dict[int, list[float]] = {}
     step_s: float = 0.0  # time on the device
     bytes_read: int = 0  # weights and KV that the step had to read
-    accepted: list[int] = []  # of a speculative plan: the first 1 + accepted[i] of run i hold
     catching_up: bool = False  # the draft model was reading histories, and made no real drafts
-    batches_done: int = 0  # of transfers
+    transfers_done: int = 0  # transfer groups, since the start
 
 
 class DraftCosts(Struct, frozen=True, array_like=True):
@@ -136,7 +137,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     quantization: str = ""
     kv_cache_dtype: str = ""
     draft_costs: DraftCosts | None = None  # None: it does not speculate
-    host_blocks: int = 0  # slots are 0 .. host_blocks - 1
+    host_blocks: int = 0  # they are numbered from 0
     block_bytes: int = 0
 
     @property

@@ -92,7 +92,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
-        step = _Step(Plan([], [], [], [], [], [], []), [], [])
+        step = _Step(Plan(), [], [])
         if not self._plan_speculatively(step):
             self._plan_plainly(step)
         if not step.requests:
@@ -105,37 +105,49 @@ class Scheduler:
         """Takes the result of the oldest plan in flight."""
         step = self._in_flight.popleft()
         events = Events(started=self.take_started())
-        self._host.batches_done = result.batches_done
+        self._host.transfers_done = result.transfers_done
         if result.prompt_logprobs:
             _collect_prompt_logprobs(step, result)
+        owners = step.samplers
         if step.plan.drafts:
-            result = self._speculation.commit(step.plan.drafts, step.samplers, result, events)
-        if NOT_FINITE in result.tokens:
-            for request, token in zip(step.samplers, result.tokens, strict=True):
-                if token == NOT_FINITE and request.live:
-                    self._isolate_or_fail(request, events)
-        for index, logprobs in result.logprobs.items():
-            if step.samplers[index].live:
-                events.logprobs[step.samplers[index].id] = logprobs
-        drawn = events.tokens
-        for request, token in zip(step.samplers, result.tokens, strict=True):
-            if not request.live:  # it ended while this plan was in flight
-                continue
-            tokens = request.tokens
-            tokens.append(token)
-            drawn[request.id] = token
-            if request.sampling.prompt_logprobs:
-                _report_prompt_logprobs(request, events)
-            if token in request.stop_ids or len(tokens) == request.max_len:
-                stopped = token in request.stop_ids
-                events.ended[request.id] = Ending.STOP if stopped else Ending.LENGTH
-                self._end(request, State.FINISHED)
+            owners = self._speculation.commit(step.plan.drafts, step.samplers, result)
+        self._take_tokens(owners, result, events)
+        for request_id in events.ended:
+            self._end(self._live[request_id], State.FINISHED)
         return events
 
     def take_started(self) -> dict[int, int]:
         """`Events.started`, for a caller that will not wait for the next commit to learn it."""
         started, self._started = self._started, {}
         return started
+
+    def _take_tokens(self, owners: list[Request], result: Result, events: Events) -> None:
+        """Gives each token to its owner, unless that ended earlier or by an earlier token."""
+        ids, counts, tokens, logprobs = events.ids, events.counts, events.tokens, result.logprobs
+        previous = None
+        for index, token in enumerate(result.tokens):
+            request = owners[index]
+            if not request.live or (request is previous and request.id in events.ended):
+                continue
+            if token == NOT_FINITE:
+                self._isolate_or_fail(request, events)
+                continue
+            if request is previous:
+                counts[-1] += 1
+            else:
+                previous = request
+                ids.append(request.id)
+                counts.append(1)
+            if logprobs and index in logprobs:
+                events.logprobs[len(tokens)] = logprobs[index]
+            tokens.append(token)
+            request.tokens.append(token)
+            if request.sampling.prompt_logprobs:
+                _report_prompt_logprobs(request, events)
+            if token in request.stop_ids:
+                events.ended[request.id] = Ending.STOP
+            elif len(request.tokens) == request.max_len:
+                events.ended[request.id] = Ending.LENGTH
 
     def _plan_speculatively(self, step: _Step) -> bool:
         # The device remembers the outcome of one step only, and prompts go before drafts.

@@ -5,7 +5,6 @@ The drafts are made on the device. All that is decided here is how many there ar
 
 from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request, State
-from headrace.wire.messages import Events
 from headrace.wire.plan import (
     DRAFT_COUNTS,
     MAX_SPECULATIVE_ROWS,
@@ -57,28 +56,20 @@ class Speculation:
         plan.counts, plan.samples = [1] * len(requests), [True] * len(requests)
         return requests
 
-    def commit(
-        self, drafts: int, requests: list[Request], result: Result, events: Events
-    ) -> Result:
-        """Takes the accepted drafts. Returns each run's last token, as a plain step would."""
-        last = Result([])
-        for run, (request, accepted) in enumerate(zip(requests, result.accepted, strict=True)):
-            index = first = run * (drafts + 1)
+    def commit(self, drafts: int, requests: list[Request], result: Result) -> list[Request]:
+        """Moves each request past its accepted drafts. Returns the owner of each token."""
+        owners: list[Request] = []
+        for request, count in zip(requests, result.counts, strict=True):
             if request.live:
-                # A token that ends the request is its last, wherever it stands.
-                room = min(accepted, request.max_len - len(request.tokens) - 1)
-                while index < first + room and result.tokens[index] not in request.stop_ids:
-                    token = result.tokens[index]
-                    request.tokens.append(token)
-                    events.accepted.append((request.id, token, result.logprobs.get(index)))
-                    index += 1
-                self._advance(request, drafts, index - first)
+                # Drafts count up to the token that ends the request, wherever that stands.
+                room = min(count, request.max_len - len(request.tokens)) - 1
+                accepted = result.tokens[len(owners) : len(owners) + room]
+                stops = (n for n, token in enumerate(accepted) if token in request.stop_ids)
+                self._advance(request, drafts, next(stops, room))
                 if not result.catching_up:
-                    request.acceptance.record(drafts, accepted)
-            last.tokens.append(result.tokens[index])
-            if index in result.logprobs:
-                last.logprobs[run] = result.logprobs[index]
-        return last
+                    request.acceptance.record(drafts, count - 1)
+            owners += [request] * count
+        return owners
 
     def _advance(self, request: Request, drafts: int, accepted: int) -> None:
         request.slack -= drafts

@@ -72,7 +72,7 @@ class FakeWorker:
         self._acceptance = rng.choice([0.2, 0.7, 0.95])
         self._haste = rng.choice([0, 0.3, 0.8])  # of transfers
         self._batches: deque[list[Transfer]] = deque()
-        self._batches_done = 0
+        self._transfers_done = 0
         self._host: dict[int, list[Slot]] = {}
         self._capacity = capacity
         self._salt_of = salt_of
@@ -84,7 +84,7 @@ class FakeWorker:
         self._check_shape(plan)
         if plan.transfers:
             self._batches.append(plan.transfers)
-        self._transfer(at_least_to=plan.after_batch)
+        self._transfer(at_least_to=plan.after_transfers)
         for join in plan.joins:
             self._join(join, start=plan.starts[plan.rows.index(join.row)])
         for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
@@ -92,7 +92,7 @@ class FakeWorker:
             self._wipe(block)
         result = self._verify(plan) if plan.slacks else self._compute(plan)
         self._transfer(at_least_to=0)
-        result.batches_done = self._batches_done
+        result.transfers_done = self._transfers_done
         return result
 
     @property
@@ -100,21 +100,21 @@ class FakeWorker:
         return bool(self._batches)
 
     def _transfer(self, at_least_to: int) -> None:
-        while self._batches_done < at_least_to or (
+        while self._transfers_done < at_least_to or (
             self._batches and self._random.random() < self._haste
         ):
             for each in self._batches.popleft():
-                assert 0 <= each.slot < self._capacity.host_blocks, "a slot outside the host's pool"
+                assert 0 <= each.host_block < self._capacity.host_blocks, "outside the host's pool"
                 if each.to_host:
-                    self._host[each.slot] = [*self._kv[each.block]]
+                    self._host[each.host_block] = [*self._kv[each.block]]
                 else:
-                    self._kv[each.block] = [*self._host[each.slot]]
-            self._batches_done += 1
+                    self._kv[each.block] = [*self._host[each.host_block]]
+            self._transfers_done += 1
 
     def _verify(self, plan: Plan) -> Result:
         assert not plan.joins and plan.drafts in DRAFT_COUNTS
         assert len(plan.rows) * (1 + plan.drafts) <= self._capacity.max_batch_tokens
-        result = Result([])
+        result = Result([], [])
         for index, start, slack in zip(plan.rows, plan.starts, plan.slacks, strict=True):
             row = self._rows[index]
             assert slack in (0, row.drafts), "the slack is not that of the row's last step"
@@ -130,8 +130,7 @@ class FakeWorker:
                 self._read(index, position, True, result)
             for position in range(row.computed, start + 1 + row.drafts):
                 self._store(row, position, REJECTED)
-                result.tokens.append(self._random.randrange(self._capacity.vocab_size))
-            result.accepted.append(row.accepted)
+            result.counts.append(1 + row.accepted)
         return result
 
     def _compute(self, plan: Plan) -> Result:
@@ -143,7 +142,7 @@ class FakeWorker:
         for index, (row, start, count, _) in enumerate(runs):
             spoiled = any(overflows[index : index + (2 if count > 1 else 1)])
             self._write(self._rows[row], start, count, spoiled)
-        result = Result([])
+        result = Result([], [1] * sum(plan.samples))
         for row, start, _, samples in runs:
             self._read(row, start, samples, result)
             longest = self._max_len_of(self._rows[row].sampling.seed)

@@ -172,19 +172,20 @@ class Simulation:
             self.seen["abort in prefill" if caller.started else "abort in the queue"] += 1
 
     def deliver(self, events: Events) -> None:
-        named = {*events.started, *events.tokens, *events.ended, *events.failed}
+        named = {*events.started, *events.ids, *events.ended, *events.failed}
         assert named <= self.live.keys(), "an event for a request that has ended"
-        assert {*events.logprobs, *events.prompt_logprobs} <= events.tokens.keys()
+        assert {*events.ended, *events.prompt_logprobs} <= {*events.ids}
+        assert len({*events.ids}) == len(events.ids) and all(events.counts)
+        assert {*events.logprobs} <= {*range(len(events.tokens))}
         for request_id, cached_tokens in events.started.items():
             caller = self.live[request_id]
             assert not caller.started, "a request starts twice"
             assert cached_tokens < (caller.prompt_len if self.prefix_cache else 1)
             caller.started = True
-        for request_id, token, logprobs in events.accepted:
-            assert request_id in events.tokens and self.live[request_id].received
-            _receive(self.live[request_id], token, logprobs, events)
-        for request_id, token in events.tokens.items():
-            _receive(self.live[request_id], token, events.logprobs.get(request_id), events)
+        runs = zip(events.ids, events.counts, strict=True)
+        owners = [self.live[request_id] for request_id, count in runs for _ in range(count)]
+        for index, (caller, token) in enumerate(zip(owners, events.tokens, strict=True)):
+            _receive(caller, token, events.logprobs.get(index), events)
         for request_id, ending in events.ended.items():
             caller = self.live.pop(request_id)
             assert (caller.received, ending) == (caller.answer, caller.ending), "a wrong answer"

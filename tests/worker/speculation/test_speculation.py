@@ -128,7 +128,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
     def watched(plan):
         catching_up.append(0)
         result = run(plan)()
-        rejected.extend(plan.drafts - n for n in result.accepted if not result.catching_up)
+        rejected.extend(1 + plan.drafts - n for n in result.counts if not result.catching_up)
         return lambda: result
 
     draft.forward_runs, engine.runner.run = forward_runs, watched

@@ -16,7 +16,7 @@ _RESTORES_AT_ONCE = 128
 class HostCache:
     def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
         self.saved = self.restored = 0  # blocks
-        self.batches_done = 0  # as the worker last reported
+        self.transfers_done = 0  # as the worker last reported
         self._pool = pool
         self._block_size = capacity.block_size
         self._size = capacity.host_blocks
@@ -64,13 +64,13 @@ class HostCache:
 
     def holds_back(self, blocks: list[int]) -> bool:
         """Whether a plan that read these blocks would have to wait for them."""
-        return self._last_batch(blocks) > self.batches_done
+        return self._last_batch(blocks) > self.transfers_done
 
     def attach_transfers(self, plan: Plan, restoring: bool) -> None:
         if not self._size:
             return
         touched = [plan.block_ids, *(join.blocks for join in plan.joins)]
-        plan.after_batch = max(map(self._last_batch, touched))
+        plan.after_transfers = max(map(self._last_batch, touched))
         # Saves hold up a restore, and a step's tokens, which return through the same copy engine.
         blank = self._kept_from_restores if restoring else self._blank_reserve
         self._pool.evict_ahead(blank, most=sum(plan.counts) // self._block_size + _EXTRA_SAVES)

@@ -126,32 +126,27 @@ class Engine(asyncio.Protocol):
         for id, values in events.prompt_logprobs.items():
             if generation := live.get(id):
                 generation.prompt_logprobs = values
-        delivered = 0
-        for id, token, logprobs in events.accepted:
-            if generation := live.get(id):
-                metrics.inter_token.observe(now - generation.last_token_at)
-                generation.last_token_at = now
-                generation.add(token, logprobs, None)
-                delivered += 1
-                if generation.finish_reason:
-                    self.release(generation)
-        for id, token in events.tokens.items():
+        delivered = end = 0
+        for id, count in zip(events.ids, events.counts, strict=True):
+            end += count
             if not (generation := live.get(id)):
                 continue
-            if generation.output_tokens:
-                metrics.inter_token.observe(now - generation.last_token_at)
-            else:
-                generation.first_token_at = now
-                metrics.first_token.observe(now - generation.arrived_at)
-                metrics.prompt_tokens.inc(generation.request.prompt_tokens)
-            generation.last_token_at = now
-            ending = events.ended.get(id)
-            generation.add(token, events.logprobs.get(id), ending)
-            delivered += 1
-            if ending:
-                del live[id]
-            elif generation.finish_reason:  # a stop string, which the scheduler cannot see
-                self.release(generation)
+            for index in range(end - count, end):
+                if generation.output_tokens:
+                    metrics.inter_token.observe(now - generation.last_token_at)
+                else:
+                    generation.first_token_at = now
+                    metrics.first_token.observe(now - generation.arrived_at)
+                    metrics.prompt_tokens.inc(generation.request.prompt_tokens)
+                generation.last_token_at = now
+                ending = events.ended.get(id) if index == end - 1 else None
+                generation.add(events.tokens[index], events.logprobs.get(index), ending)
+                delivered += 1
+                if ending:
+                    del live[id]
+                elif generation.finish_reason:  # a stop string, which the scheduler cannot see
+                    self.release(generation)
+                    break
         metrics.generation_tokens.inc(delivered)
         for id in events.failed:
             metrics.non_finite.inc()

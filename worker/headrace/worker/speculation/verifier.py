@@ -77,13 +77,20 @@ class Verifier(Runner):
             accept()
         drawn = self.device.download(self.drawn[: rows * width])
         accepted = self.device.download(self._accepted[:rows])
-        return lambda: Result(
-            tokens=drawn.tolist(),
-            logprobs=logprobs.read(),
-            bytes_read=self.bytes_read(sum(plan.starts)),
-            accepted=accepted.tolist(),
-            catching_up=not ready,
-        )
+
+        def result() -> Result:
+            tokens, asked = drawn.tolist(), logprobs.read()
+            counts = [1 + each for each in accepted.tolist()]
+            held = [run * width + n for run, count in enumerate(counts) for n in range(count)]
+            return Result(
+                tokens=[tokens[draw] for draw in held],
+                counts=counts,
+                logprobs={index: asked[draw] for index, draw in enumerate(held) if draw in asked},
+                bytes_read=self.bytes_read(sum(plan.starts)),
+                catching_up=not ready,
+            )
+
+        return result
 
     def capture_graphs(self) -> None:
         super().capture_graphs()

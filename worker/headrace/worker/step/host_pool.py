@@ -48,16 +48,16 @@ class HostPool:
     @contextmanager
     def around_runs(self, plan: Plan) -> Iterator[None]:
         """Queuing copies would hold up the launches, so it follows them, unless they need it."""
-        earlier_plans, needs_own = self._device.mark(), plan.after_batch > self._started
+        earlier_plans, needs_own = self._device.mark(), plan.after_transfers > self._started
         if needs_own:
             self._start(plan.transfers, earlier_plans)
-        if needed := self._batches.get(plan.after_batch):
+        if needed := self._batches.get(plan.after_transfers):
             needed.result().wait()
         yield
         if plan.transfers and not needs_own:
             self._start(plan.transfers, earlier_plans)
 
-    def batches_done(self) -> int:
+    def transfers_done(self) -> int:
         while (batch := self._batches.get(self._done + 1)) and batch.done():
             if not batch.result().query():
                 break

@@ -72,7 +72,7 @@ class Runner:
         def result() -> Result:
             step_s, outcome = wait(), read()
             outcome.step_s = step_s
-            outcome.batches_done = host_pool.batches_done() if host_pool else 0
+            outcome.transfers_done = host_pool.transfers_done() if host_pool else 0
             return outcome
 
         return result
@@ -89,6 +89,7 @@ class Runner:
         of_prompts = {row: self.device.download(each) for row, each in of_prompts.items()}
         return lambda: Result(
             tokens=drawn.tolist(),
+            counts=[1] * sampled,
             logprobs=logprobs.read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
             bytes_read=self.bytes_read(read_tokens(batch)),

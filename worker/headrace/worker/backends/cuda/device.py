@@ -127,7 +127,7 @@ class CudaDevice:
         kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
         for each in transfers:
             block = first_block + each.block * width, pitch
-            slot = first_slot + each.slot * layers * width, width
+            slot = first_slot + each.host_block * layers * width, width
             target, source = (slot, block) if each.to_host else (block, slot)
             checked(runtime.cudaMemcpy2DAsync(*target, *source, width, layers, kind, stream))
 

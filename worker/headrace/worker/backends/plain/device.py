@@ -69,9 +69,9 @@ class CpuDevice:
     def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
         for each in transfers:
             if each.to_host:
-                slots[each.slot] = blocks[each.block]
+                slots[each.host_block] = blocks[each.block]
             else:
-                blocks[each.block] = slots[each.slot]
+                blocks[each.block] = slots[each.host_block]
 
     def mark(self) -> CpuMark:
         return CpuMark()
