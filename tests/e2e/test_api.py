@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from headrace.client import Client, build_request
 from headrace.v1 import inference_pb2 as api
+from headrace.v1.load_report_pb2 import LoadReport
 from tests.checkpoints import real_checkpoint
 from tests.e2e.serving import failure, require_tool
 from tests.worker.engine import reference_model
@@ -157,3 +158,7 @@ def test_balancers_can_read_the_load(echo):
     (application_utilization,) = struct.unpack("d", struct.pack("Q", report[9]))
     assert application_utilization == 1 / load.max_running
     assert load.running == 1 and load.kv_cache_usage > 0
+    # The numbers are those of xds.data.orca.v3.OrcaLoadReport.
+    assert report.keys() == {2, 6, 8, 9}
+    named = LoadReport.FromString(trailer).named_metrics
+    assert {*named} == {"kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"}

@@ -70,7 +70,6 @@ def with_a_field_from_the_future():
         (request(json_object=True), "UNIMPLEMENTED", "json_object"),
         (request(truncate_prompt_tokens=2), "UNIMPLEMENTED", "truncate_prompt_tokens"),
         (request(prompt_logprobs=3), "UNIMPLEMENTED", "prompt_logprobs"),
-        (request(stop=["a<|im_start|>"]), "UNIMPLEMENTED", "special tokens in stop"),
         (vllm.GenerateRequest(text="a", mm_inputs={}), "UNIMPLEMENTED", "mm_inputs"),
         (with_a_field_from_the_future(), "UNIMPLEMENTED", "field 100 of SamplingParams"),
         (request(ids=[320]), "INVALID_ARGUMENT", "from 0 to 319"),

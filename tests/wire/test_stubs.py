@@ -1,25 +1,27 @@
 from pathlib import Path
 
 import grpc_tools
+import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from headrace.v1 import inference_pb2, inference_pb2_grpc
+from headrace.v1 import inference_pb2, inference_pb2_grpc, load_report_pb2
 
 PROTO_ROOT = Path(__file__).parents[2] / "proto"
 
 
-def test_the_committed_stubs_match_the_proto(tmp_path):
+@pytest.mark.parametrize("stubs", [inference_pb2, load_report_pb2])
+def test_the_committed_stubs_match_the_proto(tmp_path, stubs):
     well_known = Path(grpc_tools.__file__).parent / "_proto"
     output = tmp_path / "descriptors"
     flags = [f"-I{PROTO_ROOT}", f"-I{well_known}", f"--descriptor_set_out={output}"]
-    assert protoc.main(["protoc", *flags, str(PROTO_ROOT / "headrace/v1/inference.proto")]) == 0
+    assert protoc.main(["protoc", *flags, str(PROTO_ROOT / stubs.DESCRIPTOR.name)]) == 0
     (compiled,) = FileDescriptorSet.FromString(output.read_bytes()).file
     for message in compiled.message_type:
-        for field in message.field:
+        for field in (field for each in (message, *message.nested_type) for field in each.field):
             field.ClearField("json_name")  # stubs leave out what can be derived
 
-    committed = FileDescriptorProto.FromString(inference_pb2.DESCRIPTOR.serialized_pb)
+    committed = FileDescriptorProto.FromString(stubs.DESCRIPTOR.serialized_pb)
     assert committed == compiled, "the stubs are stale: run proto/generate.sh"
-    for method in compiled.service[0].method:
+    for method in (method for service in compiled.service for method in service.method):
         assert hasattr(inference_pb2_grpc.InferenceServiceServicer, method.name)

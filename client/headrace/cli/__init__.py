@@ -50,7 +50,9 @@ def _dispatch(argv: Sequence[str]) -> int:
         choices.add_parser(name, help=summary)
     chosen = parser.parse_args(argv[:1])
     if chosen.version:
-        print("headrace", _version())
+        from headrace.wire.version import installed_version
+
+        print("headrace", installed_version())
         return 0
     if chosen.command is None:
         parser.print_help(sys.stderr)
@@ -58,12 +60,3 @@ def _dispatch(argv: Sequence[str]) -> int:
     function, summary = _COMMANDS[chosen.command]
     subparser = Parser(prog=f"headrace {chosen.command}", description=summary)
     return int(pkgutil.resolve_name(function)(subparser, argv[1:]))
-
-
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("headrace")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

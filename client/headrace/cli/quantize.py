@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headrace.cli.parser import Parser, UsageError, positive
 from headrace.cli.worker_tools import parse_with_model
-from headrace.server.process.checkpoint import resolve_checkpoint
+from headrace.server.process.download import resolve_checkpoint
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.logs import configure_logging
 from headrace.wire.settings import EngineSettings

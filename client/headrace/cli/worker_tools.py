@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from headrace.cli.outputs import check_plot, check_writable
 from headrace.cli.parser import Parser, UsageError, positive
 from headrace.cli.settings_flags import add_settings, read_settings
-from headrace.server.process.checkpoint import resolve_checkpoint
+from headrace.server.process.download import resolve_checkpoint
 from headrace.wire.logs import configure_logging
 from headrace.wire.settings import EngineSettings
 

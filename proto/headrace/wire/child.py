@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from headrace.wire.channel import ChannelEnd
 from headrace.wire.settings import EngineSettings
@@ -14,13 +14,17 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    parent_pid: int
+    parent_pid: int = field(default_factory=os.getpid)
     settings: EngineSettings
     checkpoint: str  # a local folder
-    channels: list[ChannelEnd]  # the scheduler's to each rank, or a worker's one
+    channels: list[ChannelEnd] = []  # the scheduler has one for each rank, and a worker has one
     rank: int = 0
     rendezvous_fd: int | None = None  # a file through which the ranks find each other
     server_fd: int | None = None  # the scheduler's stream socket to the server
+
+    def command(self, module: str) -> list[str]:
+        # -P: files in the working directory must not shadow modules.
+        return [sys.executable, "-P", "-m", module, json.encode(self).decode()]
 
 
 def become_child() -> Launch:

@@ -1,34 +1,49 @@
-"""How a call fails."""
+"""How a call ends. Each transport maps a status to a code of its own."""
 
 import random
-
-from grpc import StatusCode
+from enum import Enum, auto
 
 _QUOTE_CHARS = 200
-# Spread out, so that callers that were refused together do not come back together.
+# The jitter keeps callers that were refused together from retrying together.
 _PUSHBACK_MS = (250, 1000)
+
+
+class Status(Enum):
+    """The names are those of google.rpc.Code, and appear in logs and metrics."""
+
+    OK = auto()
+    CANCELLED = auto()
+    DEADLINE_EXCEEDED = auto()
+    FAILED_PRECONDITION = auto()
+    INTERNAL = auto()
+    INVALID_ARGUMENT = auto()
+    NOT_FOUND = auto()
+    RESOURCE_EXHAUSTED = auto()
+    UNAUTHENTICATED = auto()
+    UNAVAILABLE = auto()
+    UNIMPLEMENTED = auto()
 
 
 class Refusal(Exception):
     """Ends one call with a status. `quote` may hold the caller's text, so it is never logged."""
 
     def __init__(
-        self, code: StatusCode, reason: str, *, quote: str = "", pushback_ms: int | None = None
+        self, status: Status, reason: str, *, quote: str = "", pushback_ms: int | None = None
     ) -> None:
         super().__init__(reason)
-        self.code = code
+        self.status = status
         self.reason = reason
         self.pushback_ms = pushback_ms
         self.details = f"{reason}: {quote[:_QUOTE_CHARS]!r}" if quote else reason
 
 
 def invalid(reason: str, quote: str = "") -> Refusal:
-    return Refusal(StatusCode.INVALID_ARGUMENT, reason, quote=quote)
+    return Refusal(Status.INVALID_ARGUMENT, reason, quote=quote)
 
 
 def overloaded(reason: str) -> Refusal:
-    return Refusal(StatusCode.RESOURCE_EXHAUSTED, reason, pushback_ms=random.randint(*_PUSHBACK_MS))
+    return Refusal(Status.RESOURCE_EXHAUSTED, reason, pushback_ms=random.randint(*_PUSHBACK_MS))
 
 
 def unavailable(reason: str) -> Refusal:
-    return Refusal(StatusCode.UNAVAILABLE, reason)
+    return Refusal(Status.UNAVAILABLE, reason)

@@ -10,8 +10,9 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 from headrace.server.refusal import Refusal
 from headrace.server.requests import gate, lanes
+from headrace.server.requests.lanes import Encoded
 from headrace.server.rpc import outline, parsing
-from headrace.server.rpc.parsing import Encoded, check_request
+from headrace.server.rpc.parsing import check_request
 from headrace.v1 import inference_pb2 as api
 
 

@@ -110,8 +110,8 @@ def test_only_the_chats_that_need_a_broken_template_fail_and_not_by_their_own_fa
         encode_chat(tokenizer, "ab", tools=[{"name": "a"}])
     with pytest.raises(Refusal, match="refused this chat") as refused:
         encode_chat(tokenizer, "")
-    assert broken.value.code.name == "FAILED_PRECONDITION"
-    assert refused.value.code.name == "INVALID_ARGUMENT"
+    assert broken.value.status.name == "FAILED_PRECONDITION"
+    assert refused.value.status.name == "INVALID_ARGUMENT"
 
 
 @pytest.fixture

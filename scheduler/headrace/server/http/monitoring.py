@@ -10,10 +10,9 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from headrace.server.rpc.health import Health
+from headrace.server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +23,16 @@ _TEXT = "text/plain; charset=utf-8"
 class MonitoringServer(ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(
-        self, listener: socket.socket, registry: CollectorRegistry, health: Health
-    ) -> None:
+    def __init__(self, listener: socket.socket, metrics: Metrics) -> None:
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self.registry = registry
-        self.health = health
+        self.metrics = metrics
         self._loop = asyncio.get_running_loop()
         threading.Thread(target=self.serve_forever, name="monitoring", daemon=True).start()
 
     def loop_responds(self) -> bool:
-        """Health means progress, and these threads would answer even if the event loop hung."""
+        """A probe must fail if the event loop hangs, though these threads would still answer."""
         answered = threading.Event()
         self._loop.call_soon_threadsafe(answered.set)
         return answered.wait(_LOOP_TIMEOUT_S)
@@ -54,11 +50,11 @@ class _Handler(BaseHTTPRequestHandler):
         match self.path.partition("?")[0]:
             case "/metrics":
                 encode, content_type = choose_encoder(self.headers.get("Accept", ""))
-                self._reply(HTTPStatus.OK, encode(self.server.registry), content_type)
+                self._reply(HTTPStatus.OK, encode(self.server.metrics.registry), content_type)
             case "/healthz":
                 self._probe(self.server.loop_responds())
             case "/readyz" | "/health":  # the second is vLLM's name
-                self._probe(self.server.health.serving and self.server.loop_responds())
+                self._probe(self.server.metrics.is_ready() and self.server.loop_responds())
             case _:
                 self._reply(HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n")
 

@@ -4,11 +4,9 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from itertools import chain
 from pathlib import Path
 
-from msgspec import json
 from msgspec.structs import replace
 
 from headrace.wire.channel import create_channel
@@ -26,9 +24,8 @@ class Children:
         def start(role: str, launch: Launch, other_fd: int) -> None:
             name = f"{role}{launch.rank or ''}"
             inherited = [*chain(*launch.channels), other_fd]
-            # -P: files in the working directory must not shadow modules.
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", MODULES[role], json.encode(launch).decode()],
+                launch.command(MODULES[role]),
                 stdin=subprocess.DEVNULL,
                 pass_fds=inherited,
                 env={**os.environ, LEVEL_VARIABLE: log_level},
@@ -38,9 +35,7 @@ class Children:
 
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.scheduler_socket, far_end = socket.socketpair()
-        common = Launch(
-            parent_pid=os.getpid(), settings=settings, checkpoint=str(checkpoint), channels=[]
-        )
+        common = Launch(settings=settings, checkpoint=str(checkpoint))
         channels = [create_channel() for _ in range(settings.tensor_parallel)]
         rendezvous = os.memfd_create("headrace")
         for rank, (_, end) in enumerate(channels):
@@ -59,7 +54,7 @@ class Children:
         ]
 
     def kill(self) -> None:
-        """They hold nothing worth saving, and a stuck one would not answer a polite request."""
+        """Uses SIGKILL: the children hold nothing worth saving, and one may be stuck."""
         for process in reversed(self.processes.values()):
             process.kill()
         for process in self.processes.values():

@@ -6,27 +6,28 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
 from headrace.server.http.monitoring import MonitoringServer
-from headrace.server.process.checkpoint import read_generation_config, resolve_checkpoint
 from headrace.server.process.children import Children
+from headrace.server.process.download import resolve_checkpoint
+from headrace.server.requests.accounting import Ledger
 from headrace.server.requests.engine import Engine
+from headrace.server.requests.frontend import Frontend
 from headrace.server.requests.gate import Gate
-from headrace.server.rpc.calls import SERVICE, Calls
-from headrace.server.rpc.dispatcher import Dispatcher, Method, Observer
+from headrace.server.requests.sampling_options import read_generation_config
+from headrace.server.rpc.calls import Calls
+from headrace.server.rpc.dispatcher import Dispatcher, Servicer
 from headrace.server.rpc.draining import Drain
 from headrace.server.rpc.health import Health
 from headrace.server.rpc.listeners import create_grpc_server, join, listen
-from headrace.server.rpc.security import BearerTokens
-from headrace.server.rpc.service import Service
+from headrace.server.rpc.service import InferenceService
 from headrace.server.settings import ServerSettings
 from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
@@ -36,6 +37,9 @@ from headrace.wire.settings import NGRAM, EngineSettings
 log = logging.getLogger(__name__)
 
 _REAP_S = 0.05
+_WATCH_EVERY_S = 0.5
+# The scheduler times the worker's steps, and should be the one to report a stuck worker.
+_SCHEDULER_GRACE_S = 2.0
 
 
 class Server:
@@ -52,9 +56,10 @@ class Server:
         self._metrics = Metrics(settings.metrics_prefix, settings.model_name)
         self._health = Health()
         self._calls = Calls(settings.write_timeout_s)
-        self._metrics.ready.set_function(lambda: self._health.serving)
-        self._engine = Engine(settings, self._metrics, on_failure=self._end)
-        self._service = Service(settings, self._engine, self._metrics)
+        self._metrics.is_ready = lambda: self._health.serving
+        ledger = Ledger(self._metrics)
+        self._engine = Engine(ledger, on_failure=self._end)
+        self._frontend = Frontend(settings, self._engine, ledger)
 
     async def run(self) -> int:
         """Serves until a signal or a failure, and returns the exit status."""
@@ -77,45 +82,31 @@ class Server:
         return 1 if failure else 0
 
     async def _listen(self) -> None:
-        settings = self._settings
-        tokens = None if settings.token_file is None else BearerTokens(settings.token_file)
-        dispatcher, services = Dispatcher(self._calls, tokens, self._observers()), self._services()
+        settings, frontend, tracer = self._settings, self._frontend, None
+        servicers: list[Servicer] = [InferenceService(frontend)]
+        if settings.otlp_endpoint is not None:
+            with _needing_extra("--otlp-endpoint", "tracing"):
+                from headrace.server.telemetry.tracing import Tracer
+            tracer = Tracer(settings.otlp_endpoint, settings.model_name)
+            self._cleanup.callback(tracer.close)
+        if settings.vllm_api:
+            with _needing_extra("--vllm-api", "gateway"):
+                from headrace.server.rpc.vllm_service import VllmService
+            servicers.append(VllmService(frontend, self._health, self._calls))
+        dispatcher = Dispatcher(frontend, self._calls, tracer)
         http = listen(settings.host, settings.metrics_port, "--metrics-port")
         self._grpc, port = create_grpc_server(settings)
         self._drain = Drain(self._grpc, self._calls, settings.drain_timeout_s)
-        for service, methods in services.items():
-            dispatcher.add_to(self._grpc, service, methods)
+        self._grpc.add_generic_rpc_handlers([*map(dispatcher.handlers, servicers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)  # type: ignore[arg-type]
-        health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
-        names = [*(each.full_name for each in services), health_name, reflection.SERVICE_NAME]
+        names = [each.descriptor.full_name for each in servicers]
+        names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._grpc)
         await self._grpc.start()
-        MonitoringServer(http, self._metrics.registry, self._health)
+        MonitoringServer(http, self._metrics)
         self._address = join(settings.host, port)
         http_address = join(settings.host, http.getsockname()[1])
         log.info("listening", extra={"grpc": self._address, "http": http_address})
-
-    def _services(self) -> dict[ServiceDescriptor, dict[str, Method]]:
-        services = {SERVICE: self._service.methods}
-        if not self._settings.vllm_api:
-            return services
-        try:
-            from headrace.server.rpc import vllm_service
-        except ModuleNotFoundError:
-            raise StartupError("--vllm-api needs Headrace's extra 'gateway'") from None
-        adapter = vllm_service.VllmService(self._settings, self._service, self._health, self._calls)
-        return services | {vllm_service.SERVICE: adapter.methods}
-
-    def _observers(self) -> list[Observer]:
-        if self._settings.otlp_endpoint is None:
-            return [self._service.count]
-        try:
-            from headrace.server.telemetry.tracing import Tracer
-        except ModuleNotFoundError:
-            raise StartupError("--otlp-endpoint needs Headrace's extra 'tracing'") from None
-        tracer = Tracer(self._settings.otlp_endpoint, self._settings.model_name)
-        self._cleanup.callback(tracer.close)
-        return [self._service.count, tracer.record]
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
@@ -138,7 +129,7 @@ class Server:
         tokenizer = await asyncio.to_thread(Tokenizer, folder, settings.allow_special_tokens)
         if draft:
             await asyncio.to_thread(tokenizer.check_same_vocabulary, draft)
-        # A full collection over what was imported would pause every stream.
+        # A full garbage collection over the imported modules would pause every stream.
         gc.freeze()
 
         capacity = await asyncio.shield(self._engine.capacity)
@@ -147,9 +138,9 @@ class Server:
         if self._outcome.done():
             return
         gate = Gate(settings, engine_settings.max_logprobs, capacity, tokenizer, config)
-        self._service.open(gate)
+        self._frontend.open(gate)
         self._health.set_serving(True)
-        self._start(self._engine.watch(engine_settings.step_timeout_s))
+        self._start(self._watch_scheduler())
         log.info(
             "ready",
             extra={
@@ -162,10 +153,9 @@ class Server:
         )
 
     def _find_draft(self, model: str) -> Path:
+        unquantized = replace(self._engine_settings, quantization=None)
         try:
-            return self._find_checkpoint(
-                model, None, replace(self._engine_settings, quantization=None)
-            )
+            return self._find_checkpoint(model, None, unquantized)
         except StartupError as error:
             raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
 
@@ -175,6 +165,16 @@ class Server:
             return resolve_checkpoint(model, revision, engine)
         finally:
             self.downloading = False
+
+    async def _watch_scheduler(self) -> None:
+        """The watchdog: fails the server if the scheduler stays silent while it has requests."""
+        engine = self._engine
+        # Counting polls, not clock time, forgives a pause of the server itself.
+        while engine.silent_s <= self._engine_settings.step_timeout_s + _SCHEDULER_GRACE_S:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            if engine.live:
+                engine.silent_s += _WATCH_EVERY_S
+        self._end(f"the scheduler is stuck: it has said nothing for {engine.silent_s:g} s")
 
     def _watch_gpu(self, uuid: str) -> None:
         try:
@@ -188,7 +188,7 @@ class Server:
     def _on_signal(self, number: signal.Signals) -> None:
         if self._health.serving:
             self._health.set_serving(False)
-            self._service.draining = True
+            self._frontend.draining = True
             # Ctrl-C comes from a person, not from an orchestrator with balancers to tell.
             self._start(self._retire(self._settings.drain_notice_s * (number == signal.SIGTERM)))
         else:
@@ -196,12 +196,12 @@ class Server:
             self._end(None)
 
     async def _retire(self, notice_s: float) -> None:
-        requests = self._engine.live_requests
+        requests = len(self._engine.live)
         log.info("draining; a second signal stops at once", extra={"requests": requests})
         await asyncio.sleep(notice_s)
         self._health.close()
         await self._drain.finish_calls()
-        if requests := self._engine.live_requests:
+        if requests := len(self._engine.live):
             log.warning("the drain has timed out", extra={"requests": requests})
         self._end(None)
 
@@ -222,3 +222,11 @@ class Server:
         """The first cause counts; the others follow from it."""
         if not self._outcome.done():
             self._outcome.set_result(failure)
+
+
+@contextlib.contextmanager
+def _needing_extra(flag: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise StartupError(f"{flag} needs Headrace's extra '{extra}'") from None

@@ -1,17 +1,15 @@
-"""The one gate that a request passes. Behind it, every value is trusted."""
+"""Validates a request and makes token ids of it. Behind this gate, every value is trusted."""
 
-import math
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from grpc import StatusCode
 from msgspec import structs
 
-from headrace.server.process.checkpoint import GenerationConfig
-from headrace.server.refusal import Refusal, invalid
+from headrace.server.refusal import Refusal, Status, invalid
+from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
 from headrace.server.settings import ServerSettings
 from headrace.server.text.encoder import TooManyTokens
 from headrace.server.text.tokenizer import Tokenizer
@@ -23,21 +21,9 @@ MAX_LABEL_BYTES = 256
 # These bound the time for which one request can hold the interpreter lock.
 _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
-_MAX_DETOKENIZE_IDS = 1 << 18
 # Dividing by less than this could overflow, and would pick the same token anyway.
 _MIN_TEMPERATURE = 1e-5
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-# NaN fails every comparison, so it is outside each of these.
-_SAMPLING_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("finite and at least 0", lambda value: 0 <= value < math.inf),
-    "top_k": ("at least 0", lambda value: value >= 0),
-    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
-    "repetition_penalty": ("finite and above 0", lambda value: 0 < value < math.inf),
-    "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
-    "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +32,7 @@ class Admitted:
 
     prompt: bytes  # packed token ids
     prompt_tokens: int
-    is_chat: bool  # its answer is a text of its own, where others continue the prompt
+    is_chat: bool  # a chat's answer is a text of its own, while other answers continue the prompt
     max_tokens: int
     sampling: Sampling
     stop_strings: list[str]
@@ -70,10 +56,7 @@ class Gate:
         self.max_logprobs = max_logprobs
         self.capacity = capacity
         self.tokenizer = tokenizer
-        self.defaults = {name: getattr(config, name) for name in _SAMPLING_RANGES}
-        self.defaults["top_k"] = max(config.top_k, 0)
-        if not config.do_sample:
-            self.defaults["temperature"] = 0.0
+        self.defaults = config.defaults
         eos = config.eos_token_id
         # A fine-tune often names its end of turn in the tokenizer alone.
         listed = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
@@ -87,14 +70,14 @@ class Gate:
     def check_model(self, name: str) -> None:
         if name and name != self._settings.model_name:
             reason = f"this server has only {self._settings.model_name!r}, not the model asked for"
-            raise Refusal(StatusCode.NOT_FOUND, reason, quote=name)
+            raise Refusal(Status.NOT_FOUND, reason, quote=name)
 
     def admit(self, request: api.GenerateRequest) -> Admitted:
         # The prompt comes last, so that a mistake elsewhere costs no tokenizing.
         self.check_model(request.model)
         for field in ("cache_salt", "request_id"):
             size = len(getattr(request, field).encode())
-            _check_range(f"the length of {field} in bytes", size, 0, MAX_LABEL_BYTES)
+            check_range(f"the length of {field} in bytes", size, 0, MAX_LABEL_BYTES)
         stopping = request.stopping
         if stopping.HasField("max_tokens") and stopping.max_tokens < 1:
             raise invalid(f"stopping.max_tokens must be at least 1, not {stopping.max_tokens}")
@@ -104,7 +87,7 @@ class Gate:
 
         room = self.capacity.max_sequence_len - len(prompt)
         wanted = stopping.max_tokens or room
-        _check_range("stopping.min_tokens", stopping.min_tokens, 0, wanted)
+        check_range("stopping.min_tokens", stopping.min_tokens, 0, wanted)
         if stopping.min_tokens:
             sampling = structs.replace(sampling, min_tokens=min(stopping.min_tokens, room))
         return Admitted(
@@ -119,38 +102,41 @@ class Gate:
             cache_salt=request.cache_salt,
         )
 
-    def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
-        self.check_model(request.model)
-        match request.WhichOneof("prompt"):
-            case "text":
-                add = request.add_special_tokens or not request.HasField("add_special_tokens")
-                return api.TokenizeResponse(token_ids=self.tokenizer.encode(request.text, add))
-            case "chat":
-                return api.TokenizeResponse(token_ids=self._encode_chat(request.chat))
-        raise invalid("a prompt is required: set text or chat")
+    def encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:
+        if self.tokenizer.chat is None:
+            reason = "this model has no chat template that works: send text or token_ids"
+            raise Refusal(Status.FAILED_PRECONDITION, reason)
+        check_range("the number of chat.messages", len(chat.messages), 1, _MAX_MESSAGES)
+        size = chat.template_variables.ByteSize()
+        check_range("the size of chat.template_variables in bytes", size, 0, _MAX_VARIABLES_BYTES)
+        for index, message in enumerate(chat.messages):
+            if not _ROLE.fullmatch(message.role):
+                raise invalid(
+                    f"chat.messages[{index}].role must be 1 to 64 letters, digits, '_' or '-'",
+                    quote=message.role,
+                )
+        return self.tokenizer.chat.encode(chat, most)
 
-    def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
-        self.check_model(request.model)
-        most = max(_MAX_DETOKENIZE_IDS, self.capacity.max_model_len)
-        _check_range("the number of token_ids", len(request.token_ids), 0, most)
-        ids = self._ids("token_ids", request.token_ids).tolist()
-        skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
-        return api.DetokenizeResponse(text=self.tokenizer.decode(ids, skip))
+    def checked_ids(self, field: str, ids: Sequence[int]) -> np.ndarray:
+        packed = np.asarray(ids, dtype=TOKEN_TYPECODE)
+        if len(packed):
+            for extreme in (packed.min(), packed.max()):
+                check_range(f"each id in {field}", int(extreme), 0, self.capacity.vocab_size - 1)
+        return packed
 
     def _sampling(self, request: api.GenerateRequest) -> Sampling:
-        values = {**self.defaults}
-        for field, value in request.sampling.ListFields():
-            if field.name in _SAMPLING_RANGES:
-                allowed, holds = _SAMPLING_RANGES[field.name]
-                if not holds(value):
-                    raise invalid(f"sampling.{field.name} must be {allowed}, not {value:g}")
-            values[field.name] = value
+        given = {field.name: value for field, value in request.sampling.ListFields()}
+        values = self.defaults | given
+        try:
+            check_ranges(values)
+        except ValueError as error:
+            raise invalid(f"sampling.{error}") from None
         values.setdefault("seed", random.getrandbits(64))
         if values["temperature"] < _MIN_TEMPERATURE:
             values["temperature"] = 0.0
         if values["top_k"] >= self.capacity.vocab_size:
             values["top_k"] = 0
-        _check_range("logprobs", request.logprobs, 0, self.max_logprobs)
+        check_range("logprobs", request.logprobs, 0, self.max_logprobs)
         logprobs = min(request.logprobs, self.capacity.vocab_size)
         return Sampling(
             **values,
@@ -164,16 +150,16 @@ class Gate:
         if own := stopping.stop_token_ids:
             # With `min_tokens`, some token must be left to draw.
             most = min(MAX_STOP_IDS, self.capacity.vocab_size - 1) - len(ids)
-            _check_range("the number of stopping.stop_token_ids", len(own), 0, most)
-            ids.update(self._ids("stopping.stop_token_ids", own).tolist())
+            check_range("the number of stopping.stop_token_ids", len(own), 0, most)
+            ids.update(self.checked_ids("stopping.stop_token_ids", own).tolist())
         return tuple(sorted(ids))
 
     def _stop_strings(self, stopping: api.Stopping) -> list[str]:
         most, longest = self._settings.max_stop_strings, self._settings.max_stop_bytes
-        _check_range("the number of stopping.stop strings", len(stopping.stop), 0, most)
+        check_range("the number of stopping.stop strings", len(stopping.stop), 0, most)
         for index, stop in enumerate(stopping.stop):
             size = len(stop.encode())
-            _check_range(f"the length of stopping.stop[{index}] in bytes", size, 1, longest)
+            check_range(f"the length of stopping.stop[{index}] in bytes", size, 1, longest)
         return list(stopping.stop)
 
     def _prompt(self, request: api.GenerateRequest) -> np.ndarray:
@@ -183,7 +169,7 @@ class Gate:
         ids: Sequence[int] = request.token_ids.ids
         try:
             if field == "chat":
-                ids = self._encode_chat(request.chat, most)
+                ids = self.encode_chat(request.chat, most)
             elif text := request.text:
                 ids = self.tokenizer.encode(text, most=most)
         except TooManyTokens:
@@ -192,7 +178,7 @@ class Gate:
             raise invalid(f"the prompt in {field} is empty")
         if len(ids) > most:
             raise self._too_long(field, str(len(ids)))
-        return self._ids(field, ids)
+        return self.checked_ids(field, ids)
 
     def _too_long(self, field: str, count: str) -> Refusal:
         capacity = self.capacity
@@ -202,29 +188,7 @@ class Gate:
             f"most {capacity.max_sequence_len - 1} before an answer"
         )
 
-    def _encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:
-        if self.tokenizer.chat is None:
-            reason = "this model has no chat template that works: send text or token_ids"
-            raise Refusal(StatusCode.FAILED_PRECONDITION, reason)
-        _check_range("the number of chat.messages", len(chat.messages), 1, _MAX_MESSAGES)
-        size = chat.template_variables.ByteSize()
-        _check_range("the size of chat.template_variables in bytes", size, 0, _MAX_VARIABLES_BYTES)
-        for index, message in enumerate(chat.messages):
-            if not _ROLE.fullmatch(message.role):
-                raise invalid(
-                    f"chat.messages[{index}].role must be 1 to 64 letters, digits, '_' or '-'",
-                    quote=message.role,
-                )
-        return self.tokenizer.chat.encode(chat, most)
 
-    def _ids(self, field: str, ids: Sequence[int]) -> np.ndarray:
-        packed = np.asarray(ids, dtype=TOKEN_TYPECODE)
-        if len(packed):
-            for extreme in (packed.min(), packed.max()):
-                _check_range(f"each id in {field}", int(extreme), 0, self.capacity.vocab_size - 1)
-        return packed
-
-
-def _check_range(what: str, value: int, lowest: int, highest: int) -> None:
+def check_range(what: str, value: int, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise invalid(f"{what} must be from {lowest} to {highest}, not {value}")

@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import itertools
 from collections.abc import Sequence
 
 from headrace.server.refusal import Refusal
@@ -13,19 +14,20 @@ from headrace.wire.messages import Ending
 from headrace.wire.plan import TOKEN_TYPECODE, Logprobs
 
 FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
+_ids = itertools.count(1)
 
 
 class Generation:
-    """Times are `time.monotonic()`'s. Stops are decided as each token arrives, read or not."""
+    """Stops are decided as each token arrives, whether or not the caller has read it."""
 
     def __init__(
-        self, id: int, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
+        self, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
     ) -> None:
-        self.id = id
+        self.id = next(_ids)
         self.request = request
-        self.arrived_at = arrived_at
-        self.started_at: float | None = None
-        self.first_token_at = self.last_token_at = 0.0
+        self.arrived_at = arrived_at  # the three times below count from this
+        self.queue_s: float | None = None  # None until it first runs
+        self.first_token_s = self.last_token_s = 0.0
         self.cached_tokens = self.output_tokens = 0
         self.prompt_logprobs: Sequence[float] = ()
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
@@ -38,7 +40,7 @@ class Generation:
         self._stop_string: str | None = None
         self._failure: Refusal | None = None
         self._waiter: asyncio.Future[None] | None = None
-        # Not yet taken, one of each for each token:
+        # These hold an entry for each token that the caller has not yet taken.
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] = []
@@ -98,7 +100,7 @@ class Generation:
         return stops.push(text, token)
 
     def _conclude(self, response: api.GenerateResponse, last_token: int) -> None:
-        assert self.started_at is not None
+        assert self.queue_s is not None
         response.finish_reason = self.finish_reason
         if self._stop_string is not None:
             response.stop_string = self._stop_string
@@ -107,9 +109,9 @@ class Generation:
         response.usage.prompt_tokens = self.request.prompt_tokens
         response.usage.cached_tokens = self.cached_tokens
         response.usage.output_tokens = self.output_tokens
-        response.timings.queue_s = self.started_at - self.arrived_at
-        response.timings.first_token_s = self.first_token_at - self.arrived_at
-        response.timings.total_s = self.last_token_at - self.arrived_at
+        response.timings.queue_s = self.queue_s
+        response.timings.first_token_s = self.first_token_s
+        response.timings.total_s = self.last_token_s
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -1,23 +1,41 @@
-"""Threads for tokenizing, which would otherwise hold up every stream."""
+"""Thread pools ("lanes") for tokenizing, which on the event loop would pause every stream."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from headrace.server.refusal import overloaded
-from headrace.server.rpc.parsing import Encoded, Request
+from google.protobuf.message import DecodeError, Message
 
+from headrace.server.refusal import invalid, overloaded
+
+Request = TypeVar("Request", bound=Message)
 Outcome = TypeVar("Outcome")
 
-# (most bytes in a request, threads): a request never waits behind a much larger one.
+# (most bytes in a request, threads). Lanes by size avoid head-of-line blocking.
 _LANES = ((16 << 10, 2), (256 << 10, 2), (1 << 31, 1))
 # A lane takes no more requests once it holds this much, which is minutes of work.
 MAX_LANE_BYTES = 256 << 20
 
 
+@dataclass(frozen=True, slots=True)
+class Encoded(Generic[Request]):
+    """The form in which a request waits: parsed, it can take thirty times the memory."""
+
+    message_type: type[Request]
+    data: bytes
+
+    def parse(self) -> Request:
+        try:
+            return self.message_type.FromString(self.data)
+        except DecodeError:
+            name = self.message_type.__name__
+            raise invalid(f"the request is not a valid {name} message") from None
+
+
 class Lanes:
-    """Each lane has limits of its own, so a full one gets no request of another size refused."""
+    """Each lane has limits of its own, so a full one does not refuse requests of other sizes."""
 
     def __init__(self, max_jobs: int, timeout_s: float) -> None:
         self._lanes = {most: _Lane(threads, max_jobs, timeout_s) for most, threads in _LANES}

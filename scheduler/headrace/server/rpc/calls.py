@@ -3,39 +3,39 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeAlias, cast
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
-from grpc import StatusCode
+from google.protobuf.message import Message
 
-from headrace.server.refusal import Refusal
+from headrace.server.refusal import Refusal, Status
+from headrace.server.requests.gate import MAX_LABEL_BYTES
 from headrace.v1 import inference_pb2 as api
 
 SERVICE = api.DESCRIPTOR.services_by_name["InferenceService"]
-SERVICE_NAME: str = SERVICE.full_name
+GRPC_CODES = {status: grpc.StatusCode[status.name] for status in Status}
 
-# A call whose ending is held back is let go this long before its deadline.
+_LOGGED_HEADERS = {"x-request-id": "x_request_id", "traceparent": "traceparent"}
+# A drain holds back the end of a call until at most this long before its deadline.
 _HOLD_MARGIN_S = 0.1
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 class Call:
-    """Made in the task that serves it. Times are `time.monotonic()`'s."""
+    """The `Caller` of a gRPC request. Create it in the task that serves the call."""
 
-    def __init__(
-        self,
-        calls: "Calls",
-        method: MethodDescriptor,
-        context: "grpc.aio.ServicerContext[Any, Any]",
-    ) -> None:
-        self.service = method.containing_service.full_name
-        self.method = method.name
+    def __init__(self, calls: "Calls", context: Context, method: str, generates: bool) -> None:
+        self.generates = generates
         self.context = context
         self.arrived_at = time.monotonic()
         metadata: Any = context.invocation_metadata() or ()
         self.headers: dict[str, str] = dict(metadata)
         self.trailers: list[tuple[str, str | bytes]] = []
-        self.fields: dict[str, str | float] = {}  # for the log line
+        self.fields: dict[str, str | float] = {"method": method}
+        for header, field in _LOGGED_HEADERS.items():
+            if header in self.headers:
+                self.fields[field] = self.headers[header][:MAX_LABEL_BYTES]
         self.received = asyncio.Event()  # the request has come, or never will
         self.interruption: Refusal | None = None
         self._calls = calls
@@ -55,8 +55,9 @@ class Call:
         self.arrived_at = time.monotonic()
         return data if isinstance(data, bytes) else None
 
-    async def write(self, data: bytes, last: bool = False) -> None:
+    async def write(self, response: Message, last: bool = False) -> None:
         """Interrupts the call if the caller has stopped reading."""
+        data = response.SerializeToString()
         if last:  # a caller need not wait for the status before it makes its next call
             await self._wait_out_hold()
         self._writing_since = time.monotonic()
@@ -93,7 +94,7 @@ class Call:
         await self._before_status()
         if self._first_write:
             await asyncio.wait([self._first_write])
-        await self.context.abort(refusal.code, refusal.details, tuple(self.trailers))
+        await self.context.abort(GRPC_CODES[refusal.status], refusal.details, tuple(self.trailers))
 
     def expires_within(self, seconds: float) -> bool:
         remaining_s = self.context.time_remaining()
@@ -122,7 +123,7 @@ class Call:
             self._write_timer = asyncio.get_running_loop().call_later(left_s, self._watch_writes)
         else:
             reason = f"the caller has read nothing for {timeout_s:g} s"
-            self.interrupt(Refusal(StatusCode.RESOURCE_EXHAUSTED, reason))
+            self.interrupt(Refusal(Status.RESOURCE_EXHAUSTED, reason))
 
 
 class Calls:

@@ -2,108 +2,111 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
-from grpc import StatusCode
 
-from headrace.server.refusal import Refusal, invalid
-from headrace.server.requests.gate import MAX_LABEL_BYTES
-from headrace.server.rpc.calls import SERVICE, Call, Calls
-from headrace.server.rpc.parsing import Encoded, check_request
+from headrace.server.refusal import Refusal, Status, invalid
+from headrace.server.requests.frontend import Frontend
+from headrace.server.requests.lanes import Encoded
+from headrace.server.rpc.calls import GRPC_CODES, SERVICE, Call, Calls, Context
+from headrace.server.rpc.orca import LoadReporter
+from headrace.server.rpc.parsing import check_request
 from headrace.server.rpc.security import BearerTokens
+
+if TYPE_CHECKING:
+    from headrace.server.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
-_LOGGED_HEADERS = {"x-request-id": "x_request_id", "traceparent": "traceparent"}
 # A caller whose deadline passes cancels the call, often just before our own clock says so.
 _DEADLINE_SLACK_S = 0.05
 
-Method = Callable[[Encoded[Any], Call], Awaitable[Message | None]]
-Observer = Callable[[Call, StatusCode, Mapping[str, str | float]], None]
+
+class Servicer(Protocol):
+    """Has `async def Name(request: Encoded, call: Call)` for each RPC that it implements."""
+
+    descriptor: ServiceDescriptor
+    generating: tuple[str, ...]  # the RPCs that ask the model for an answer
 
 
 class Dispatcher:
-    """Serves methods, and tells `observers` how each call ended."""
-
-    def __init__(
-        self, calls: Calls, tokens: BearerTokens | None, observers: list[Observer]
-    ) -> None:
+    def __init__(self, frontend: Frontend, calls: Calls, tracer: "Tracer | None") -> None:
+        token_file = frontend.settings.token_file
+        self._tokens = None if token_file is None else BearerTokens(token_file)
+        self._frontend = frontend
         self._calls = calls
-        self._tokens = tokens
-        self._observers = observers
+        self._tracer = tracer
+        self._load_reporter = LoadReporter()
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
 
-    def add_to(
-        self, server: grpc.aio.Server, service: ServiceDescriptor, methods: Mapping[str, Method]
-    ) -> None:
+    def handlers(self, servicer: Servicer) -> grpc.GenericRpcHandler:
         # A handler for a stream of requests starts when the headers come. So a drain or an Abort
         # knows of a call whose request is still on its way.
         unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
-        handlers: dict[str, Any] = {}
-        for method in (service.methods_by_name[name] for name in methods):
-            handler = self._handler(method, methods[method.name])
-            handlers[method.name] = (stream if method.server_streaming else unary)(handler)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
-        )
+        handlers: dict[str, Any] = {
+            rpc.name: (stream if rpc.server_streaming else unary)(self._handler(servicer, rpc))
+            for rpc in servicer.descriptor.methods
+            if hasattr(servicer, rpc.name)
+        }
+        return grpc.method_handlers_generic_handler(servicer.descriptor.full_name, handlers)
 
-    def _handler(self, described: MethodDescriptor, method: Method) -> Callable[..., Any]:
-        request_type = GetMessageClass(described.input_type)
-        # vLLM's service has its own answer to what it does not know.
-        check = check_request if described.containing_service is SERVICE else Encoded.parse
+    def _handler(self, servicer: Servicer, rpc: MethodDescriptor) -> Callable[..., Any]:
+        method, request_type = getattr(servicer, rpc.name), GetMessageClass(rpc.input_type)
+        # vLLM's service refuses unknown fields itself, and with another status.
+        check = check_request if servicer.descriptor is SERVICE else Encoded.parse
 
-        async def handle(_: object, context: "grpc.aio.ServicerContext[Any, Any]") -> bytes | None:
-            call = Call(self._calls, described, context)
-            # It gets bytes, so that a stranger's are never parsed and bad ones get a clear status.
+        async def serve(data: bytes, call: Call) -> Any:
+            if self._tokens:
+                self._tokens.check(call.headers.get("authorization", ""))
+            check(request := Encoded(request_type, data))
+            try:
+                return await method(request, call)
+            finally:
+                if call.generates and self._frontend.is_open:
+                    call.trailers.append(self._load_reporter.trailer(self._frontend.load()))
+
+        async def handle(_: object, context: Context) -> bytes | None:
+            call = Call(self._calls, context, rpc.name, rpc.name in servicer.generating)
+            # We parse the bytes ourselves: only after authentication, and with a clear status.
             if (data := await call.read()) is None:
                 await call.refuse(invalid("the call has no request"))
             refusal = None
             try:
-                if self._tokens:
-                    self._tokens.check(call.headers.get("authorization", ""))
-                check(request := Encoded(request_type, data))
-                response = await method(request, call)
+                response = await serve(data, call)
             except Refusal as error:
                 refusal = error.with_traceback(None)  # its frames may hold the parsed request
             except (asyncio.CancelledError, grpc.aio.InternalError):  # the latter from a write
                 if not call.interruption:
                     late = call.expires_within(_DEADLINE_SLACK_S)
-                    code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
-                    self._record(call, code)
+                    self._record(rpc, call, Status.DEADLINE_EXCEEDED if late else Status.CANCELLED)
                     raise asyncio.CancelledError from None
                 refusal = call.interruption
             except Exception:
                 log.exception("a call failed", extra={"id": call.id})
-                refusal = Refusal(StatusCode.INTERNAL, f"see call {call.id} in the server's log")
+                refusal = Refusal(Status.INTERNAL, f"see call {call.id} in the server's log")
             finally:
                 call.close()
             if refusal:
                 call.fields["error"] = refusal.reason
-                self._record(call, refusal.code)
+                self._record(rpc, call, refusal.status)
                 await call.refuse(refusal)
-            self._record(call, StatusCode.OK)
+            self._record(rpc, call, Status.OK)
             await call.succeed()
             return None if response is None else response.SerializeToString()
 
         return handle
 
-    def _record(self, call: Call, code: StatusCode) -> None:
-        line: dict[str, str | float] = {"id": call.id, "method": call.method, "status": code.name}
-        line["duration_s"] = round(time.monotonic() - call.arrived_at, 6)
-        for header, field in _LOGGED_HEADERS.items():
-            if header in call.headers:
-                line[field] = call.headers[header][:MAX_LABEL_BYTES]
-        line |= call.fields
-        polled = call.method.startswith(("Get", "Health"))  # by balancers and start-up scripts
-        log.log(logging.DEBUG if polled else logging.INFO, "call", extra=line)
-        for observer in self._observers:
-            observer(call, code, line)
+    def _record(self, rpc: MethodDescriptor, call: Call, status: Status) -> None:
+        polled = rpc.name.startswith(("Get", "Health"))  # by balancers and start-up scripts
+        self._frontend.ledger.record_end(call, status, logging.DEBUG if polled else logging.INFO)
+        if self._tracer:
+            name = f"{rpc.containing_service.full_name}/{rpc.name}"
+            own = {"rpc.system": "grpc", "rpc.grpc.status_code": GRPC_CODES[status].value[0]}
+            self._tracer.record(name, call.headers, call.fields, **own)
 
 
 def _is_no_hang_up(record: logging.LogRecord) -> bool:

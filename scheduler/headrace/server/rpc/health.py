@@ -8,9 +8,9 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from headrace.server.rpc.calls import SERVICE_NAME
+from headrace.server.rpc.calls import SERVICE
 
-_SERVICES = ("", SERVICE_NAME)
+_SERVICES = ("", SERVICE.full_name)
 
 
 class Health:
@@ -32,7 +32,7 @@ class Health:
     async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:
         response = self._status(request.service)
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
-            await context.abort(StatusCode.NOT_FOUND, f"the only service is {SERVICE_NAME}")
+            await context.abort(StatusCode.NOT_FOUND, f"the only service is {SERVICE.full_name}")
         return response
 
     async def List(self, request: Any, context: Any) -> Any:

@@ -1,31 +1,14 @@
-"""Turns a request's bytes into a message, and refuses what must not be parsed or ignored."""
+"""Refuses a request's bytes if they are too costly to parse, or hold a field that is unknown."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from headrace.server.refusal import invalid
+from headrace.server.requests.lanes import Encoded
 from headrace.server.rpc.outline import check_outline
-
-Request = TypeVar("Request", bound=Message)
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded(Generic[Request]):
-    """The form in which a request waits: parsed, it can take thirty times the memory."""
-
-    message_type: type[Request]
-    data: bytes
-
-    def parse(self) -> Request:
-        try:
-            return self.message_type.FromString(self.data)
-        except DecodeError:
-            name = self.message_type.__name__
-            raise invalid(f"the request is not a valid {name} message") from None
 
 
 def check_request(request: Encoded[Any]) -> None:

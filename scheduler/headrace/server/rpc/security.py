@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
-from headrace.server.refusal import Refusal
+from headrace.server.refusal import Refusal, Status
 from headrace.server.settings import ServerSettings
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import UnreadableText, read_entries
@@ -102,9 +102,9 @@ class BearerTokens:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer" or _digest(token.strip()) not in self._digests.get():
             reason = "send a valid token in the header 'authorization: Bearer TOKEN'"
-            raise Refusal(grpc.StatusCode.UNAUTHENTICATED, reason)
+            raise Refusal(Status.UNAUTHENTICATED, reason)
 
 
 def _digest(token: str) -> bytes:
-    """Looking up digests takes a time that says nothing about the tokens."""
+    """Digests are compared, so that a timing attack learns nothing of the tokens."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

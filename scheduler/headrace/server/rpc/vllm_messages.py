@@ -2,10 +2,9 @@
 
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
-from grpc import StatusCode
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
-from headrace.server.refusal import Refusal, invalid
+from headrace.server.refusal import Refusal, Status, invalid
 from headrace.server.requests.generation import FINISH_REASONS, Generation
 from headrace.v1 import inference_pb2 as api
 
@@ -20,13 +19,13 @@ _TEXT_FIELDS = {
 }
 _PARAMS_FIELDS = _SAMPLING_FIELDS | _STOPPING_FIELDS | _TEXT_FIELDS
 _PARAMS_FIELDS |= {"n", "logprobs", "prompt_logprobs"}
-# Here an unset field is off, where ours would take the checkpoint's default.
+# In vLLM's API an unset option is off, while in ours it takes the checkpoint's default.
 _OFF = dict.fromkeys(_SAMPLING_FIELDS - {"seed"}, 0)
 _OFF |= {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 
-def unimplemented(what: str) -> Refusal:
-    return Refusal(StatusCode.UNIMPLEMENTED, f"Headrace does not implement {what}")
+def _unimplemented(what: str) -> Refusal:
+    return Refusal(Status.UNIMPLEMENTED, f"Headrace does not implement {what}")
 
 
 def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
@@ -34,9 +33,9 @@ def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
     _refuse_others(request, _REQUEST_FIELDS)
     _refuse_others(params, _PARAMS_FIELDS)
     if params.n > 1:
-        raise unimplemented("n above 1")
+        raise _unimplemented("n above 1")
     if params.prompt_logprobs:
-        raise unimplemented("prompt_logprobs other than 0")
+        raise _unimplemented("prompt_logprobs other than 0")
     given = {field.name: value for field, value in params.ListFields()}
     if "seed" in given:
         given["seed"] %= 1 << 64
@@ -91,10 +90,10 @@ def complete(
 def _refuse_others(message: Message, known: set[str]) -> None:
     for field, _ in message.ListFields():
         if field.name not in known:
-            raise unimplemented(field.name)
-    # A newer caller's, which our copy of the protocol has no name for.
+            raise _unimplemented(field.name)
+    # A newer caller may send fields that our copy of the protocol has no name for.
     if len(unknown := UnknownFieldSet(message)):
-        raise unimplemented(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name}")
+        raise _unimplemented(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name}")
 
 
 def _output_logprobs(response: api.GenerateResponse) -> vllm.OutputLogProbs | None:

@@ -1,17 +1,12 @@
 """The Prometheus metrics. A name is vLLM's wherever the meaning is the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from grpc import StatusCode
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-)
+from prometheus_client import Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CollectorRegistry, CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
+from headrace.server.refusal import Status
 from headrace.wire.messages import Load, Report
 from headrace.wire.plan import Capacity
 
@@ -22,54 +17,26 @@ _LATENCY_S = (
 _OVERHEAD_S = (25e-6, 50e-6, 100e-6, 200e-6, 300e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.1)
 _REQUESTS = tuple(2**power for power in range(12))
 _TOKENS = tuple(2**power for power in range(18))
-_FAILURES = (
-    StatusCode.CANCELLED,
-    StatusCode.DEADLINE_EXCEEDED,
-    StatusCode.FAILED_PRECONDITION,
-    StatusCode.INTERNAL,
-    StatusCode.INVALID_ARGUMENT,
-    StatusCode.NOT_FOUND,
-    StatusCode.RESOURCE_EXHAUSTED,
-    StatusCode.UNAUTHENTICATED,
-    StatusCode.UNAVAILABLE,
-    StatusCode.UNIMPLEMENTED,
-)
+_FAILURES = [status.name for status in Status if status is not Status.OK]
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, prefix: str, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.prefix = prefix
         self.model_name = model_name
-        gauge, counter, histogram = self._gauge, self._counter, self._histogram
-
-        self.ready = gauge("ready", "1 while serving, 0 while loading or draining")
-        self._running = gauge("num_requests_running", "Requests in the batch")
-        self._waiting = gauge("num_requests_waiting", "Requests in the queue")
-        self._kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks held by live requests")
-        self._kv_capacity = gauge("kv_cache_capacity_tokens", "Tokens that the KV pool holds")
-        self._max_running = gauge("max_requests_running", "Most requests in a batch")
-        self._max_waiting = gauge("max_requests_waiting", "Most requests in the queue")
+        counter, counters, histogram = self._counter, self._counters, self._histogram
+        self.is_ready: Callable[[], bool] = lambda: False
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens read, cached ones included")
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
-        self.non_finite = counter("non_finite_requests", "Requests whose logits were not finite")
-        self._preemptions = counter("num_preemptions", "Requests preempted for lack of KV blocks")
-        self._cache_queries = counter("prefix_cache_queries", "Tokens sought in the prefix cache")
-        self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache")
-        self._host_usage = gauge("host_cache_usage_perc", "Share of the host's KV blocks in use")
-        self._host_hits = counter("host_cache_hits", "Tokens of those hits that the host held")
-        self._moved_bytes = self._counters(
-            "host_cache_moved_bytes", "KV copied", "direction", ["to_host", "to_device"]
-        )
-        self._drafts = counter("spec_decode_num_draft_tokens", "Drafts verified")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted")
-        self.successes = self._counters(
+        self._non_finite = counter("non_finite_requests", "Requests whose logits were not finite")
+        self.successes = counters(
             "request_success", "Answers completed", "finished_reason", ["stop", "length"]
         )
-        self.failures = self._counters(
-            "request_failure", "Generate calls that failed", "status", [s.name for s in _FAILURES]
+        self.failures = counters(
+            "request_failure", "Generate calls that failed", "status", _FAILURES
         )
 
         self.queue_time = histogram("request_queue_time_seconds", "From arrival to first running")
@@ -88,7 +55,9 @@ class Metrics:
         self._bytes_read = counter("step_read_bytes", "Weights and KV that steps had to read")
 
         self._load = Load()
-        self._capacity: Capacity | None = None
+        self._capacity = Capacity(0, 0, 0, 0, 0, 0)  # until the worker has loaded
+        self._max_waiting = 0
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     def watch_process(self, name: str, pid: int) -> None:
@@ -96,26 +65,12 @@ class Metrics:
         ProcessCollector(namespace=name, pid=lambda: pid, registry=self.registry)
 
     def record_limits(self, capacity: Capacity, max_waiting: int) -> None:
-        self._capacity = capacity
-        self._kv_capacity.set(capacity.kv_blocks * capacity.block_size)
-        self._max_running.set(capacity.max_running)
-        self._max_waiting.set(max_waiting)
+        self._capacity, self._max_waiting = capacity, max_waiting
 
     def record_report(self, report: Report) -> None:
-        load, before, capacity = report.load, self._load, self._capacity
-        if capacity and load != before:
-            self._load = load
-            self._running.set(load.running)
-            self._waiting.set(load.waiting)
-            self._kv_usage.set(load.held_blocks / capacity.kv_blocks)
-            self._preemptions.inc(load.preemptions - before.preemptions)
-            self._cache_queries.inc(load.cache_queried_tokens - before.cache_queried_tokens)
-            self._cache_hits.inc(load.cache_hit_tokens - before.cache_hit_tokens)
-            if capacity.host_blocks:
-                self._record_transfers(load, before, capacity)
-            if capacity.draft_costs:
-                self._drafts.inc(load.draft_tokens - before.draft_tokens)
-                self._accepted.inc(load.accepted_tokens - before.accepted_tokens)
+        self._load = report.load
+        if failed := report.events.failed:
+            self._non_finite.inc(len(failed))
         if step := report.step:
             self._step_time.observe(step.step_s)
             self._scheduler_time.observe(step.scheduler_s)
@@ -123,17 +78,41 @@ class Metrics:
             self._step_tokens.observe(step.tokens)
             self._bytes_read.inc(step.bytes_read)
 
-    def _record_transfers(self, load: Load, before: Load, capacity: Capacity) -> None:
-        saved = load.saved_blocks - before.saved_blocks
-        restored = load.restored_blocks - before.restored_blocks
-        self._host_usage.set(load.host_held_blocks / capacity.host_blocks)
-        self._host_hits.inc(load.host_hit_tokens - before.host_hit_tokens)
-        self._moved_bytes["to_host"].inc(saved * capacity.block_bytes)
-        self._moved_bytes["to_device"].inc(restored * capacity.block_bytes)
-
-    def _gauge(self, name: str, about: str) -> Gauge:
-        family = Gauge(self.prefix + name, about, ["model_name"], registry=self.registry)
-        return family.labels(self.model_name)
+    def collect(self) -> Iterator[Metric]:
+        """Publishes the limits, and the scheduler's latest gauges and totals as they are."""
+        load, capacity = self._load, self._capacity
+        kv_usage = load.held_blocks / max(capacity.kv_blocks, 1)
+        host_usage = load.host_held_blocks / max(capacity.host_blocks, 1)
+        pool_tokens = capacity.kv_blocks * capacity.block_size
+        queried, host_hits = load.cache_queried_tokens, load.host_hit_tokens
+        readings = [
+            ("ready", "1 while serving, 0 while loading or draining", self.is_ready()),
+            ("num_requests_running", "Requests in the batch", load.running),
+            ("num_requests_waiting", "Requests in the queue", load.waiting),
+            ("max_requests_running", "Most requests in a batch", capacity.max_running),
+            ("max_requests_waiting", "Most requests in the queue", self._max_waiting),
+            ("kv_cache_usage_perc", "Share of KV blocks held by live requests", kv_usage),
+            ("kv_cache_capacity_tokens", "Tokens that the KV pool holds", pool_tokens),
+            ("host_cache_usage_perc", "Share of the host's KV blocks in use", host_usage),
+            ("num_preemptions_total", "Requests preempted for lack of KV blocks", load.preemptions),
+            ("prefix_cache_queries_total", "Tokens sought in the prefix cache", queried),
+            ("prefix_cache_hits_total", "Tokens found in the prefix cache", load.cache_hit_tokens),
+            ("host_cache_hits_total", "Tokens of those hits that the host held", host_hits),
+            ("spec_decode_num_draft_tokens_total", "Drafts verified", load.draft_tokens),
+            ("spec_decode_num_accepted_tokens_total", "Drafts accepted", load.accepted_tokens),
+        ]
+        for name, about, value in readings:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(self.prefix + name, about, labels=["model_name"])
+            family.add_metric([self.model_name], value)
+            yield family
+        name, labels = self.prefix + "host_cache_moved_bytes", ["model_name", "direction"]
+        moved = CounterMetricFamily(name, "KV copied", labels=labels)
+        moved.add_metric([self.model_name, "to_host"], load.saved_blocks * capacity.block_bytes)
+        moved.add_metric(
+            [self.model_name, "to_device"], load.restored_blocks * capacity.block_bytes
+        )
+        yield moved
 
     def _counter(self, name: str, about: str) -> Counter:
         family = Counter(self.prefix + name, about, ["model_name"], registry=self.registry)

@@ -2,17 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
-from grpc import StatusCode
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import SpanKind
-from opentelemetry.trace import StatusCode as SpanStatus
+from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-from headrace.server.rpc.calls import Call
 
 _EXPORT_TIMEOUT_S = 5
 # The fields of a call's log line that go into its span, by their names there.
@@ -39,22 +36,21 @@ class Tracer:
         self._tracer = self._provider.get_tracer("headrace")
         self._model_name = model_name
 
-    def record(self, call: Call, code: StatusCode, line: Mapping[str, str | float]) -> None:
-        """Makes the span of a call that has just ended, so that tracing adds nothing before."""
+    def record(
+        self, name: str, headers: Mapping[str, str], line: Mapping[str, Any], **attributes: Any
+    ) -> None:
+        """Makes a span of the log line of a call that has just ended, so no answer waits for it."""
+        attributes["gen_ai.request.model"] = self._model_name
+        attributes |= {key: line[field] for field, key in _ATTRIBUTES.items() if field in line}
         span = self._tracer.start_span(
-            f"{call.service}/{call.method}",
-            context=TraceContextTextMapPropagator().extract(call.headers),
+            name,
+            context=TraceContextTextMapPropagator().extract(headers),
             kind=SpanKind.SERVER,
-            start_time=time.time_ns() - int((time.monotonic() - call.arrived_at) * 1e9),
-            attributes={
-                "rpc.system": "grpc",
-                "rpc.grpc.status_code": code.value[0],
-                "gen_ai.request.model": self._model_name,
-                **{name: line[field] for field, name in _ATTRIBUTES.items() if field in line},
-            },
+            start_time=time.time_ns() - int(line["duration_s"] * 1e9),
+            attributes=attributes,
         )
-        if code is not StatusCode.OK:
-            span.set_status(SpanStatus.ERROR, code.name)
+        if line["status"] != "OK":
+            span.set_status(StatusCode.ERROR, line["status"])
         span.end()
 
     def close(self) -> None:

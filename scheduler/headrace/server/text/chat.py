@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from google.protobuf import struct_pb2
-from grpc import StatusCode
 from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
-from headrace.server.refusal import Refusal, invalid
+from headrace.server.refusal import Refusal, Status, invalid
 from headrace.server.text.encoder import Encoder
 from headrace.server.text.markers import Markers
 from headrace.v1.inference_pb2 import Chat
@@ -73,7 +72,7 @@ class ChatEncoder:
             )
         except Exception as error:  # a template is a program: it can raise anything
             if fault := _fault(self._loaded, None if variables.get("tools") is None else []):
-                raise Refusal(StatusCode.FAILED_PRECONDITION, fault) from None
+                raise Refusal(Status.FAILED_PRECONDITION, fault) from None
             raise invalid("the model's template refused this chat", quote=str(error)) from None
         return rendered
 

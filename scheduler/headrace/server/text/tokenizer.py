@@ -8,10 +8,8 @@ from headrace.server.text.chat import chat_encoder
 from headrace.server.text.detokenizer import Decoder
 from headrace.server.text.encoder import Encoder
 from headrace.server.text.markers import Markers
-from headrace.server.text.tokenizer_files import load_tokenizer, tidy_files
+from headrace.server.text.tokenizer_files import load_tokenizer
 from headrace.wire.errors import StartupError
-
-__all__ = ["Tokenizer", "tidy_files"]
 
 
 class Tokenizer:

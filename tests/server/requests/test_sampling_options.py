@@ -2,13 +2,8 @@ import json
 
 import pytest
 
-from headrace.server.process.checkpoint import (
-    GenerationConfig,
-    read_generation_config,
-    resolve_checkpoint,
-)
+from headrace.server.requests.sampling_options import GenerationConfig, read_generation_config
 from headrace.wire.errors import StartupError
-from headrace.wire.settings import EngineSettings
 
 
 def test_the_models_eos_stands_in_for_one_that_is_missing(tmp_path):
@@ -52,16 +47,12 @@ def test_a_penalty_matters_to_a_greedy_model_too(tmp_path):
         generation_config(tmp_path, do_sample=False, top_p=0, repetition_penalty=0)
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-def test_an_adapter_is_warned_of_beside_weights_and_refused_alone(tmp_path, caplog, name):
-    def resolve():
-        return resolve_checkpoint(str(tmp_path), None, EngineSettings())
+@pytest.mark.parametrize("fields", [{"temperature": 1e39}, {"top_k": 2**31}, {"top_k": 1.5}])
+def test_a_default_must_fit_the_field_of_a_request(tmp_path, fields):
+    with pytest.raises(StartupError, match=next(iter(fields))):
+        generation_config(tmp_path, **fields)
 
-    (tmp_path / "config.json").touch()
-    (tmp_path / "model.safetensors").touch()
-    assert resolve() == tmp_path and not caplog.messages
-    (tmp_path / name).touch()
-    assert resolve() == tmp_path and "is not applied" in caplog.text
-    (tmp_path / "config.json").unlink()
-    with pytest.raises(StartupError, match="it is an adapter"):
-        resolve()
+
+def test_the_files_ways_of_saying_off_and_greedy_become_ours(tmp_path):
+    defaults = generation_config(tmp_path, top_k=-1, do_sample=False, temperature=0.7).defaults
+    assert (defaults["top_k"], defaults["temperature"]) == (0, 0)

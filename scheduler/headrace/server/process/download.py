@@ -1,15 +1,11 @@
-"""Finds a checkpoint's folder, and reads what the checkpoint says about generating."""
+"""Finds a checkpoint's folder, and downloads it from the hub if need be."""
 
 import io
 import logging
-import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
-from msgspec import Meta, Struct
+from typing import Any
 
 from headrace.wire.child import Launch
 from headrace.wire.errors import StartupError
@@ -18,33 +14,12 @@ from headrace.wire.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-# No pickles and no code. Subfolders and "consolidated" files are second copies of the weights.
+# No pickle and no code is fetched. Subfolders and "consolidated" files repeat the weights.
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _WEIGHTS = "*.safetensors"
 _UNWANTED_FILES = ["*/*", "consolidated*", "adapter_model*"]
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_PREFLIGHT = "headrace.worker.preflight"
-_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
-_FLOAT32_MAX = 3.4e38
 _PROGRESS_EVERY_S = 5
-
-
-class GenerationConfig(Struct, frozen=True):
-    """The part of generation_config.json that stands in for a request's unset fields."""
-
-    do_sample: bool = True
-    temperature: Annotated[float, Meta(ge=0, le=_FLOAT32_MAX)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=_FLOAT32_MAX)] = 1.0
-    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
-    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
-    eos_token_id: int | list[int] | None = None
-
-    @property
-    def is_greedy(self) -> bool:
-        return not self.do_sample or self.temperature == 0 or self.top_k == 1
 
 
 def resolve_checkpoint(model: str, revision: str | None, settings: EngineSettings) -> Path:
@@ -73,40 +48,6 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
     return folder.absolute()
 
 
-def read_generation_config(folder: Path) -> GenerationConfig:
-    file, model_file = folder / "generation_config.json", folder / "config.json"
-    own = _without_idle_mistakes(read_json(file), file) if file.exists() else {}
-    config = _convert(own, file)
-    if "eos_token_id" in own:
-        return config
-    return _convert({**own, "eos_token_id": read_json(model_file).get("eos_token_id")}, model_file)
-
-
-def _without_idle_mistakes(values: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Greedy checkpoints ship values such as `top_p: 0`, which transformers never looks at."""
-    bad = [name for name in _SAMPLING_ONLY if name in values and not _is_valid(name, values[name])]
-    rest = {name: value for name, value in values.items() if name not in bad}
-    if not bad or not _convert(rest, file).is_greedy:
-        return values
-    log.warning("%s is greedy, so its invalid %s is ignored", file, " and ".join(bad))
-    return rest
-
-
-def _is_valid(name: str, value: Any) -> bool:
-    try:
-        msgspec.convert({name: value}, GenerationConfig)
-    except msgspec.ValidationError:
-        return False
-    return True
-
-
-def _convert(values: dict[str, Any], file: Path) -> GenerationConfig:
-    try:
-        return msgspec.convert(values, GenerationConfig)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{file}: {error}") from None
-
-
 def _has_all_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     if index.exists() and isinstance(shards := read_json(index).get("weight_map"), dict):
@@ -117,8 +58,8 @@ def _has_all_weights(folder: Path) -> bool:
 def _check_support(folder: Path, settings: EngineSettings) -> None:
     """Only the worker knows what it can serve, and this process must not import torch."""
     log.info("checking that the model is supported")
-    launch = Launch(parent_pid=os.getpid(), settings=settings, checkpoint=str(folder), channels=[])
-    command = [sys.executable, "-P", "-m", _PREFLIGHT, msgspec.json.encode(launch).decode()]
+    launch = Launch(settings=settings, checkpoint=str(folder))
+    command = launch.command("headrace.worker.preflight")
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"

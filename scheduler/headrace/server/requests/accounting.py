@@ -1,0 +1,67 @@
+"""What is recorded of a request: its metrics, and its call's log line."""
+
+import logging
+import time
+from typing import Protocol
+
+from headrace.server.refusal import Status
+from headrace.server.requests.generation import FINISH_REASONS, Generation
+from headrace.server.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Caller(Protocol):
+    """All that a request needs to know of the call that brought it."""
+
+    id: int
+    arrived_at: float  # by `time.monotonic()`
+    generates: bool  # it asks for an answer, so it counts in the metrics however early it fails
+    fields: dict[str, str | float]  # of its log line
+
+    def expires_within(self, seconds: float) -> bool: ...
+
+
+class Ledger:
+    def __init__(self, metrics: Metrics) -> None:
+        self.metrics = metrics
+
+    def record_start(self, generation: Generation, now: float) -> None:
+        generation.queue_s = now - generation.arrived_at
+        self.metrics.queue_time.observe(generation.queue_s)
+
+    def record_token(self, generation: Generation, now: float) -> None:
+        """Call this before the token is added."""
+        age_s = now - generation.arrived_at
+        if generation.output_tokens:
+            self.metrics.inter_token.observe(age_s - generation.last_token_s)
+        else:
+            generation.first_token_s = age_s
+            self.metrics.first_token.observe(age_s)
+            self.metrics.prompt_tokens.inc(generation.request.prompt_tokens)
+        generation.last_token_s = age_s
+
+    def summarize(self, generation: Generation, caller: Caller) -> None:
+        fields = caller.fields
+        fields["prompt_tokens"] = generation.request.prompt_tokens
+        fields["cached_tokens"] = generation.cached_tokens
+        fields["output_tokens"] = generation.output_tokens
+        if generation.queue_s is not None:
+            fields["queue_s"] = round(generation.queue_s, 6)
+        if generation.output_tokens:
+            fields["first_token_s"] = round(generation.first_token_s, 6)
+        if generation.finish_reason:
+            fields["finish_reason"] = FINISH_REASONS[generation.finish_reason]
+            self.metrics.request_time.observe(generation.last_token_s)
+            self.metrics.prompt_size.observe(generation.request.prompt_tokens)
+            self.metrics.answer_size.observe(generation.output_tokens)
+
+    def record_end(self, caller: Caller, status: Status, level: int = logging.INFO) -> None:
+        """The transport calls this once for each call, since only it knows how the call ended."""
+        duration_s = round(time.monotonic() - caller.arrived_at, 6)
+        caller.fields.update(id=caller.id, status=status.name, duration_s=duration_s)
+        log.log(level, "call", extra=caller.fields)
+        if caller.generates and status is Status.OK:
+            self.metrics.successes[str(caller.fields["finish_reason"])].inc()
+        elif caller.generates:
+            self.metrics.failures[status.name].inc()
