@@ -78,6 +78,12 @@ def fail(code, *, pushback_ms=None, after_tokens=0):
     return act
 
 
+def hang_before_answering(server, request, context):
+    context.add_callback(server.cancelled.set)
+    server.cancelled.wait()
+    yield from ()
+
+
 def hang(server, request, context):
     context.add_callback(server.cancelled.set)
     yield pb.GenerateResponse(text="first", token_ids=[0])

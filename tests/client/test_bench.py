@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from headrace.bench.measure import summarize
 from headrace.bench.senders import Trace
-from headrace.bench.workloads import WORKLOADS, Sampling, Workload, draw_round
+from headrace.bench.workloads import WORKLOADS, BenchSampling, Workload, draw_round
 from headrace.cli import main
 from headrace.v1 import inference_pb2 as pb
 from tests.client.scripted_server import answer, fail
@@ -51,7 +51,7 @@ def test_a_failed_request_earns_nothing():
 
 def test_a_round_shares_its_own_prefix_and_nothing_else():
     def prompts():
-        lanes = draw_round(WORKLOADS["G"], Sampling(), 50_000, rng)
+        lanes = draw_round(WORKLOADS["G"], BenchSampling(), 50_000, rng)
         return [tuple(pb.GenerateRequest.FromString(r).token_ids.ids) for _, ((r,),) in lanes]
 
     rng = random.Random(0)
@@ -64,7 +64,7 @@ def test_a_round_shares_its_own_prefix_and_nothing_else():
 
 def test_arrivals_are_poisson():
     workload = Workload(name="x", prompt_tokens=1, output_tokens=1, requests=4000, rate_per_s=50)
-    times = [lane.delay_s for lane in draw_round(workload, Sampling(), 10, random.Random(0))]
+    times = [lane.delay_s for lane in draw_round(workload, BenchSampling(), 10, random.Random(0))]
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert statistics.mean(gaps) == pytest.approx(1 / 50, rel=0.05)
     assert statistics.stdev(gaps) == pytest.approx(1 / 50, rel=0.1)

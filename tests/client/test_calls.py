@@ -4,12 +4,14 @@ import asyncio
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 from grpc import StatusCode
 
-from headrace.client import AsyncClient, Client, HeadraceError, Tls
-from tests.client.scripted_server import fail, hang
+from headrace.client import AsyncClient, Client, HeadraceError, Tls, build_request
+from tests.client.scripted_server import fail, hang, hang_before_answering
+from tests.e2e.serving import eventually
 
 
 def read_sync(target, into, prompt="hi", call=None, **options):
@@ -32,11 +34,39 @@ def read(request):
     return request.param
 
 
+RETRIED = [StatusCode.UNAVAILABLE, StatusCode.RESOURCE_EXHAUSTED, StatusCode.CANCELLED]
+
+
 def test_refusals_before_the_first_token_are_retried(server, read):
-    server.script = [fail(StatusCode.UNAVAILABLE), fail(StatusCode.RESOURCE_EXHAUSTED)]
+    server.script = [*map(fail, RETRIED)]
     read(server.target, texts := [])
     assert texts == ["0 ", "1 ", "end"]
-    assert len(server.calls) == 3
+    assert len(server.calls) == 4
+
+
+@pytest.mark.parametrize("stack", ["sync", "async"])
+def test_a_callers_own_cancel_is_not_retried(server, stack):
+    server.script = [hang_before_answering]
+
+    def cancel_and_linger(cancel):
+        eventually(lambda: server.calls)
+        cancel()
+        assert server.cancelled.wait(30)
+        time.sleep(1)  # five times the first backoff, with the channel still open
+
+    async def cancel_a_task():
+        async with AsyncClient(server.target) as client:
+            task = asyncio.create_task(client.generate("hi"))
+            on_loop = task.get_loop().call_soon_threadsafe
+            await asyncio.to_thread(cancel_and_linger, lambda: on_loop(task.cancel))
+            assert task.cancelled()
+
+    if stack == "async":
+        asyncio.run(cancel_a_task())
+    else:
+        with Client(server.target) as client:
+            cancel_and_linger(client._stub.GenerateStream(build_request("hi")).cancel)
+    assert len(server.calls) == 1
 
 
 def test_a_long_prompt_is_retried_too(server, read):
@@ -45,9 +75,10 @@ def test_a_long_prompt_is_retried_too(server, read):
     assert len(server.calls) == 2
 
 
-def test_nothing_is_retried_after_the_first_token(server, read):
-    server.script = [fail(StatusCode.UNAVAILABLE, after_tokens=1)]
-    with pytest.raises(HeadraceError, match="UNAVAILABLE: as scripted"):
+@pytest.mark.parametrize("code", RETRIED)
+def test_nothing_is_retried_after_the_first_token(server, read, code):
+    server.script = [fail(code, after_tokens=1)]
+    with pytest.raises(HeadraceError, match=f"{code.name}: as scripted"):
         read(server.target, texts := [])
     assert texts == ["0 "]
     assert len(server.calls) == 1

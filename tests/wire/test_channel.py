@@ -40,7 +40,7 @@ def plan_of(*joins: Join) -> Plan:
 
 def highest(setting: str) -> int:
     fields = inspect.type_info(EngineSettings).fields
-    kinds = next(field.type for field in fields if field.name == setting).type.types
+    kinds = next(field.type for field in fields if field.name == setting).types
     return next(kind.le for kind in kinds if isinstance(kind, inspect.IntType))
 
 

@@ -1,4 +1,4 @@
-"""The method: one warm-up, then the median of rounds that each have new prompts."""
+"""Measures a workload: one warm-up, then the median of rounds that each have new prompts."""
 
 import itertools
 import random
@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from headrace.bench.report import Latency, Result
+from headrace.bench.report import BenchResult, Latency
 from headrace.bench.senders import BenchError, Senders, Trace
-from headrace.bench.workloads import Sampling, Workload, draw_round
+from headrace.bench.workloads import BenchSampling, Workload, draw_round
 
 Round = Sequence[Trace]
 
@@ -19,13 +19,13 @@ def measure(
     senders: Senders,
     workload: Workload,
     *,
-    sampling: Sampling,
+    sampling: BenchSampling,
     vocab_size: int,
     prompts: Sequence[list[int]],
     repeats: int,
     processes: int,
     on_round: Callable[[str], None],
-) -> Result:
+) -> BenchResult:
     # Never seeded: a second run against the same server would be answered from its prefix cache.
     rng = random.Random()
 
@@ -61,7 +61,7 @@ def _check(workload: Workload, traces: Round) -> None:
 
 def summarize(
     workload: Workload, rounds: Sequence[Round], prefills: Sequence[Round], processes: int
-) -> Result:
+) -> BenchResult:
     """`prefills` are rounds of the same shape that stop after the first token."""
     seconds = [_wall_s(traces) for traces in rounds]
     median_s = statistics.median(seconds)
@@ -79,7 +79,7 @@ def summarize(
     prompt_tokens = sum(trace.prompt_tokens for trace in answered)
     statuses = Counter(trace.status for traces in (*rounds, *prefills) for trace in traces)
     del statuses["OK"]
-    return Result(
+    return BenchResult(
         workload=workload,
         processes=processes,
         tokens_per_s=statistics.median(rates),

@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headrace.bench.report import Latency, Report
+from headrace.bench.report import BenchReport, Latency
 
 
-def draw(report: Report, file: Path) -> None:
+def draw(report: BenchReport, file: Path) -> None:
     results = report.results
     figure = Figure(figsize=(max(10, 2.2 * len(results)), 4), layout="constrained")
     figure.suptitle(f"{report.server['model']} on {report.server['device']}", parse_math=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from headrace.bench.workloads import Sampling, Workload
+from headrace.bench.workloads import BenchSampling, Workload
 
 # Raised when a field goes away or changes its meaning, but not for a new field.
 REPORT_VERSION = 1
@@ -16,7 +16,7 @@ class Latency(Struct, frozen=True):
     p99: float
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class BenchResult(Struct, frozen=True, kw_only=True):
     workload: Workload
     processes: int
     tokens_per_s: float
@@ -31,12 +31,12 @@ class Result(Struct, frozen=True, kw_only=True):
     failures: dict[str, int]
 
 
-class Report(Struct, kw_only=True):
+class BenchReport(Struct, kw_only=True):
     version: int = REPORT_VERSION
     started_at: datetime
     server: dict[str, Any]  # its answer to GetModelInfo
-    sampling: Sampling
-    results: list[Result] = []
+    sampling: BenchSampling
+    results: list[BenchResult] = []
 
     def to_json(self) -> bytes:
         return json.format(json.encode(self)) + b"\n"
@@ -52,7 +52,7 @@ TABLE_HEADER = "\n".join(
 )
 
 
-def table_row(result: Result) -> str:
+def table_row(result: BenchResult) -> str:
     shape, first, between = result.workload, result.first_token_ms, result.between_tokens_ms
     load = shape.streams or f"{shape.rate_per_s:g}/s"
     turns = f"{shape.turns} x " if shape.turns > 1 else ""

@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection as Pipe
@@ -58,19 +59,17 @@ class Senders:
     def run(self, lanes: list[Lane], processes: int) -> list[Trace]:
         """Hands out the lanes, and starts them together once every process holds its share."""
         pipes = self._pipes[:processes]
+
+        def exchange(messages: Sequence[object]) -> list[Any]:
+            for pipe, message in zip(pipes, messages, strict=True):
+                pipe.send(message)
+            return [pipe.recv() for pipe in pipes]
+
         try:
-            for index, pipe in enumerate(pipes):
-                pipe.send(lanes[index :: len(pipes)])
-            for pipe in pipes:
-                pipe.recv()
-            for pipe in pipes:
-                pipe.send("start")
-            for pipe in pipes:
-                pipe.recv()
+            exchange([lanes[index::processes] for index in range(processes)])
+            exchange(["start"] * processes)
             # Only now, so that pickling takes no core from a process that is still measuring.
-            for pipe in pipes:
-                pipe.send("report")
-            return [trace for pipe in pipes for trace in pipe.recv()]
+            return [trace for traces in exchange(["report"] * processes) for trace in traces]
         except (EOFError, ConnectionError):
             raise BenchError("a process that sends load has died") from None
 
@@ -145,7 +144,7 @@ async def _send_rounds(connection: Connection, pipe: "Pipe[Any, Any]") -> None:
 
 
 def _continuing(history: list[int], turn: bytes) -> bytes:
-    """Joined messages are read as one, whose lists are joined."""
+    """Protobuf reads concatenated messages as one, and concatenates their repeated fields."""
     if not history:
         return turn
     return pb.GenerateRequest(token_ids=pb.TokenIds(ids=history)).SerializeToString() + turn

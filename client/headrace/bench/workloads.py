@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from headrace.client import build_request
 
@@ -16,14 +16,14 @@ class Workload(Struct, frozen=True, kw_only=True):
     about: str = ""
     prompt_tokens: int
     output_tokens: int
-    shared_prefix_tokens: int = 0  # of `prompt_tokens`
+    shared_prefix_tokens: int = 0  # these are part of `prompt_tokens`
     requests: int  # in a round; or conversations, if there are more turns
     turns: int = 1  # each adds `prompt_tokens` to the whole conversation so far
     # The prompts are a file's, `prompt_tokens` is their mean, and answers may end early.
     prompt_file: str | None = None
     # Either a closed loop, where each stream sends its next request when its last has ended,
     streams: int | None = None
-    # or arrivals at random times, whatever the server does.
+    # or an open loop of Poisson arrivals, whatever the server does.
     rate_per_s: float | None = None
 
     @property
@@ -68,7 +68,7 @@ WORKLOADS = {
 WORKLOADS["H"] = replace(_batch("H", "conversations", 1024, 128, 16, 0), turns=6)
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
+class BenchSampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -83,7 +83,7 @@ class Lane(NamedTuple):
 
 def draw_round(
     workload: Workload,
-    sampling: Sampling,
+    sampling: BenchSampling,
     vocab_size: int,
     rng: random.Random,
     prompts: Sequence[list[int]] = (),
@@ -101,12 +101,10 @@ def draw_round(
             prompts[conversation % len(prompts)] if prompts else drawn([] if index else prefix),
             cache_salt=f"{salt}{conversation // len(prompts)}" if prompts else None,
             max_tokens=workload.output_tokens,
-            # Past its end a real answer goes round in circles, which would flatter speculation.
+            # Past its EOS a real answer repeats itself, which would flatter speculation.
             ignore_eos=not prompts,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            # Spelled out, or the checkpoint's own defaults would be measured.
+            **asdict(sampling),
+            # These are given too, or the checkpoint's own defaults would be measured.
             min_p=0,
             repetition_penalty=1,
         ).SerializeToString()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,14 +13,15 @@ from google.protobuf.json_format import MessageToDict
 from msgspec.structs import replace
 
 from headrace.bench.measure import measure
-from headrace.bench.report import TABLE_HEADER, Report, table_row
+from headrace.bench.report import TABLE_HEADER, BenchReport, table_row
 from headrace.bench.senders import BenchError, Senders
-from headrace.bench.workloads import WORKLOADS, Sampling, Workload
-from headrace.cli.outputs import check_plot, check_writable
+from headrace.bench.workloads import WORKLOADS, BenchSampling, Workload
+from headrace.cli.outputs import check_outputs
 from headrace.cli.parser import CommandError, Parser, UsageError, positive
 from headrace.cli.prompt_file import read_prompts, tokenize_prompts
 from headrace.cli.target import add_target_flags, connect
 from headrace.v1 import inference_pb2 as pb
+from headrace.wire.arithmetic import ceil_div
 
 _LANES_PER_PROCESS = 8
 _RANDOM_PROMPT_FLAGS = ("prompt_tokens", "shared_prefix", "turns")
@@ -30,8 +31,8 @@ _SHAPE_FLAGS = (*_RANDOM_PROMPT_FLAGS, "prompts", "output_tokens", "streams", "r
 def bench(parser: Parser, argv: Sequence[str]) -> int:
     args = _parse(parser, argv)
     workloads = _choose_workloads(args)
-    outputs = _choose_outputs(args)
-    sampling = Sampling(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p)
+    check_outputs(args.json, args.plot)
+    sampling = BenchSampling(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p)
     lines = read_prompts(args.prompts) if args.prompts else {}
     with connect(args) as (client, connection):
         info = client.model_info(timeout_s=30)
@@ -47,7 +48,7 @@ def bench(parser: Parser, argv: Sequence[str]) -> int:
     server = MessageToDict(
         info, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
-    report = Report(started_at=datetime.now(UTC), server=server, sampling=sampling)
+    report = BenchReport(started_at=datetime.now(UTC), server=server, sampling=sampling)
 
     print(f"{info.model}, {info.dtype} on {info.device}\n{TABLE_HEADER}", flush=True)
     processes = [_count_processes(workload, args.processes) for workload in workloads]
@@ -71,8 +72,7 @@ def bench(parser: Parser, argv: Sequence[str]) -> int:
                 _show_progress()
             print(table_row(result), flush=True)
             report.results.append(result)
-            for write in outputs:  # after each workload, so that an interrupted run keeps its work
-                write(report)
+            _save(report, args)  # after each workload, so that an interrupted run keeps its work
     if failed := sum(sum(result.failures.values()) for result in report.results):
         raise CommandError(f"{failed} requests failed; the figures count only those that did not")
     return 0
@@ -144,17 +144,13 @@ def _custom_workload(args: argparse.Namespace) -> Workload:
     return workload
 
 
-def _choose_outputs(args: argparse.Namespace) -> list[Callable[[Report], object]]:
-    outputs: list[Callable[[Report], object]] = []
+def _save(report: BenchReport, args: argparse.Namespace) -> None:
     if args.json:
-        check_writable(args.json)
-        outputs.append(lambda report: args.json.write_bytes(report.to_json()))
+        args.json.write_bytes(report.to_json())
     if args.plot:
-        check_plot(args.plot)
         from headrace.bench import plot
 
-        outputs.append(lambda report: plot.draw(report, args.plot))
-    return outputs
+        plot.draw(report, args.plot)
 
 
 def _check_fit(workload: Workload, info: pb.GetModelInfoResponse) -> None:
@@ -168,7 +164,7 @@ def _check_fit(workload: Workload, info: pb.GetModelInfoResponse) -> None:
 def _count_processes(workload: Workload, asked: int | None) -> int:
     # Half of the cores are left for a server on the same machine.
     most = max(1, (os.cpu_count() or 1) // 2)
-    return min(workload.lanes, asked or min(most, -(-workload.lanes // _LANES_PER_PROCESS)))
+    return min(workload.lanes, asked or min(most, ceil_div(workload.lanes, _LANES_PER_PROCESS)))
 
 
 def _show_progress(*words: str) -> None:

@@ -59,7 +59,7 @@ def perplexity(parser: Parser, argv: Sequence[str]) -> int:
 
 
 def _windows(client: Client, text: str, context: int, most: int | None) -> list[list[int]]:
-    """They do not overlap. Each starts with the model's BOS, if it has one."""
+    """The windows do not overlap. Each starts with the model's BOS, if it has one."""
     ids: list[int] = []
     for piece in _pieces(text):
         if most is None or len(ids) < most:
@@ -72,7 +72,7 @@ def _windows(client: Client, text: str, context: int, most: int | None) -> list[
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut after a line where there is one, so that few tokens change."""
+    """Cuts the text after a newline where there is one, so that few tokens change."""
     start = 0
     while start < len(text):
         end = start + _PIECE_CHARS

@@ -10,7 +10,7 @@ from headrace.client import Client, HeadraceError
 from headrace.client.requests import Message, text_of
 from headrace.wire.text_file import read_text
 
-Prompts = dict[str, str | list[Message]]  # by where each stands
+Prompts = dict[str, str | list[Message]]  # by file name and line number
 
 
 class _Message(msgspec.Struct):

@@ -60,7 +60,7 @@ def quantize(parser: Parser, argv: Sequence[str]) -> int:
         calibration_tokens=args.calibration_tokens,
         device=args.device,
     )
-    # As an exception, so that the unfinished folder is removed.
+    # SIGTERM becomes an exception, so that the unfinished folder is removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         packing = quantize(source, args.out, recipe)

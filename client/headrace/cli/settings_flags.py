@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from msgspec import inspect
@@ -15,6 +15,7 @@ Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 # Kubernetes sets HEADRACE_PORT itself, in every pod beside a Service named headrace.
 _RENAMED_VARIABLES = {"port": "HEADRACE_GRPC_PORT"}
+_HIDDEN_FLAGS = {"--share-gpu"}  # only tests need these
 _BOOLEAN_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -23,7 +24,7 @@ class Setting:
     """One field. A required one is a positional argument."""
 
     field: msgspec.structs.FieldInfo
-    kind: inspect.Type  # without its description, and without None
+    kind: inspect.Type  # without None
     description: str
 
     @property
@@ -71,12 +72,10 @@ class Setting:
 
 def list_settings(struct: type[msgspec.Struct]) -> Iterator[Setting]:
     for field in msgspec.structs.fields(struct):
-        described = inspect.type_info(field.type)
-        assert isinstance(described, inspect.Metadata), f"{field.name} has no description"
-        kind = described.type
+        kind = inspect.type_info(field.type)
         if isinstance(kind, inspect.UnionType):
             (kind,) = (one for one in kind.types if not isinstance(one, inspect.NoneType))
-        yield Setting(field, kind, (described.extra_json_schema or {})["description"])
+        yield Setting(field, kind, get_args(field.type)[-1])
 
 
 def add_settings(parser: argparse.ArgumentParser, title: str, struct: type[msgspec.Struct]) -> None:
@@ -85,6 +84,8 @@ def add_settings(parser: argparse.ArgumentParser, title: str, struct: type[msgsp
         field, kind = setting.field, setting.kind
         default = "" if field.required or field.default is None else f" (default: {field.default})"
         text = f"{setting.description}{default} [{setting.variable}]".replace("%", "%%")
+        if setting.flag in _HIDDEN_FLAGS:
+            text = argparse.SUPPRESS
         if field.required:
             group.add_argument(field.name, nargs="?", metavar=setting.flag, help=text)
         elif isinstance(kind, inspect.BoolType):

@@ -121,17 +121,9 @@ def _read_lines() -> Iterator[str]:
 
 
 def _print_answer(client: Client, prompt: Prompt, args: argparse.Namespace) -> str:
-    options = GenerateOptions(
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        min_p=args.min_p,
-        repetition_penalty=args.repetition_penalty,
-        seed=args.seed,
-        stop=args.stop,
-        template_variables=dict(args.template_var) if args.template_var else None,
-    )
+    # The sampling flags are named after the options that they set.
+    options: Any = {name: getattr(args, name, None) for name in GenerateOptions.__optional_keys__}
+    options["template_variables"] = dict(args.template_var) if args.template_var else None
     try:
         build_request(prompt, **options)
     except ValueError as error:  # a number too large for its field, or text that is not Unicode

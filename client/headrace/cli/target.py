@@ -59,12 +59,6 @@ def _read_connection(args: argparse.Namespace) -> Connection:
     tls = Tls(args.tls_ca, args.tls_cert, args.tls_key, args.tls_server_name)
     if args.token_file is None:
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    else:
-        token = _first_token(args.token_file)
+    elif not (token := next(iter(read_entries(args.token_file)), None)):
+        raise UsageError(f"{args.token_file} holds no token")
     return Connection(args.target, tls if args.tls or tls != Tls() else None, token)
-
-
-def _first_token(file: Path) -> str:
-    if not (tokens := read_entries(file)):
-        raise UsageError(f"{file} holds no token")
-    return tokens[0]

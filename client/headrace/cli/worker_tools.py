@@ -6,10 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from headrace.cli.outputs import check_plot, check_writable
+from headrace.cli.outputs import check_outputs
 from headrace.cli.parser import Parser, UsageError, positive
 from headrace.cli.settings_flags import add_settings, read_settings
 from headrace.server.process.download import resolve_checkpoint
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.logs import configure_logging
 from headrace.wire.settings import EngineSettings
 
@@ -43,16 +44,13 @@ def profile(parser: Parser, argv: Sequence[str]) -> int:
         raise UsageError("--device cpu: only a GPU can be profiled")
     if settings.tensor_parallel > 1 or settings.speculate:
         raise UsageError("only a plain step is profiled: drop --tensor-parallel and --speculate")
-    if args.trace:
-        check_writable(args.trace)
-    if args.plot:
-        check_plot(args.plot)
+    check_outputs(args.trace, args.plot)
     folder = _prepare(args, settings)
     from headrace.worker.tools.profile import profile_step
     from headrace.worker.tools.rig import Rig, Step
 
-    # No larger a pool than the step needs, because measuring the card takes memory too.
-    blocks = settings.kv_blocks or args.rows * -(-args.context // settings.block_size)
+    # The pool is no larger than the step needs, because measuring the card takes memory too.
+    blocks = settings.kv_blocks or args.rows * ceil_div(args.context, settings.block_size)
     rig = Rig(folder, replace(settings, kv_blocks=blocks))
     step = Step(args.rows, args.context, args.new_tokens, args.shared_prefix)
     breakdown = profile_step(rig, step, args.trace)

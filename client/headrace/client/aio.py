@@ -1,9 +1,7 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
-
-import grpc
 
 from headrace.client.connection import DEFAULT_TARGET, Connection, ConnectionOptions
 from headrace.client.errors import translate_errors
@@ -17,7 +15,6 @@ from headrace.client.requests import (
 from headrace.v1 import inference_pb2 as pb
 from headrace.v1.inference_pb2_grpc import InferenceServiceStub
 
-Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 
@@ -53,11 +50,8 @@ class AsyncClient:
         **options: Unpack[GenerateOptions],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields the answer as it is made. Closing or dropping the generator cancels the call."""
-        call = self._stub.GenerateStream(
-            build_request(prompt, **options),
-            timeout=timeout_s,
-            metadata=self._connection.call_metadata(metadata),
-        )
+        request = build_request(prompt, **options)
+        call = self._connection.start(self._stub.GenerateStream, request, timeout_s, metadata)
         try:
             with translate_errors():
                 async for response in call:
@@ -108,14 +102,6 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(
-        self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
-        request: Request,
-        timeout_s: float | None,
-        metadata: Mapping[str, str] | None = None,
-    ) -> Response:
+    async def _call(self, method: Callable[..., Awaitable[Response]], *arguments: Any) -> Response:
         with translate_errors():
-            return await method(
-                request, timeout=timeout_s, metadata=self._connection.call_metadata(metadata)
-            )
+            return await self._connection.start(method, *arguments)

@@ -4,10 +4,10 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 import grpc
 
@@ -19,6 +19,7 @@ _DAY_S = 86400
 _TOKEN = re.compile(r"[!-~]+")
 
 File = str | os.PathLike[str]
+Call = TypeVar("Call")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,16 @@ class Connection:
         pairs = {**self.metadata, **bearer, **(extra or {})}
         return tuple((key.lower(), value) for key, value in pairs.items())
 
+    def start(
+        self,
+        method: Callable[..., Call],
+        request: object,
+        timeout_s: float | None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Call:
+        """Calls a stub's method, with the bearer token and the rest of our metadata."""
+        return method(request, timeout=timeout_s, metadata=self.call_metadata(metadata))
+
     def _channel_options(self) -> list[tuple[str, str | int]]:
         options: list[tuple[str, str | int]] = [
             ("grpc.service_config", json.dumps(self._service_config())),
@@ -111,7 +122,7 @@ class Connection:
             # The defaults, 1 s rising to 120 s, would keep a restarted server out of reach.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
-            # Or a new client would inherit another's connection, and its backoff.
+            # Otherwise a new client would inherit another's connection, and its backoff.
             ("grpc.use_local_subchannel_pool", 1),
         ]
         if self.keepalive_s is not None:
@@ -139,7 +150,8 @@ class Connection:
                 "initialBackoff": "0.2s",
                 "maxBackoff": "2s",
                 "backoffMultiplier": 2,
-                "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED"],
+                # A server's gRPC cancels a call that crosses its GOAWAY. Our own cancel is final.
+                "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED"],
             }
             service = {"service": "headrace.v1.InferenceService"}
             config["methodConfig"] = [{"name": [service], "retryPolicy": policy}]

@@ -1,9 +1,7 @@
 """The blocking client."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
-
-import grpc
 
 from headrace.client.connection import DEFAULT_TARGET, Connection, ConnectionOptions
 from headrace.client.errors import translate_errors
@@ -17,7 +15,6 @@ from headrace.client.requests import (
 from headrace.v1 import inference_pb2 as pb
 from headrace.v1.inference_pb2_grpc import InferenceServiceStub
 
-Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 
@@ -53,11 +50,8 @@ class Client:
         **options: Unpack[GenerateOptions],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields the answer as it is made. Closing or dropping the generator cancels the call."""
-        call = self._stub.GenerateStream(
-            build_request(prompt, **options),
-            timeout=timeout_s,
-            metadata=self._connection.call_metadata(metadata),
-        )
+        request = build_request(prompt, **options)
+        call = self._connection.start(self._stub.GenerateStream, request, timeout_s, metadata)
         try:
             with translate_errors():
                 yield from call
@@ -107,14 +101,6 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(
-        self,
-        method: "grpc.UnaryUnaryMultiCallable[Request, Response]",
-        request: Request,
-        timeout_s: float | None,
-        metadata: Mapping[str, str] | None = None,
-    ) -> Response:
+    def _call(self, method: Callable[..., Response], *arguments: Any) -> Response:
         with translate_errors():
-            return method(
-                request, timeout=timeout_s, metadata=self._connection.call_metadata(metadata)
-            )
+            return self._connection.start(method, *arguments)

@@ -15,10 +15,10 @@ from msgspec import msgpack
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
-# At most two plans are unanswered, so a slot has been read before its turn comes again.
-_SLOTS = 2
-# Far above the largest plan. Pages that are never written take no memory.
-_SLOT_BYTES = 64 << 20
+# At most two plans are unanswered, so two buffers suffice: each is read before its reuse.
+_BUFFERS = 2
+# This is far above the largest plan. Pages that are never written take no memory.
+_BUFFER_BYTES = 64 << 20
 _DOORBELL = struct.Struct("II")  # offset, length
 
 
@@ -35,7 +35,7 @@ def create_channel() -> tuple[ChannelEnd, ChannelEnd]:
     left, right = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     forth, back = os.memfd_create("headrace"), os.memfd_create("headrace")
     for box in (forth, back):
-        os.ftruncate(box, _SLOTS * _SLOT_BYTES)
+        os.ftruncate(box, _BUFFERS * _BUFFER_BYTES)
     return (
         ChannelEnd(left.detach(), forth, back),
         ChannelEnd(right.detach(), os.dup(back), os.dup(forth)),
@@ -61,8 +61,8 @@ class Channel(Generic[Sent, Received]):
 
     def send(self, message: Sent) -> None:
         data = self._encoder.encode(message)
-        assert len(data) <= _SLOT_BYTES, "a message outgrew its slot"
-        offset = self._sent % _SLOTS * _SLOT_BYTES
+        assert len(data) <= _BUFFER_BYTES, "a message outgrew its buffer"
+        offset = self._sent % _BUFFERS * _BUFFER_BYTES
         self._outbox[offset : offset + len(data)] = data
         self._sent += 1
         try:

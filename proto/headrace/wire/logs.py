@@ -18,7 +18,7 @@ _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 def configure_logging(process: str, level: str | None = None) -> None:
     """Headrace logs from `level` up (default: the server's); libraries log warnings and errors."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(TextFormatter(process) if sys.stderr.isatty() else JsonFormatter(process))
+    handler.setFormatter(_Formatter(process))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     level = level or os.environ.get(LEVEL_VARIABLE) or "info"
@@ -26,12 +26,16 @@ def configure_logging(process: str, level: str | None = None) -> None:
         logging.getLogger(ours).setLevel(level.upper())
 
 
-class JsonFormatter(logging.Formatter):
+class _Formatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
+        self._on_terminal = sys.stderr.isatty()
 
     def format(self, record: logging.LogRecord) -> str:
+        return self._as_text(record) if self._on_terminal else self._as_json(record)
+
+    def _as_json(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -43,13 +47,7 @@ class JsonFormatter(logging.Formatter):
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
 
-
-class TextFormatter(logging.Formatter):
-    def __init__(self, process: str) -> None:
-        super().__init__()
-        self._process = process
-
-    def format(self, record: logging.LogRecord) -> str:
+    def _as_text(self, record: logging.LogRecord) -> str:
         words = [self.formatTime(record, "%H:%M:%S"), f"{self._process:9}"]
         if record.levelno > logging.INFO:
             words.append(f"{record.levelname.lower()}:")

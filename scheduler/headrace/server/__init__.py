@@ -1,1 +1,1 @@
-"""The gRPC front: text in, text out. It also starts and watches the other two processes."""
+"""The API server: text in, text out. It also starts and watches the other two processes."""

@@ -32,6 +32,7 @@ CAPACITY = Capacity(320, 64, max_running=1, max_batch_tokens=8, block_size=16, k
 @dataclass
 class PlainCaller:
     id: int = 7
+    method: str = "ask"
     arrived_at: float = field(default_factory=time.monotonic)
     generates: bool = True
     fields: dict = field(default_factory=dict)
@@ -63,7 +64,7 @@ async def opened(tokenizer, **options):
         request = Encoded(api.GenerateRequest, api.GenerateRequest(**fields).SerializeToString())
         try:
             async with frontend.generating(request, caller, stream=False) as generation:
-                response = await generation.take(generation.request.max_tokens)
+                response = await generation.take()
         except Refusal as refusal:
             ledger.record_end(caller, refusal.status)
             return refusal

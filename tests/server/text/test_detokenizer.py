@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from headrace.server.text.detokenizer import Decoder, FallbackDetokenizer
+from headrace.server.text.detokenizer import FallbackDetokenizer, TextDecoder
 from tests.checkpoints import PIECES, piece_backend, real_checkpoint
 
 
@@ -25,7 +25,7 @@ def backend(request):
 
 def decoder_of(backend):
     added = backend.get_added_tokens_decoder()
-    return Decoder(backend, {id for id, token in added.items() if token.special})
+    return TextDecoder(backend, {id for id, token in added.items() if token.special})
 
 
 def joined(detokenizer, ids):

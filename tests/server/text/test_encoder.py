@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from headrace.server.text.encoder import Encoder, TooManyTokens
+from headrace.server.text.encoder import TextEncoder, TooManyTokens
 from tests.checkpoints import byte_tokenizer, piece_backend, real_checkpoint
 
 LONG = 100_000
@@ -54,13 +54,13 @@ def qwen():
 def test_a_huge_text_is_refused_after_a_small_part_of_it(make, unit):
     counting, text = Counting(make()), unit * ((4 << 20) // len(unit.encode()))
     with pytest.raises(TooManyTokens):
-        Encoder(counting).encode(text, most=512)
+        TextEncoder(counting).encode(text, most=512)
     assert counting.chars < len(text) / 20
 
 
 def test_an_ordinary_text_that_fits_is_encoded_once():
     counting, text = Counting(smol()), "The mill stood by the river. " * 2000
-    assert len(Encoder(counting).encode(text, most=16384)) < 16384
+    assert len(TextEncoder(counting).encode(text, most=16384)) < 16384
     assert counting.chars == len(text)
 
 
@@ -97,4 +97,4 @@ def test_a_long_text_that_just_fits_is_not_refused(name):
     backend = make()
     ids = backend.encode(text).ids
     assert len(text) > 8 * len(ids)
-    assert Encoder(backend).encode(text, most=len(ids)) == ids
+    assert TextEncoder(backend).encode(text, most=len(ids)) == ids

@@ -46,7 +46,7 @@ class Children:
         start("scheduler", replace(common, channels=ends, server_fd=fd), fd)
 
     def killed(self) -> list[str]:
-        """Which children a signal has ended, such as the kernel's when memory runs out."""
+        """Which children a signal has ended, such as the OOM killer's."""
         return [
             f"the {name} got signal {-status} ({signal.strsignal(-status)})"
             for name, process in self.processes.items()

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from headrace.wire.child import Launch
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
-from headrace.wire.settings import EngineSettings
+from headrace.wire.settings import NGRAM, EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _PROGRESS_EVERY_S = 5
 
 
 def resolve_checkpoint(model: str, revision: str | None, settings: EngineSettings) -> Path:
-    """`model` if it is a folder, else its download from the hub, if `settings` can serve it."""
+    """`model` is a folder or a hub name. Weights are downloaded only if they can be served."""
     folder = Path(model).expanduser()
     if is_local := folder.is_dir():
         if revision is not None:
@@ -46,6 +48,15 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
     if not any(folder.glob(_WEIGHTS)):
         raise StartupError(f"{model} has no .safetensors files; other formats are not loaded")
     return folder.absolute()
+
+
+def resolve_draft(settings: EngineSettings) -> Path | None:
+    if settings.speculate in (None, NGRAM):
+        return None
+    try:
+        return resolve_checkpoint(settings.speculate, None, replace(settings, quantization=None))
+    except StartupError as error:
+        raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
 
 
 def _has_all_weights(folder: Path) -> bool:

@@ -6,8 +6,7 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Coroutine, Iterator
-from pathlib import Path
+from collections.abc import Coroutine
 from typing import Any
 
 from grpc_health.v1 import health, health_pb2_grpc
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 
 from headrace.server.http.monitoring import MonitoringServer
 from headrace.server.process.children import Children
-from headrace.server.process.download import resolve_checkpoint
+from headrace.server.process.download import resolve_checkpoint, resolve_draft
 from headrace.server.requests.accounting import Ledger
 from headrace.server.requests.engine import Engine
 from headrace.server.requests.frontend import Frontend
@@ -32,7 +31,7 @@ from headrace.server.settings import ServerSettings
 from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
-from headrace.wire.settings import NGRAM, EngineSettings
+from headrace.wire.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +84,17 @@ class Server:
         settings, frontend, tracer = self._settings, self._frontend, None
         servicers: list[Servicer] = [InferenceService(frontend)]
         if settings.otlp_endpoint is not None:
-            with _needing_extra("--otlp-endpoint", "tracing"):
+            try:
                 from headrace.server.telemetry.tracing import Tracer
+            except ModuleNotFoundError:
+                raise StartupError("--otlp-endpoint needs Headrace's extra 'tracing'") from None
             tracer = Tracer(settings.otlp_endpoint, settings.model_name)
             self._cleanup.callback(tracer.close)
         if settings.vllm_api:
-            with _needing_extra("--vllm-api", "gateway"):
+            try:
                 from headrace.server.rpc.vllm_service import VllmService
+            except ModuleNotFoundError:
+                raise StartupError("--vllm-api needs Headrace's extra 'gateway'") from None
             servicers.append(VllmService(frontend, self._health, self._calls))
         dispatcher = Dispatcher(frontend, self._calls, tracer)
         http = listen(settings.host, settings.metrics_port, "--metrics-port")
@@ -110,13 +113,14 @@ class Server:
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
+        self.downloading = True
         folder = await asyncio.to_thread(
-            self._find_checkpoint, settings.model, settings.revision, engine_settings
+            resolve_checkpoint, settings.model, settings.revision, engine_settings
         )
-        config, draft = read_generation_config(folder), None
-        if engine_settings.speculate not in (None, NGRAM):
-            draft = await asyncio.to_thread(self._find_draft, engine_settings.speculate)
+        config = read_generation_config(folder)
+        if draft := await asyncio.to_thread(resolve_draft, engine_settings):
             engine_settings = replace(engine_settings, speculate=str(draft))
+        self.downloading = False
 
         # The worker takes longest, so it starts before the tokenizer is even imported.
         self._children = children = Children(engine_settings, folder, settings.log_level)
@@ -141,30 +145,14 @@ class Server:
         self._frontend.open(gate)
         self._health.set_serving(True)
         self._start(self._watch_scheduler())
-        log.info(
-            "ready",
-            extra={
-                "model": settings.model_name,
-                "grpc": self._address,
-                "device": capacity.device,
-                "max_sequence_len": capacity.max_sequence_len,
-                "startup_s": round(time.monotonic() - self._started_at, 2),
-            },
-        )
-
-    def _find_draft(self, model: str) -> Path:
-        unquantized = replace(self._engine_settings, quantization=None)
-        try:
-            return self._find_checkpoint(model, None, unquantized)
-        except StartupError as error:
-            raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
-
-    def _find_checkpoint(self, model: str, revision: str | None, engine: EngineSettings) -> Path:
-        self.downloading = True
-        try:
-            return resolve_checkpoint(model, revision, engine)
-        finally:
-            self.downloading = False
+        facts = {
+            "model": settings.model_name,
+            "grpc": self._address,
+            "device": capacity.device,
+            "max_sequence_len": capacity.max_sequence_len,
+            "startup_s": round(time.monotonic() - self._started_at, 2),
+        }
+        log.info("ready", extra=facts)
 
     async def _watch_scheduler(self) -> None:
         """The watchdog: fails the server if the scheduler stays silent while it has requests."""
@@ -222,11 +210,3 @@ class Server:
         """The first cause counts; the others follow from it."""
         if not self._outcome.done():
             self._outcome.set_result(failure)
-
-
-@contextlib.contextmanager
-def _needing_extra(flag: str, extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError:
-        raise StartupError(f"{flag} needs Headrace's extra '{extra}'") from None

@@ -28,9 +28,9 @@ def _prepare_process() -> None:
     # transformers imports torch if it can, which would cost seconds and hundreds of megabytes.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # Or all prompts would share one pool of threads, and small ones would wait for huge ones.
+    # Otherwise all prompts share one pool of threads, and small ones wait for huge ones.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # Children are started by exec alone, and gRPC's notes on other matters are not JSON.
+    # Our children exec at once, so they need no fork support. gRPC's own log lines are not JSON.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # The event loop gives up the interpreter lock at each write, and must get it back soon from

@@ -15,9 +15,10 @@ class Caller(Protocol):
     """All that a request needs to know of the call that brought it."""
 
     id: int
+    method: str
     arrived_at: float  # by `time.monotonic()`
     generates: bool  # it asks for an answer, so it counts in the metrics however early it fails
-    fields: dict[str, str | float]  # of its log line
+    fields: dict[str, object]  # of its log line
 
     def expires_within(self, seconds: float) -> bool: ...
 
@@ -58,8 +59,9 @@ class Ledger:
 
     def record_end(self, caller: Caller, status: Status, level: int = logging.INFO) -> None:
         """The transport calls this once for each call, since only it knows how the call ended."""
-        duration_s = round(time.monotonic() - caller.arrived_at, 6)
-        caller.fields.update(id=caller.id, status=status.name, duration_s=duration_s)
+        line = {"id": caller.id, "method": caller.method, "status": status.name}
+        line["duration_s"] = round(time.monotonic() - caller.arrived_at, 6)
+        caller.fields = line | caller.fields
         log.log(level, "call", extra=caller.fields)
         if caller.generates and status is Status.OK:
             self.metrics.successes[str(caller.fields["finish_reason"])].inc()

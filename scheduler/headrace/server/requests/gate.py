@@ -21,7 +21,7 @@ MAX_LABEL_BYTES = 256
 # These bound the time for which one request can hold the interpreter lock.
 _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
-# Dividing by less than this could overflow, and would pick the same token anyway.
+# A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
 _MIN_TEMPERATURE = 1e-5
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 

@@ -14,6 +14,8 @@ from headrace.wire.messages import Ending
 from headrace.wire.plan import TOKEN_TYPECODE, Logprobs
 
 FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
+# Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
+_MAX_TOKENS_IN_CHUNK = 1024
 _ids = itertools.count(1)
 
 
@@ -68,22 +70,23 @@ class Generation:
         self._failure = failure
         self._wake()
 
-    async def take(self, most_tokens: int) -> api.GenerateResponse:
-        """Waits for tokens, or unless streaming for the last one, and returns what is new."""
+    async def take(self) -> api.GenerateResponse:
+        """Waits for the whole answer, or if streaming for any tokens, and returns what is new."""
         if not (self._failure or self.finish_reason or (self._stream and self._tokens)):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._failure:
             raise self._failure
-        tokens = self._tokens[:most_tokens]
-        response = api.GenerateResponse(text="".join(self._texts[:most_tokens]), token_ids=tokens)
-        for position in self._logprobs[:most_tokens]:
+        most = _MAX_TOKENS_IN_CHUNK if self._stream else None
+        tokens = self._tokens[:most]
+        response = api.GenerateResponse(text="".join(self._texts[:most]), token_ids=tokens)
+        for position in self._logprobs[:most]:
             response.logprobs.add(
                 logprob=position.chosen,
                 top_token_ids=position.top_ids,
                 top_logprobs=position.top_values,
             )
-        del self._tokens[:most_tokens], self._texts[:most_tokens], self._logprobs[:most_tokens]
+        del self._tokens[:most], self._texts[:most], self._logprobs[:most]
         if self.prompt_logprobs:
             response.prompt_logprobs.extend(self.prompt_logprobs)
             self.prompt_logprobs = ()

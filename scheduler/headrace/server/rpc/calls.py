@@ -26,13 +26,14 @@ class Call:
     """The `Caller` of a gRPC request. Create it in the task that serves the call."""
 
     def __init__(self, calls: "Calls", context: Context, method: str, generates: bool) -> None:
+        self.method = method
         self.generates = generates
         self.context = context
         self.arrived_at = time.monotonic()
         metadata: Any = context.invocation_metadata() or ()
         self.headers: dict[str, str] = dict(metadata)
         self.trailers: list[tuple[str, str | bytes]] = []
-        self.fields: dict[str, str | float] = {"method": method}
+        self.fields: dict[str, object] = {}
         for header, field in _LOGGED_HEADERS.items():
             if header in self.headers:
                 self.fields[field] = self.headers[header][:MAX_LABEL_BYTES]
@@ -65,7 +66,7 @@ class Call:
             await self.context.write(data)
         else:
             self._watch_writes()
-            # It carries the headers, and if it were cancelled gRPC could not send a status.
+            # The first write carries the headers. If it were cancelled, no status could be sent.
             self._first_write = asyncio.create_task(self.context.write(data))
             self._first_write.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.wait([self._first_write])
@@ -132,7 +133,7 @@ class Calls:
     def __init__(self, write_timeout_s: float) -> None:
         self.write_timeout_s = write_timeout_s
         self.arrivals = 0
-        self.hold: asyncio.Future[None] | None = None  # no call ends until this is done
+        self.hold: asyncio.Future[None] | None = None  # in a drain, no call ends before this
         self._open: dict[asyncio.Task[Any], Call] = {}
 
     def __iter__(self) -> Iterator[Call]:

@@ -8,7 +8,7 @@ from headrace.server.rpc.security import tls_credentials
 from headrace.server.settings import ServerSettings
 from headrace.wire.errors import StartupError
 
-# Beyond the queue: room for the largest batch, and for calls that are about to be refused.
+# Besides the queue, gRPC must hold the largest batch, and calls that are about to be refused.
 _SPARE_CALLS = 8192
 
 
@@ -46,7 +46,7 @@ def _options(settings: ServerSettings) -> dict[str, int]:
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_receive_message_length": settings.max_request_bytes,
         "grpc.max_concurrent_streams": most_calls,
-        # By default gRPC cancels part of a burst of over 1,000 calls, which nobody retries.
+        # By default gRPC cancels part of a burst of over 1,000 calls, which few clients retry.
         "grpc.server.max_pending_requests": most_calls,
         "grpc.server.max_pending_requests_hard_limit": 2 * most_calls,
         # Find callers that have vanished, and let proxies ping as often as every second.

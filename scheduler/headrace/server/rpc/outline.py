@@ -15,7 +15,7 @@ from google.protobuf.struct_pb2 import Struct
 from headrace.server.refusal import invalid
 from headrace.v1 import inference_pb2 as api
 
-# Both are beyond what the gate lets through. Below them, it is the gate that names the limit.
+# Both exceed the gate's limits, so a request that is only a little too large gets its message.
 _MAX_ENTRIES = 8192
 _MAX_STRUCT_BYTES = 512 << 10
 # Parsing this much takes a few milliseconds, whatever is in it.

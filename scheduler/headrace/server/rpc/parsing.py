@@ -14,7 +14,7 @@ from headrace.server.rpc.outline import check_outline
 def check_request(request: Encoded[Any]) -> None:
     """Refuses a request that is malformed, has far too many parts, or has a field unknown to us."""
     check_outline(request.data, request.message_type.DESCRIPTOR)
-    # These run in C. Only a request that is refused pays for a walk in Python.
+    # This test runs in C. Only a request that is refused pays for a walk in Python.
     message = request.parse()
     size = message.ByteSize()
     message.DiscardUnknownFields()

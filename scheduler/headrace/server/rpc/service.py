@@ -12,8 +12,6 @@ from headrace.server.rpc.calls import SERVICE, Call
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.version import installed_version
 
-# Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
-MAX_TOKENS_IN_RESPONSE = 1024
 _VERSION = installed_version()
 
 
@@ -26,12 +24,12 @@ class InferenceService:
 
     async def Generate(self, request: Encoded[api.GenerateRequest], call: Call) -> Message:
         async with self._frontend.generating(request, call, stream=False) as generation:
-            return await generation.take(generation.request.max_tokens)
+            return await generation.take()
 
     async def GenerateStream(self, request: Encoded[api.GenerateRequest], call: Call) -> None:
         async with self._frontend.generating(request, call, stream=True) as generation:
             while True:
-                response = await generation.take(MAX_TOKENS_IN_RESPONSE)
+                response = await generation.take()
                 await call.write(response, last=bool(response.finish_reason))
                 if response.finish_reason:
                     return

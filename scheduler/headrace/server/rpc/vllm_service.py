@@ -1,6 +1,7 @@
 """vLLM's gRPC service over our own, so that gateways made for vLLM can front Headrace."""
 
 import asyncio
+import functools
 import hashlib
 import io
 import json
@@ -17,7 +18,6 @@ from headrace.server.requests.lanes import Encoded
 from headrace.server.rpc import vllm_messages
 from headrace.server.rpc.calls import Call, Calls
 from headrace.server.rpc.health import Health
-from headrace.server.rpc.service import MAX_TOKENS_IN_RESPONSE
 from headrace.server.text.tokenizer_files import tidy_files
 from headrace.v1 import inference_pb2 as api
 
@@ -35,7 +35,6 @@ class VllmService:
         self._health = health
         self._calls = calls
         self._request_ids: WeakKeyDictionary[Call, str] = WeakKeyDictionary()
-        self._tokenizer_zip: bytes | None = None
 
     async def Generate(self, request: Encoded[vllm.GenerateRequest], call: Call) -> None:
         parsed = request.parse()
@@ -44,10 +43,9 @@ class VllmService:
         self._request_ids[call] = parsed.request_id
         del parsed  # a request waits as bytes, which take less memory
         async with self._frontend.generating(ours, call, stream) as generation:
-            most = MAX_TOKENS_IN_RESPONSE if stream else generation.request.max_tokens
             ids: list[int] = []
             while True:
-                response = await generation.take(most)
+                response = await generation.take()
                 ids += response.token_ids
                 if stream:
                     await call.write(vllm_messages.chunk(response, generation))
@@ -110,8 +108,7 @@ class VllmService:
         return vllm.GetLoadsResponse(dp_rank_count=1, loads=[ours])
 
     async def GetTokenizer(self, request: object, call: Call) -> None:
-        folder = self._frontend.gate.tokenizer.folder
-        data = self._tokenizer_zip = self._tokenizer_zip or await asyncio.to_thread(_zip, folder)
+        data = await asyncio.to_thread(_zip, self._frontend.gate.tokenizer.folder)
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = common.GetTokenizerChunk(data=data[start : start + _CHUNK_BYTES])
             if start + _CHUNK_BYTES >= len(data):
@@ -119,6 +116,7 @@ class VllmService:
             await call.write(chunk)
 
 
+@functools.cache
 def _zip(folder: Path) -> bytes:
     """The archive has no dates, so that all replicas give the same bytes."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:

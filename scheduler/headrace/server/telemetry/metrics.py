@@ -108,10 +108,8 @@ class Metrics(Collector):
             yield family
         name, labels = self.prefix + "host_cache_moved_bytes", ["model_name", "direction"]
         moved = CounterMetricFamily(name, "KV copied", labels=labels)
-        moved.add_metric([self.model_name, "to_host"], load.saved_blocks * capacity.block_bytes)
-        moved.add_metric(
-            [self.model_name, "to_device"], load.restored_blocks * capacity.block_bytes
-        )
+        for to, blocks in (("to_host", load.saved_blocks), ("to_device", load.restored_blocks)):
+            moved.add_metric([self.model_name, to], blocks * capacity.block_bytes)
         yield moved
 
     def _counter(self, name: str, about: str) -> Counter:

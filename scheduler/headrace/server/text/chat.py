@@ -12,15 +12,17 @@ from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
 from headrace.server.refusal import Refusal, Status, invalid
-from headrace.server.text.encoder import Encoder
+from headrace.server.text.encoder import TextEncoder
 from headrace.server.text.markers import Markers
 from headrace.v1.inference_pb2 import Chat
 
 log = logging.getLogger(__name__)
 
 
-def chat_encoder(loaded: Any, encoder: Encoder, allow_special_tokens: bool) -> "ChatEncoder | None":
-    """None if no chat can be served. Text prompts still can, so that is only warned of."""
+def chat_encoder(
+    loaded: Any, encoder: TextEncoder, allow_special_tokens: bool
+) -> "ChatEncoder | None":
+    """None if no chat can be served. That is only a warning, since text prompts still work."""
     if not loaded.chat_template:
         return None
     # A checkpoint may have a second template, for chats with tools.
@@ -46,7 +48,7 @@ def _fault(loaded: Any, tools: list[Any] | None) -> str | None:
 
 
 class ChatEncoder:
-    def __init__(self, loaded: Any, encoder: Encoder, allow_special_tokens: bool) -> None:
+    def __init__(self, loaded: Any, encoder: TextEncoder, allow_special_tokens: bool) -> None:
         self._loaded = loaded
         self._encoder = encoder
         self._guard = None if allow_special_tokens else MarkerGuard(loaded.backend_tokenizer)
@@ -55,7 +57,7 @@ class ChatEncoder:
         self._reserved = options - {"tools", "documents"} | {"messages", *loaded.special_tokens_map}
 
     def encode(self, chat: Chat, most: int | None = None) -> list[int]:
-        """Adds no BOS, since the template writes that. `most` is as in Encoder.encode."""
+        """Adds no BOS, since the template writes that. `most` is as in TextEncoder.encode."""
         if self._guard:
             return self._guard.encode(self._render(chat, self._guard.hide), most)
         return self._encoder.encode(self._render(chat, str), add_special_tokens=False, most=most)
@@ -93,7 +95,7 @@ class MarkerGuard:
         code, alias = (str(10**30 + secrets.randbelow(10**30)) for _ in range(2))
         aliases = {id: f"<{alias}{id}>" for id in special}
         copy.add_tokens([_renamed(special[id], aliases[id]) for id in special])
-        self._encoder = Encoder(copy)
+        self._encoder = TextEncoder(copy)
         self._true_ids = {copy.token_to_id(name): id for id, name in aliases.items()}
 
         self._codes = {token.content: f"{code}{id:08}" for id, token in special.items()}

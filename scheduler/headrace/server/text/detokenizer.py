@@ -1,4 +1,4 @@
-"""Turns ids into text: at once, or token by token so that the pieces join to the same text."""
+"""Turns ids into text: at once, or incrementally, so that the pieces join to the same text."""
 
 import codecs
 import functools
@@ -23,7 +23,7 @@ class Detokenizer(Protocol):
         """The rest of the text, if the answer were to end here."""
 
 
-class Decoder:
+class TextDecoder:
     def __init__(self, tokenizer: Tokenizer, special: Container[int]) -> None:
         self._tokenizer = tokenizer
         self._special = special
@@ -53,7 +53,7 @@ class Decoder:
         last = [*itertools.islice(filter(self._spell, reversed(before)), _MOST_TOKENS_IN_CHAR)]
         for token in reversed(last):
             detokenizer.push(token)
-        return AfterHalfAChar(detokenizer) if detokenizer.unsettled() else detokenizer
+        return SplitCharDetokenizer(detokenizer) if detokenizer.unsettled() else detokenizer
 
     def _spell(self, token: int) -> str | None:
         return None if token in self._special else self._tokenizer.id_to_token(token)
@@ -138,8 +138,8 @@ class FallbackDetokenizer(ContextDetokenizer):
         return "\ufffd" * len(self._partial)
 
 
-class AfterHalfAChar:
-    """A prompt's last character goes to the answer if that completes it, but not as U+FFFD."""
+class SplitCharDetokenizer:
+    """For a prompt that ends within a character: the answer gets it only by completing it."""
 
     def __init__(self, inner: Detokenizer) -> None:
         self._inner = inner

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
-# Prose and code have 3 to 5 bytes in a token, so what fits is seldom encoded twice.
+# Prose and code have 3 to 5 bytes in a token, so a prompt that fits is seldom encoded twice.
 _SUSPECT_BYTES_PER_TOKEN = 8
 _PIECE_CHARS = 16 << 10
 # A cut can shift the tokens behind it, as in a run of digits that are taken in threes.
@@ -23,7 +23,7 @@ class TooManyTokens(Exception):
     pass
 
 
-class Encoder:
+class TextEncoder:
     """Uses only the library's batch methods, since only they release the interpreter lock."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -84,7 +84,7 @@ def steps_of(stage: Any) -> list[dict[str, Any]]:
 
 
 def _is_local(tokenizer: Tokenizer) -> bool:
-    """Whether a piece says what becomes of it in the whole. A pattern might delete all of it."""
+    """Whether a piece tokenizes as it does within the whole, where a regex might delete it."""
     normalizers, splitters = steps_of(tokenizer.normalizer), steps_of(tokenizer.pre_tokenizer)
     added = tokenizer.get_added_tokens_decoder().values()
     return (

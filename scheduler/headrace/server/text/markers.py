@@ -12,7 +12,7 @@ class Markers:
 
 
 def _longest_of(words: Collection[str]) -> str:
-    """A trie. A plain list would try each of Mistral's 1,000 markers at every "<"."""
+    """A regex that is a trie. A plain list would try each of Mistral's 1,000 markers in turn."""
     if len(words) == 1:
         return re.escape(*words)
     groups = itertools.groupby(sorted(filter(None, words)), key=lambda word: word[0])

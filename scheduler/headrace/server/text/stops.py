@@ -32,7 +32,7 @@ class StopStrings:
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
 
     def find(self, text: str, token: int) -> tuple[str, str] | None:
-        """If a token's text would complete a stop string: the unsent text before it, and it."""
+        """The unsent text before the stop string that this token completes, and that string."""
         found = self._plain.find(text)
         if self._marks:
             marked = self._marked.find(text + self._marks.get(token, ""))
@@ -60,7 +60,7 @@ class _Search:
         self._tail = ""
 
     def find(self, new: str) -> list[tuple[str, str]]:
-        """Each stop string that ends within `new`, after the text from its start on."""
+        """For each stop string that ends within `new`: the text from its start on, and itself."""
         text, old = self._tail + new, len(self._tail)
         return [
             (text[start:], stop)

@@ -5,8 +5,8 @@ from pathlib import Path
 from tokenizers import Tokenizer as Backend
 
 from headrace.server.text.chat import chat_encoder
-from headrace.server.text.detokenizer import Decoder
-from headrace.server.text.encoder import Encoder
+from headrace.server.text.detokenizer import TextDecoder
+from headrace.server.text.encoder import TextEncoder
 from headrace.server.text.markers import Markers
 from headrace.server.text.tokenizer_files import load_tokenizer
 from headrace.wire.errors import StartupError
@@ -22,7 +22,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         special = {id: token.content for id, token in added.items() if token.special}
-        encoder, decoder = Encoder(self._backend), Decoder(self._backend, special)
+        encoder, decoder = TextEncoder(self._backend), TextDecoder(self._backend, special)
 
         self.eos_token_id: int | None = loaded.eos_token_id
         self.markers = Markers(special)

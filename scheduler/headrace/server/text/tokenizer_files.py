@@ -33,7 +33,7 @@ def load_tokenizer(folder: Path) -> Any:
         loaded = _load(folder, folder)
     except StartupError:
         _name_damaged_vocabulary(folder)
-        # Only now, so that what transformers does accept keeps the meaning that it has there.
+        # Tidying comes second, so that files which transformers accepts keep their meaning.
         with tempfile.TemporaryDirectory() as copy:
             for name, content in tidy_files(folder):
                 Path(copy, name).write_bytes(content)
