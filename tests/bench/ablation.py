@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.tuning import default_tuning
-from headrace.worker.backends.plain.ops import PlainAttention, PlainOps
+from headrace.worker.backends.plain.attention import plain_mixers
+from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.batch import Kind
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 from headrace.worker.model.decoder import Decoder
@@ -33,7 +34,7 @@ compiled_layer = torch.compile(Decoder.apply_layer, fullgraph=True)
 class CompiledDecoder(Decoder):
     def apply_layer(self, *arguments):
         # Given all the weights, it would compile each layer anew.
-        compiled_layer(Decoder(None, self.ops, self.attention), *arguments)
+        compiled_layer(Decoder(None, None, self.ops, self.mixers), *arguments)
 
 
 def open_rig(folder, block_size=16):
@@ -47,23 +48,22 @@ def report(name, seconds_of):
 
 
 def ablate(rig):
-    assembly, runner, tuning = rig.assembly, rig.runner, default_tuning(rig.config)
-    plain = PlainAttention(
-        runner.device, assembly.rope, runner.limits.block_size, rig.config.window
-    )
-    flashinfer = assembly.attention(replace(tuning, attention="flashinfer"))
-    unshared, sharing = assembly.attention(tuning), assembly.attention(tuning)
-    unshared.least_shared_saving = None
+    assembly, forward, tuning = rig.assembly, rig.forward, default_tuning(rig.spec)
+    plain = plain_mixers(rig.spec, forward.limits, forward.device)
+    flashinfer = assembly.mixers(replace(tuning, attention="flashinfer"))
+    unshared, sharing = assembly.mixers(tuning), assembly.mixers(tuning)
+    for each in unshared.values():
+        each.least_shared_saving = None
     cublas, ours = CudaOps({}), assembly.ops(tuning)
 
     def stage(name, ops, attention, graphs=True, compiled=False):
         def seconds_of(step):
             rig.use(ops, attention, step.rows if graphs else None)
             if attention.least_shared_saving:
-                runner.capture_forward(Kind.SHARED, step.rows)
+                forward.capture(Kind.SHARED, step.rows)
             if compiled:
                 torch.compiler.reset()
-                runner.decoder = CompiledDecoder(runner.decoder.weights, ops, attention)
+                forward.decoder = CompiledDecoder(rig.spec, forward.decoder.weights, ops, attention)
             return rig.seconds(step, repeats=15 if graphs else 5)
 
         report(name, seconds_of)

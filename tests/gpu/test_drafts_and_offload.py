@@ -98,7 +98,9 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     settings = SETTINGS | {"keep_logits": False, "kv_blocks": 8, "max_running": 1}
     engine = Engine(folder, kv_offload_gib=0.1, **settings)
     runner = engine.runner
-    owner, name = (runner.device, "transfer") if late == "copies" else (runner, "compute")
+    owner, name = (
+        (runner.forward.device, "transfer") if late == "copies" else (runner.forward, "run")
+    )
     launch = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *each: delay(60_000_000) or launch(*each))
     one, other = random_prompts([128, 128], VOCAB)
@@ -109,11 +111,11 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     saves, loads = ([Transfer(n + 1, n, to_host) for n in range(8)] for to_host in (True, False))
     whole, last = ([0], [0], [128], [False]), ([0], [127], [1], [False])
     runner.run(Plan(joins[:1], [], [], *whole))
-    expected = runner.kv_pool[:, 1:8].clone()
+    expected = engine.pool[:, 1:8].clone()
     runner.run(Plan(joins[1:], [], [], *whole, transfers=saves, after_transfers=1))
-    overwritten = runner.kv_pool[:, 1:8].clone()
+    overwritten = engine.pool[:, 1:8].clone()
     runner.run(Plan([], [], [], *last, transfers=loads, after_transfers=2))
-    assert torch.equal(runner.kv_pool[:, 1:8], expected) and not torch.equal(overwritten, expected)
+    assert torch.equal(engine.pool[:, 1:8], expected) and not torch.equal(overwritten, expected)
 
 
 @pytest.mark.parametrize("blocks", [50, 2**31 // 8192 + 50])

@@ -21,6 +21,7 @@ from tests.worker.engine import (
     relative_error,
 )
 from tests.worker.kernels.twins import MASSIVE
+from tests.worker.model.unlike_layers import checkpoint_with_unlike_layers
 from tests.worker.overflow import (
     check_that_an_overflow_fails_alone,
     check_that_stale_slots_are_never_read,
@@ -107,7 +108,7 @@ def test_the_same_batch_gives_the_same_bits(case, lengths):
         answers = case.engine.generate(random_prompts(lengths, VOCAB), 40, Sampling(0.8, top_p=0.9))
         runs.append(torch.stack([row for answer in answers for row in answer.logits]))
     assert all(torch.equal(runs[0], run) for run in runs[1:])
-    assert case.engine.runner.kv_pool[:, 0].isfinite().all()
+    assert case.engine.pool[:, 0].isfinite().all()
 
 
 def test_plans_behind_a_delayed_stream_keep_their_own_inputs(case):
@@ -163,17 +164,18 @@ def test_once_ready_no_step_compiles_or_waits_for_the_gpu(case, monkeypatch):
 def test_the_top_blocks_of_a_layer_past_two_to_the_31_elements(tmp_path, kernels):
     folder = tiny_checkpoint(tmp_path, dtype="bfloat16", **SHAPE | {"num_hidden_layers": 1})
     blocks = 2**31 // (2 * 2 * 16 * 128) + 100
-    runner = Engine(folder, "cuda", kernels=kernels, max_running=2, kv_blocks=blocks).runner
+    engine = Engine(folder, "cuda", kernels=kernels, max_running=2, kv_blocks=blocks)
+    runner = engine.runner
     prompt = torch.tensor(*random_prompts([40], VOCAB), dtype=torch.int32).numpy().tobytes()
     states = []
     for first in (1, blocks - 2):
         join = Join(0, prompt, 40, Sampling(), [first, first + 1, first + 2])
         runner.run(Plan([join], [], [], [0], [0], [40], [True]))()
         runner.run(Plan([], [], [], [0], [40], [1], [True]))()
-        states.append(runner.hidden[0].clone())
+        states.append(runner.forward.hidden[0].clone())
     assert torch.equal(*states)
-    assert torch.equal(runner.kv_pool[:, 1:4], runner.kv_pool[:, -3:])
-    del runner
+    assert torch.equal(engine.pool[:, 1:4], engine.pool[:, -3:])
+    del engine, runner
     gc.collect()
 
 
@@ -220,6 +222,12 @@ def test_massive_activations_and_a_large_k_bias(tmp_path, kernels):
     case = Case(folder, kernels)
     prompts = [[0, *each] for each in random_prompts([5, 700, 33, 1200], VOCAB)]
     case.check(prompts, case.engine.generate(prompts, 20, every=3))
+
+
+@pytest.mark.parametrize("kernels", ["auto", "general"])
+def test_layers_that_differ(tmp_path, monkeypatch, kernels):
+    folder = checkpoint_with_unlike_layers(tmp_path, monkeypatch, 300, "bfloat16", **SHAPE)
+    Case(folder, kernels).check_a_mixed_batch()
 
 
 @pytest.mark.parametrize("kernels", ["auto", "general"])

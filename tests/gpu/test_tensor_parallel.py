@@ -42,7 +42,7 @@ def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
     """In a group of one, since NCCL refuses two ranks on a card."""
     case = Case(folder, "auto")
     engine, runner, captured = case.engine, case.engine.runner, []
-    join_group(str(tmp_path / "meeting"), 0, engine.settings, runner.device)
+    join_group(str(tmp_path / "meeting"), 0, engine.settings, runner.forward.device)
     # A group of one skips a sum, but launches a kernel for a mean.
     averaging = partial(distributed.all_reduce, op=distributed.ReduceOp.AVG)
     for name, real in [("all_reduce", averaging), ("all_gather", distributed.all_gather)]:
@@ -54,8 +54,12 @@ def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(distributed, name, watched)
     try:
         assert distributed.get_backend() == "nccl"
-        runner.decoder = replace(runner.decoder, ops=ParallelOps(runner.decoder.ops))
-        runner.capture_graphs()
+        runner.forward.decoder = replace(
+            runner.forward.decoder, ops=ParallelOps(runner.forward.decoder.ops)
+        )
+        runner.forward.capture_all()
+        for rows in runner.forward.graphs.row_sizes:
+            runner.sampler.capture(rows)
         assert any(captured)
         prompts = random_prompts([5, 700, 33], VOCAB)
         case.check(prompts, answers := engine.generate(prompts, 20, every=3))
@@ -66,6 +70,6 @@ def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
         replayed = engine.generate(prompts, 20, every=3)
         assert not captured and [each.tokens for each in replayed] == [a.tokens for a in answers]
     finally:
-        runner.device.synchronize()
-        runner.drop_graphs()
+        runner.forward.device.synchronize()
+        runner.forward.graphs.clear()
         distributed.destroy_process_group()

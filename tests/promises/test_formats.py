@@ -50,10 +50,10 @@ def test_a_report_keeps_its_version_and_its_fields(server, tmp_path):
 def test_a_tuning_file_is_found_and_read_whole(monkeypatch):
     # A server reads this file only on a Hopper card, so this calls the worker's reader.
     from headrace.worker.backends.cuda.tuning import read_tuning, tuning_path
-    from headrace.worker.loading.config import read_config
+    from headrace.worker.loading.config import read_spec
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(RELEASED / "cache"))
-    config = read_config(RELEASED / "int4")
+    config = read_spec(RELEASED / "int4")
     path = tuning_path(config, "NVIDIA H100 80GB HBM3")
     read = json.loads(msgspec.json.encode(read_tuning(config, path)))
     assert leaves(json.loads(path.read_text())).items() <= leaves(read).items()

@@ -34,6 +34,16 @@ class Engine:
         self.keep_logits = keep_logits
         self.forget()
 
+    @property
+    def pool(self):
+        (pool,) = self.runner.forward.pools.by_kind
+        return pool
+
+    @property
+    def attention(self):
+        (attention,) = self.runner.forward.decoder.mixers.values()
+        return attention
+
     def forget(self, **capacity):
         """Empties the prefix cache. `capacity` may shrink what the scheduler believes it has."""
         self.scheduler = Scheduler(
@@ -67,7 +77,11 @@ class Engine:
         last = torch.tensor(plan.counts).cumsum(0)[torch.tensor(plan.samples)] - 1
         if plan.drafts:
             last = torch.arange(len(last) * (1 + plan.drafts))
-        return self.runner.decoder.logits(self.runner.hidden[last]).cpu().split(1 + plan.drafts)
+        return (
+            self.runner.forward.decoder.logits(self.runner.forward.hidden[last])
+            .cpu()
+            .split(1 + plan.drafts)
+        )
 
     def _commit(self, pending, logits, answers):
         samplers = self.scheduler._in_flight[0].samplers

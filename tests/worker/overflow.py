@@ -9,7 +9,7 @@ OVERFLOW = 319  # no other prompt has this token
 
 def check_that_an_overflow_fails_alone(engine, check, prefix_len, neighbour_len):
     """`check` gets the innocent prompts and their answers."""
-    engine.runner.decoder.weights.embedding[OVERFLOW] = torch.inf
+    engine.runner.forward.decoder.weights.embedding[OVERFLOW] = torch.inf
     prefix, before, after, tail = random_prompts([prefix_len, neighbour_len, 7, 5], OVERFLOW)
     # The culprit spoils the prefix that it caches, and lies between two others in its step.
     prompts = [before, [*prefix, OVERFLOW, *tail], after, prefix + tail]
@@ -29,7 +29,7 @@ def check_that_stale_slots_are_never_read(engine, lengths, **capacity):
     prompts = random_prompts(lengths, OVERFLOW)
     expected = engine.generate(prompts, 20, every=2)
     engine.forget(**capacity)
-    engine.runner.kv_pool[:, 1:] = torch.nan
+    engine.pool[:, 1:] = torch.nan
     engine.scheduler._isolate_or_fail = None  # a second try would hide the fault
     answers = engine.generate(prompts, 20, every=2)
     assert [each.tokens for each in answers] == [each.tokens for each in expected]

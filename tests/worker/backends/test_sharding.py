@@ -15,9 +15,10 @@ from headrace.worker.backends.parallel.ops import ParallelOps
 from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.config import read_config
+from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
 from headrace.worker.loading.sharding import shard
+from headrace.worker.model.specs import MlpSpec
 from headrace.worker.model.weights import Linear
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts
@@ -46,7 +47,7 @@ def assert_like_one_rank(ranks, folder, arguments, **settings):
     expected = alone.generate(*arguments)
     outcomes = ranks.generate(folder, *arguments, keep_logits=True, **settings)
     for answers, _, held in outcomes:
-        assert 2 * held == alone.runner.decoder.weights.step_bytes
+        assert 2 * held == alone.runner.forward.decoder.weights.step_bytes
         for ours, theirs in zip(answers, expected, strict=True):
             assert ours.tokens == theirs.tokens
             assert np.allclose(ours.logits, torch.stack(theirs.logits), atol=2e-4)
@@ -104,11 +105,11 @@ def test_quantizing_on_load(ranks, wide, quantization):
 @pytest.mark.parametrize("layout", ["awq", "gptq-4-act-order", "qwen-fp8"])
 def test_packed_halves_are_halves_of_the_packed_whole(wide, tmp_path, layout):
     LAYOUTS[layout](folder := shutil.copytree(wide, tmp_path / "quantized"))
-    config, device = read_config(folder), CpuDevice()
+    spec, device = read_spec(folder), CpuDevice()
     device.keeps_packed = True
     whole, *halves = (
-        load_weights(Checkpoint(folder), each, device, torch.bfloat16).layers[0].down.weight
-        for each in [config, *shard([config], 0, 2), *shard([config], 1, 2)]
+        load_weights(Checkpoint(folder), each, device, torch.bfloat16).layers[0].ffn.down.weight
+        for each in [spec, *shard([spec], 0, 2), *shard([spec], 1, 2)]
     )
     assert torch.equal(whole.codes, torch.cat([half.codes for half in halves], dim=1))
     assert torch.equal(whole.scales, torch.cat([half.scales for half in halves]))
@@ -119,7 +120,7 @@ def test_packed_halves_are_halves_of_the_packed_whole(wide, tmp_path, layout):
 def test_no_cut_goes_through_a_group(wide, tmp_path):
     LAYOUTS["awq"](folder := shutil.copytree(wide, tmp_path / "quantized"))
     with pytest.raises(StartupError, match=r"these do: 1$"):
-        shard([replace(read_config(folder), mlp_size=384)], 0, 2)
+        shard([read_spec(folder).with_layers(lambda each: replace(each, ffn=MlpSpec(384)))], 0, 2)
 
 
 def test_each_rank_puts_its_own_card_first(monkeypatch):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from headrace.worker.backends.plain import ops as plain
+from headrace.worker.backends.plain.attention import rotate_and_store
 from headrace.worker.base.packed import FP8_MAX
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels import fused
@@ -22,8 +23,8 @@ def test_embed(device, size):
     table = torch.randint(50, (3, 9), dtype=torch.int32, device=device.torch)
     places = table.new_tensor([[2, 8, 0], [0, 0, 0], [1, 4, 0]])
     out, expected = poison(device, 2, 4, size)
-    fused.embed(embedding, table, places, out[:3])
-    plain.PlainOps().embed(embedding, table, places, expected[:3])
+    fused.embed(embedding, 12.5, table, places, out[:3])
+    plain.PlainOps().embed(embedding, 12.5, table, places, expected[:3])
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -53,7 +54,7 @@ def test_rotate_and_store(device, heads, kv_heads, dim, qk_norm):
         random(device, 4, 2, kv_heads, 16, dim),
     )
     expected_kv = kv.float()
-    expected = plain.rotate_and_store(qkv.float(), norms, angles, places, expected_kv)
+    expected = rotate_and_store(qkv.float(), norms, angles, places, expected_kv)
     assert_rows_close(fused.rotate_and_store(qkv, norms, angles, places, kv), expected)
     assert_rows_close(kv, expected_kv)
 
@@ -66,7 +67,7 @@ def test_an_fp8_pool_saturates(device):
         to_fp8(random(device, 2, 2, 2, 2, 16, 64)),
     )
     expected.copy_(kv)
-    plain.rotate_and_store(qkv, None, angles, places, expected)
+    rotate_and_store(qkv, None, angles, places, expected)
     fused.rotate_and_store(qkv, None, angles, places, kv)
     assert torch.equal(kv.float(), expected.float())
     assert kv.float().abs().max() == FP8_MAX

@@ -1,13 +1,14 @@
 """Random inputs for a kernel and its plain twin, and the comparison of their outputs."""
 
 import math
-from types import SimpleNamespace
 
 import torch
 
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.packed import FP8, Packing, Quantized
-from headrace.worker.kernels.gemm.product import Epilogue
+from headrace.worker.model.product import Epilogue
+from headrace.worker.model.rope import Rope
+from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import Linear, Norm
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.
@@ -26,9 +27,14 @@ PACKINGS = [
 ]
 
 
-def heads_config(heads, kv_heads, head_dim, qk_norm=False, window=None, fp8_kv=False):
-    """As much of a model's config as the attention kernels read."""
-    return SimpleNamespace(**locals(), norm_eps=1e-6)
+def attention_spec(heads, kv_heads, head_dim, qk_norm=False, window=None, fp8_kv=False):
+    """Its scale is not the usual one, so that no kernel can assume that."""
+    rope = Rope(rope_type="default", rope_theta=1e4, original_max_position_embeddings=8200)
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "window": window}
+    eps = 1e-6 if qk_norm else None
+    return AttentionSpec(
+        **sizes, scale=0.9 / head_dim**0.5, rope=rope, qk_norm_eps=eps, fp8_kv=fp8_kv
+    )
 
 
 def random(device, *shape, scale=1.0):
@@ -111,7 +117,10 @@ def check_product(device, kernel, product, batches):
         # With such unlike scales a few outputs outweigh the rest, and one may be a sum that nearly
         # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
         norm.weight.copy_(2 ** norm.weight.log2().round())
-    exact, twin = Linear(meant.float(), None if bias is None else bias.float()), PlainOps()
+    exact, twin = (
+        Linear(meant.float(), None if bias is None else bias.float(), product.scale),
+        PlainOps(),
+    )
     for tokens in batches:
         x = random_residual(device, tokens, product.inputs)
         if product.epilogue is Epilogue.ADD:
@@ -122,7 +131,7 @@ def check_product(device, kernel, product, batches):
         elif product.epilogue is Epilogue.SWIGLU:
             expected = twin.norm_swiglu(x.float(), norm, exact)
         else:
-            expected = twin.norm_linear(x.float(), norm, exact)
+            expected = twin.norm_linear(x.float(), norm, exact) * product.scale
         dtype = torch.float32 if product.epilogue is Epilogue.LOGITS else torch.bfloat16
         first, second = poison(device, 2, tokens + 2, expected.shape[1], dtype=dtype)
         for out in (first, second):

@@ -6,7 +6,7 @@ from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.fill import load_weights
-from headrace.worker.start.choices import served_config
+from headrace.worker.start.choices import served_spec
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.worker.engine import Engine, random_prompts, relative_error
 
@@ -40,9 +40,11 @@ def test_packed_weights_take_the_scales_and_keep_their_zeros(tmp_path):
     words = []
     for kv_cache_dtype in ("auto", "fp8"):
         settings = EngineSettings(quantization="int8", kv_cache_dtype=kv_cache_dtype)
-        config = served_config(folder, settings)
-        (layer,) = load_weights(Checkpoint(folder), config, device, torch.bfloat16).layers
-        words.append(torch.cat([layer.qkv.weight.scales[0], layer.out.weight.scales[0]]))
+        spec = served_spec(folder, settings)
+        (layer,) = load_weights(Checkpoint(folder), spec, device, torch.bfloat16).layers
+        words.append(
+            torch.cat([layer.mixer.qkv.weight.scales[0], layer.mixer.out.weight.scales[0]])
+        )
     ratios = words[1].view(torch.float32) / words[0].view(torch.float32)
     assert ratios.tolist() == [4] * 64 + [0.25] * 64 + [4] * 64
     assert torch.equal(words[0] & 0xFF, words[1] & 0xFF)

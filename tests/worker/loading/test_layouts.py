@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.plain.device import CpuDevice
-from headrace.worker.loading.config import read_config
+from headrace.worker.loading.config import read_spec
 from tests import packers
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.worker.engine import (
@@ -93,11 +93,11 @@ def test_a_gptq_checkpoint_as_old_versions_saved_it(folder, original):
 
 def test_an_awq_config_under_its_old_names(folder):
     packers.autoawq(folder)
-    new = read_config(folder)
+    new = read_spec(folder)
     edit_config(folder, quantization_config=None)
     old = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
     (folder / "quant_config.json").write_text(json.dumps(old))
-    assert read_config(folder) == new
+    assert read_spec(folder) == new
 
 
 def test_a_gptq_zero_of_0_borrows_from_its_neighbour(folder):
@@ -105,11 +105,12 @@ def test_a_gptq_zero_of_0_borrows_from_its_neighbour(folder):
     tensors = load_file(folder / "model.safetensors")
     zeros = {name: each & ~0xF0 for name, each in tensors.items() if name.endswith("qzeros")}
     edit_tensors(folder, **zeros)
-    from_v2 = Engine(folder, kv_blocks=1).runner.decoder.weights.layers[0].down.weight
+    from_v2 = Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].ffn.down.weight
     edit_tensors(folder, **{name: each - 0x11111111 for name, each in zeros.items()})
     edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
     assert torch.equal(
-        Engine(folder, kv_blocks=1).runner.decoder.weights.layers[0].down.weight, from_v2
+        Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].ffn.down.weight,
+        from_v2,
     )
 
 
@@ -135,7 +136,7 @@ def test_a_device_that_keeps_weights_packed_refuses_to_merge_two_orders(folder, 
     packers.autogptq(folder, 4, act_order=True)
     edit_tensors(folder, "model.layers.0.mlp.up_proj.g_idx")
     monkeypatch.setattr(CpuDevice, "keeps_packed", True)
-    with pytest.raises(StartupError, match="up_proj have different activation orders"):
+    with pytest.raises(StartupError, match=r"up_proj and .* have different activation orders"):
         Engine(folder)
 
 
@@ -172,7 +173,7 @@ def scheme(**weights):
 def test_what_is_not_supported_is_refused_by_name(folder, config, cause):
     edit_config(folder, quantization_config=config)
     with pytest.raises(StartupError, match=rf"config\.json: quantization_config: .*{cause}"):
-        read_config(folder)
+        read_spec(folder)
 
 
 def test_the_flag_must_agree_with_a_quantized_checkpoint(folder):

@@ -9,7 +9,10 @@ from safetensors.torch import load_file
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.plain.device import CpuDevice
-from headrace.worker.loading.config import read_config
+from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.config import read_spec
+from headrace.worker.loading.fill import Filler
+from headrace.worker.loading.reader import Reader
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.worker.engine import Engine
 
@@ -37,22 +40,22 @@ def test_shards_load_alike_and_a_cut_or_missing_one_is_named(tiny_folder, tmp_pa
 
 def test_old_and_new_key_names_and_editors_habits_read_alike(folder):
     edit_config(folder, dtype="float16", rope_parameters={"rope_theta": 5e5})
-    new = read_config(folder)
-    assert (new.dtype, new.rope.rope_theta) == ("float16", 5e5)
+    new = read_spec(folder)
+    assert (new.dtype, new.mixers[0].rope.rope_theta) == ("float16", 5e5)
     old_names = {"torch_dtype": "float16", "rope_theta": 500000, "rope_scaling": None}
     edit_config(folder, "dtype", "rope_parameters", **old_names)
     text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
     (folder / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
-    assert read_config(folder) == new
+    assert read_spec(folder) == new
 
 
 def test_mistral_has_a_window_unless_its_config_says_null(folder):
     edit_config(folder, "sliding_window", "layer_types", model_type="mistral")
-    assert read_config(folder).window == 4096
+    assert read_spec(folder).mixers[0].window == 4096
     edit_config(folder, sliding_window=None)
-    assert read_config(folder).window is None
+    assert read_spec(folder).mixers[0].window is None
     edit_config(folder, sliding_window=64, model_type="qwen2")  # where use_sliding_window decides
-    assert read_config(folder).window is None
+    assert read_spec(folder).mixers[0].window is None
 
 
 def test_a_tied_head_loads_with_and_without_its_tensor(folder):
@@ -72,7 +75,7 @@ def test_a_tied_head_loads_with_and_without_its_tensor(folder):
     ("changed", "cause"),
     [
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
-        ({"model_type": "other", "auto_map": {"AutoModel": "code.Model"}}, "these are: llama"),
+        ({"model_type": "other", "auto_map": {"AutoModel": "code.Model"}}, "these are: .*llama"),
         (
             {"rope_parameters": {"type": "yarn", "long_factor": [1.0]}},
             "'longrope' is not supported",
@@ -137,13 +140,13 @@ def test_rope_scaling_beside_rope_parameters_keeps_theta_unless_they_clash(folde
     edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn
     )
-    rope = read_config(folder).rope
+    rope = read_spec(folder).mixers[0].rope
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 1e6)
     edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 4.0})
     with pytest.raises(
         StartupError, match="rope_parameters and rope_scaling disagree on rope_type"
     ):
-        read_config(folder)
+        read_spec(folder)
 
 
 def test_a_linearly_stretched_context_is_served_on_request(folder):
@@ -152,3 +155,16 @@ def test_a_linearly_stretched_context_is_served_on_request(folder):
     assert Engine(folder, max_model_len=256).capacity.max_model_len == 256
     with pytest.raises(StartupError, match="context of 256"):
         Engine(folder, max_model_len=257)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_filling_again_changes_the_weights_in_place(tiny_folder, folder, quantization):
+    tensors = load_file(folder / "model.safetensors")
+    edit_tensors(folder, **{name: each.flip(0) for name, each in tensors.items()})
+    engine = Engine(tiny_folder, kv_blocks=4, quantization=quantization)
+    before, forward = engine.generate([[1, 2, 3]], 8), engine.runner.forward
+    Filler(Reader(Checkpoint(folder), forward.device), forward.decoder.spec).fill(
+        forward.decoder.weights
+    )
+    expected = Engine(folder, kv_blocks=4, quantization=quantization).generate([[1, 2, 3]], 8)
+    assert before != engine.generate([[1, 2, 3]], 8) == expected

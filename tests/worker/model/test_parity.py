@@ -13,6 +13,7 @@ from tests.worker.engine import (
     reference_model,
     relative_error,
 )
+from tests.worker.model.unlike_layers import checkpoint_with_unlike_layers
 
 STORY = (
     "The mill stood where the river narrowed, and a long channel of cut stone carried water to its "
@@ -138,7 +139,7 @@ def test_prompts_around_a_block_that_share_it_in_one_step(tmp_path, block_size):
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = reference_logits(model, prompt, answer.tokens)
         assert relative_error(torch.stack(answer.logits), expected) < 1e-4
-    assert engine.runner.kv_pool[:, 0].isfinite().all()
+    assert engine.pool[:, 0].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -158,7 +159,7 @@ def test_an_fp8_pool_is_a_quarter_of_float32s_and_only_rounds(tiny_folder):
         Engine(tiny_folder, keep_logits=True, kv_blocks=8, kv_cache_dtype=each)
         for each in ("auto", "fp8")
     )
-    assert wide.runner.kv_pool.nbytes == 4 * narrow.runner.kv_pool.nbytes
+    assert wide.pool.nbytes == 4 * narrow.pool.nbytes
     (prompt,), model = random_prompts([40], 320), reference_model(tiny_folder)
     (answer,) = narrow.generate([prompt], 16)
     exact = reference_logits(model, prompt, answer.tokens)
@@ -182,3 +183,11 @@ def test_short_rows_are_not_padded_to_a_long_one(tiny_folder):
         engine.generate(random_prompts([400, *[3] * 15], 320), 2)
     layers, own_keys = 2, 416 + 15 * 16
     assert sum(keys_read) == layers * own_keys
+
+
+def test_layers_that_differ(tmp_path, monkeypatch):
+    folder = checkpoint_with_unlike_layers(tmp_path, monkeypatch, window=21)
+    case = Case(folder, *random_prompts([128], 320))
+    assert len(case.engine.runner.forward.decoder.mixers) == 2
+    case.engine.forget(max_batch_tokens=29)
+    case.check(case.engine.generate([*case.others(9), case.prompt], 64)[1])

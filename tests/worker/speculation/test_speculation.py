@@ -88,12 +88,12 @@ def test_preempted_and_up_to_the_last_position(engine, plain):
 
 
 def test_attention_that_needs_positions_on_the_host(engine, plain, monkeypatch):
-    def prepare(batch, real=engine.runner.decoder.attention.prepare):
+    def prepare(batch, real=engine.attention.prepare):
         assert not np.any(batch.slack)
         real(batch)
 
-    monkeypatch.setattr(engine.runner.decoder.attention, "follows_places", False)
-    monkeypatch.setattr(engine.runner.decoder.attention, "prepare", prepare)
+    monkeypatch.setattr(engine.attention, "follows_places", False)
+    monkeypatch.setattr(engine.attention, "prepare", prepare)
     assert_same(engine.generate(PROMPTS, 45), plain.generate(PROMPTS, 45))
     assert_some_drafts_held(engine)
 
@@ -119,11 +119,11 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
     engine = Engine(folder, speculate=str(folder), **LIMITS | {"max_batch_tokens": 32})
     engine.forget(draft_costs=FREE)
     rejected, catching_up = [], []
-    draft, run = engine.runner.drafter.runner, engine.runner.run
+    draft, run = engine.runner.speculator.drafter.forward, engine.runner.run
 
-    def forward_runs(plan, real=draft.forward_runs):
+    def catch_up(plan, real=draft.run, **options):
         catching_up[-1] += sum(plan.counts)
-        return real(plan)
+        return real(plan, **options)
 
     def watched(plan):
         catching_up.append(0)
@@ -131,7 +131,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
         rejected.extend(1 + plan.drafts - n for n in result.counts if not result.catching_up)
         return lambda: result
 
-    draft.forward_runs, engine.runner.run = forward_runs, watched
+    draft.run, engine.runner.run = catch_up, watched
     prompts = random_prompts([50, 3, 41], VOCAB)
     answers = engine.generate(prompts, 48, [Sampling(1.0, seed=n) for n in range(3)], every=4)
     assert [len(each.tokens) for each in answers] == [48] * 3

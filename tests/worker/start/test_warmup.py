@@ -10,14 +10,15 @@ from tests.worker.engine import Engine
 def test_it_meets_chunks_with_a_history_and_without(tmp_path, max_model_len, max_running):
     """FlashInfer takes minutes to compile a kernel for each, which no request should wait for."""
     limits = {"max_model_len": max_model_len, "max_running": max_running, "max_batch_tokens": 64}
-    runner = Engine(tiny_checkpoint(tmp_path), **limits).runner
+    engine = Engine(tiny_checkpoint(tmp_path), **limits)
+    runner = engine.runner
     has_history = set()
 
-    def prepare(batch, real=runner.decoder.attention.prepare):
+    def prepare(batch, real=engine.attention.prepare):
         has_history.update((batch.lengths > batch.counts)[batch.decodes :].tolist())
         real(batch)
 
-    runner.drop_graphs()
-    runner.decoder.attention.prepare = prepare
+    runner.forward.graphs.clear()
+    engine.attention.prepare = prepare
     run_worst_case(runner, max_logprobs=1, longest=max_model_len - 1)
     assert has_history == {False, True}

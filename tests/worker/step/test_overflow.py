@@ -30,6 +30,6 @@ def test_an_answer_that_overflows_keeps_its_tokens_so_far(tiny_folder, speculate
     engine = Engine(tiny_folder, kv_blocks=8, speculate=speculate)
     (whole,) = engine.generate([[1, 2, 3]], 9)
     assert whole.tokens[4] not in [1, 2, 3, OVERFLOW, *whole.tokens[:4]]
-    engine.runner.decoder.weights.embedding[whole.tokens[4]] = float("inf")
+    engine.runner.forward.decoder.weights.embedding[whole.tokens[4]] = float("inf")
     (answer,) = engine.generate([[1, 2, 3]], 9, Sampling(logprobs=1))
     assert answer.failed and answer.tokens == whole.tokens[:5]

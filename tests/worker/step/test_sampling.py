@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
-from headrace.worker.base.draws import WHERE_TO_DRAW, draw_tokens, how_to_draw
+from headrace.worker.backends.plain.sampling import draw_tokens
+from headrace.worker.base.draws import WHERE_TO_DRAW, how_to_draw
 from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
 
 PROMPT, OTHER = random_prompts([20, 30], 320)
@@ -87,9 +88,40 @@ def test_penalties(engine, tiny_folder, repetition, presence, frequency):
 
 
 def test_min_tokens_bans_stop_ids_until_it_is_reached(engine):
-    all_but_seven = tuple(id for id in range(320) if id != 7)
-    (answer,) = engine.generate([PROMPT], 9, Sampling(min_tokens=3, stop_ids=all_but_seven))
-    assert answer.tokens[:3] == [7] * 3 and len(answer.tokens) == 4
+    stop_ids = tuple(engine.generate([PROMPT], 1)[0].tokens)
+    free = engine.generate([PROMPT], 9, Sampling(min_tokens=3, stop_ids=stop_ids))[0].tokens
+    (answer,) = engine.generate([PROMPT], 9, Sampling(min_tokens=3, stop_ids=(*stop_ids, free[3])))
+    assert answer.tokens == free[:4] and free[0] not in stop_ids
+
+
+def test_logprobs_are_the_models_own_whatever_the_penalties(engine, tiny_folder):
+    sampling = Sampling(0.8, top_k=9, repetition_penalty=3, logprobs=4)
+    _, answer = engine.generate([OTHER, PROMPT], 12, [Sampling(), sampling])
+    exact = reference_logits(reference_model(tiny_folder), PROMPT, answer.tokens).log_softmax(1)
+    for token, ours, theirs in zip(answer.tokens, answer.logprobs, exact, strict=True):
+        assert ours.top_ids == theirs.topk(4).indices.tolist()
+        assert [ours.chosen, *ours.top_values] == pytest.approx(
+            theirs[[token, *ours.top_ids]].tolist(), abs=1e-4
+        )
+
+
+def test_every_mix_of_extras_has_a_graph(engine, monkeypatch):
+    graphs, ran = engine.runner.forward.graphs, set()
+
+    def run(launch, *shape, real=graphs.run):
+        ran.add(
+            (shape[1] if launch == engine.runner.sampler.launch else 0, graphs.has(launch, *shape))
+        )
+        real(launch, *shape)
+
+    monkeypatch.setattr(graphs, "run", run)
+    samplings = [
+        Sampling(logprobs=1),
+        Sampling(min_tokens=2, stop_ids=(1,)),
+        Sampling(1.0, top_k=2),
+    ]
+    engine.generate([PROMPT] * 3, 4, samplings, every=2)
+    assert len(ran) > 3 and all(graphed for _, graphed in ran)
 
 
 def test_prompt_logprobs_survive_chunking_and_the_cache(engine, tiny_folder):
@@ -107,9 +139,9 @@ def test_three_rows_in_a_graph_of_four_write_only_their_slots_and_the_reserved_b
     runner, rows = engine.runner, [0, 1, 2]
     joins = [Join(row, bytes(4), 1, Sampling(), [5 + row]) for row in rows]
     runner.run(Plan(joins, [], [], rows, [0] * 3, [1] * 3, [True] * 3))()
-    runner.kv_pool[:, RESERVED_BLOCK] = 0
-    before = runner.kv_pool.clone()
+    engine.pool[:, RESERVED_BLOCK] = 0
+    before = engine.pool.clone()
     runner.run(Plan([], [], [], rows, [1] * 3, [1] * 3, [True] * 3))()
-    changed = (runner.kv_pool != before).any(dim=(0, 2, 3, 5)).nonzero().tolist()
+    changed = (engine.pool != before).any(dim=(0, 2, 3, 5)).nonzero().tolist()
     assert changed == [[RESERVED_BLOCK, 0], [5, 1], [6, 1], [7, 1]]
-    assert runner.kv_pool.isfinite().all()
+    assert engine.pool.isfinite().all()

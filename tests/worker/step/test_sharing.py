@@ -6,8 +6,8 @@ import torch
 from msgspec.structs import replace
 
 from headrace.worker.base.batch import Batch, Kind, offsets
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.work import _count_parts
-from headrace.worker.model.seam import Limits
 from headrace.worker.step.sharing import shared_prefixes, with_sharing
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import (
@@ -67,7 +67,7 @@ def test_a_few_tokens_behind_a_long_history_become_runs_that_share_it(tmp_path, 
     engine, batches = Engine(folder, keep_logits=True, max_running=32, kv_blocks=160), []
     history, short, turn = random_prompts([2100, 9, 20], 320)
     engine.generate([history], 1)
-    attention = engine.runner.decoder.attention
+    attention = engine.attention
     attention.least_shared_saving = 16384
     monkeypatch.setattr(
         attention, "prepare", lambda b, real=attention.prepare: real(b) or batches.append(b)

@@ -15,7 +15,7 @@ from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.base.packed import Packing
 from headrace.worker.base.rounding import round_to_nearest
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.config import read_config
+from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
 from headrace.worker.tools.quantize.awq import rescale
 from headrace.worker.tools.quantize.calibration import Calibration
@@ -73,7 +73,7 @@ def test_no_weight_moves_by_more_than_half_a_step(packing):
 @pytest.mark.parametrize("name", ["int8", "fp8"])
 def test_on_load_each_row_is_rounded_to_8_bits(source, name):
     exact, rounded = (
-        Engine(source, quantization=each).runner.decoder.weights.layers[1].qkv.weight
+        Engine(source, quantization=each).runner.forward.decoder.weights.layers[1].mixer.qkv.weight
         for each in (None, name)
     )
     largest = exact.abs().amax(dim=1, keepdim=True)
@@ -84,12 +84,12 @@ def test_on_load_each_row_is_rounded_to_8_bits(source, name):
 
 
 def test_rescaling_alone_leaves_the_model_as_it_was(source):
-    engine, config = Engine(source, keep_logits=True), read_config(source)
-    before, weights = logits(engine), engine.runner.decoder.weights
+    engine, config = Engine(source, keep_logits=True), read_spec(source)
+    before, weights = logits(engine), engine.runner.forward.decoder.weights
     calibration = Calibration(config, replace(weights, layers=[*weights.layers]), CpuDevice(), 64)
     passages = torch.tensor(random_prompts([64] * 4, 320))
     for index, (layer, inputs) in enumerate(calibration.observe(passages)):
-        scales = rescale(layer, inputs, config, Packing(3, 64))
+        scales = rescale(layer, inputs, Packing(3, 64))
         assert all(each.std() > 0 for each in scales.values())
         weights.layers[index] = layer
     engine.forget()
@@ -127,8 +127,8 @@ def test_autogptq_reads_what_was_written_as_we_do(source, tmp_path, bits):
     theirs.load_state_dict(
         {kind: tensors[f"model.layers.0.mlp.down_proj.{kind}"] for kind in theirs.state_dict()}
     )
-    ours = load_weights(Checkpoint(tmp_path), read_config(tmp_path), CpuDevice(), torch.float32)
-    assert torch.equal(theirs(torch.eye(192)).T, ours.layers[0].down.weight)
+    ours = load_weights(Checkpoint(tmp_path), read_spec(tmp_path), CpuDevice(), torch.float32)
+    assert torch.equal(theirs(torch.eye(192)).T, ours.layers[0].ffn.down.weight)
 
 
 def test_calibrated_on_a_file_and_served(source, tmp_path, capsys):

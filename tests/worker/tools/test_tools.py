@@ -7,8 +7,8 @@ from headrace.cli import main
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda import tuning
 from headrace.worker.kernels.gemm.matvec import Schedule
-from headrace.worker.loading.config import read_config
-from headrace.worker.tools.breakdown import GAPS, Breakdown, Span, attribute
+from headrace.worker.loading.config import read_spec
+from headrace.worker.tools.breakdown import GAPS, Breakdown, Interval, attribute
 from tests.checkpoints import tiny_checkpoint
 
 # As version 1 writes it. Every later release must read this.
@@ -28,24 +28,24 @@ STORED = {
 
 def test_a_stored_tuning_reads_back_whole(tiny_folder, tmp_path):
     (path := tmp_path / "tuning.json").write_text(json.dumps(STORED))
-    read = tuning.read_tuning(read_config(tiny_folder), path)
+    read = tuning.read_tuning(read_spec(tiny_folder), path)
     assert read.schedules[16]["head"] == Schedule(1, 2, 25, 80)
     tuning.write_tuning(read, path)
     assert json.loads(path.read_text()) == STORED
 
 
 def test_a_tuning_that_cannot_be_used_is_refused_by_name(tiny_folder, tmp_path):
-    config, path = read_config(tiny_folder), tmp_path / "tuning.json"
-    good = tuning.default_tuning(config)
+    spec, path = read_spec(tiny_folder), tmp_path / "tuning.json"
+    good = tuning.default_tuning(spec)
     too_split = {tokens: {**each, "out": Schedule(8, 1)} for tokens, each in good.schedules.items()}
     for change in [{"version": 2}, {"schedules": {}}, {"schedules": too_split}]:
         tuning.write_tuning(replace(good, **change), path)
         with pytest.raises(StartupError, match=r"tuning\.json: .* run `headrace tune` again"):
-            tuning.read_tuning(config, path)
+            tuning.read_tuning(spec, path)
 
 
 def test_overlapping_kernels_and_gaps_add_up_to_the_step(tmp_path):
-    spans = [Span("a", 0, 4), Span("b", 1, 7), Span("a", 9, 10), Span("b", 9.5, 12)]
+    spans = [Interval("a", 0, 4), Interval("b", 1, 7), Interval("a", 9, 10), Interval("b", 9.5, 12)]
     assert ("a", 2, 5, 10) in attribute(spans, steps=1, known_bytes={"a": 5})
     kernels = attribute(spans, steps=2, known_bytes={"a": 5})
     assert sorted(kernels) == [(GAPS, 0.5, 1, None), ("a", 1, 2.5, 5), ("b", 1, 2.5, None)]

@@ -12,10 +12,10 @@ from headrace.wire.errors import StartupError
 def main() -> None:
     launch = become_child()
     # Importing torch takes seconds, in which a signal must already be ignored.
-    from headrace.worker.start.choices import served_config
+    from headrace.worker.start.choices import served_spec
 
     try:
-        served_config(Path(launch.checkpoint), launch.settings)
+        served_spec(Path(launch.checkpoint), launch.settings)
     except StartupError as error:
         print(error)
 

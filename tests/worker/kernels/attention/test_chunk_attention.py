@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.worker.backends.plain.ops import PlainAttention
+from headrace.worker.backends.plain.attention import PlainAttention
 from headrace.worker.base.batch import Batch, Kind, offsets
+from headrace.worker.base.limits import Limits
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.work import plan_chunks
-from headrace.worker.model.seam import Limits
 from tests.worker.kernels.twins import (
     assert_rows_close,
-    heads_config,
+    attention_spec,
     make_keys_extreme,
     poison,
     random,
@@ -21,31 +21,31 @@ from tests.worker.kernels.twins import (
 pytestmark = pytest.mark.hopper
 
 
-def check(device, config, block_size, sm_count, counts, lengths):
+def check(device, spec, block_size, sm_count, counts, lengths):
     """Behind two decoding runs, and with NaN in the slots that earlier requests left."""
     counts, lengths = np.array([[1, 1, *counts], [40, 9, *lengths]], np.int32)
-    heads, kv_heads, dim = config.heads, config.kv_heads, config.head_dim
+    heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
     starts, tokens = offsets(-(-lengths // block_size)), counts.sum()
     blocks = np.random.default_rng(0).permutation(starts[-1]).astype(np.int32) + 1
     batch = Batch(Kind.MIXED, 2, counts, lengths, starts, blocks, np.zeros((tokens, 3), np.int32))
     qkv = random(device, tokens, heads + 2 * kv_heads, dim, scale=2)
     kv = random(device, len(blocks) + 1, 2, kv_heads, block_size, dim)
-    kv = to_fp8(kv) if config.fp8_kv else kv
+    kv = to_fp8(kv) if spec.fp8_kv else kv
     make_keys_extreme(kv, blocks[starts[lengths.argmax()] :])
-    twin = PlainAttention(device, None, block_size, config.window)
-    twin.prepare(batch)
-    expected = twin.read(qkv[:, :heads].float(), kv)
-    for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
-        kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
-
     limits = Limits(
         max_model_len=lengths.max(),
         max_running=len(counts),
         max_batch_tokens=tokens,
         block_size=block_size,
     )
-    kernel = ChunkAttention(config, limits, device, sm_count, prefixes=False)
-    kernel.prepare(plan_chunks(batch, kernel.most_queries, config.window))
+    twin = PlainAttention(spec, limits, device)
+    twin.prepare(batch)
+    expected = twin.read(qkv[:, :heads].float(), kv)
+    for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
+        kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
+
+    kernel = ChunkAttention(spec, limits, device, sm_count, prefixes=False)
+    kernel.prepare(plan_chunks(batch, kernel.most_queries, spec.window))
     first, second = poison(device, 2, tokens + 1, heads * dim)
     for out in (first, second):
         kernel.attend(qkv, kv, out)
@@ -64,15 +64,15 @@ def check(device, config, block_size, sm_count, counts, lengths):
     ],
 )
 def test_odd_chunks(device, heads, kv_heads, dim, block_size, window, fp8_kv):
-    config = heads_config(heads, kv_heads, dim, window=window, fp8_kv=fp8_kv)
-    check(device, config, block_size, 2, counts=[33, 1, 70, 19], lengths=[33, 1, 331, 64])
+    spec = attention_spec(heads, kv_heads, dim, window=window, fp8_kv=fp8_kv)
+    check(device, spec, block_size, 2, counts=[33, 1, 70, 19], lengths=[33, 1, 331, 64])
 
 
 @pytest.mark.needs_gpu
 @pytest.mark.parametrize("fp8_kv", [False, True])
 @pytest.mark.parametrize("window", [None, 500])
 def test_full_sizes(device, window, fp8_kv):
-    config = heads_config(32, 8, 128, window=window, fp8_kv=fp8_kv)
-    check(device, config, 16, device.sm_count, counts=[1022], lengths=[1022])
-    check(device, config, 16, device.sm_count, counts=[300, 77, 2], lengths=[4000, 77, 8191])
-    check(device, config, 16, device.sm_count, counts=[3] * 200, lengths=range(3, 603, 3))
+    spec = attention_spec(32, 8, 128, window=window, fp8_kv=fp8_kv)
+    check(device, spec, 16, device.sm_count, counts=[1022], lengths=[1022])
+    check(device, spec, 16, device.sm_count, counts=[300, 77, 2], lengths=[4000, 77, 8191])
+    check(device, spec, 16, device.sm_count, counts=[3] * 200, lengths=range(3, 603, 3))

@@ -3,18 +3,17 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.worker.backends.plain import ops as plain
-from headrace.worker.backends.plain.ops import PlainAttention
+from headrace.worker.backends.plain.attention import PlainAttention, rotate_and_store
 from headrace.worker.base.batch import Batch, Kind, SharedPrefix, offsets
+from headrace.worker.base.limits import Limits
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
 from headrace.worker.kernels.attention.rotate import Rotate
-from headrace.worker.model.rope import Rope, rope_table
-from headrace.worker.model.seam import Limits
+from headrace.worker.model.rope import rope_table
 from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
-    heads_config,
+    attention_spec,
     make_keys_extreme,
     poison,
     random,
@@ -37,18 +36,18 @@ class Case:
         window=None,
         fp8_kv=False,
     ):
-        self.window, self.fp8_kv = window, fp8_kv
+        self.fp8_kv = fp8_kv
         self.device, self.block_size = device, block_size
         self.heads, self.kv_heads, self.dim = heads, kv_heads, dim
-        config = heads_config(heads, kv_heads, dim, qk_norm, window, fp8_kv)
+        spec = attention_spec(heads, kv_heads, dim, qk_norm, window, fp8_kv)
         limits = Limits(
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
-        rope = Rope(rope_type="default", rope_theta=1e4, original_max_position_embeddings=8200)
-        self.rope = rope_table(rope, dim, 8200, device.torch)
+        self.twin = PlainAttention(spec, limits, device)
+        self.rope = rope_table(spec.rope, dim, 8200, device.torch)
         self.norms = (random_norm(device, dim), random_norm(device, dim)) if qk_norm else None
-        self.kernel = DecodeAttention(config, limits, device, self.rope, sm_count)
-        self.rotate = Rotate(config, limits, self.rope)
+        self.kernel = DecodeAttention(spec, limits, device, self.rope, sm_count)
+        self.rotate = Rotate(spec, limits, self.rope)
 
     def batch(self, lengths, shared):
         lengths, size = np.array(lengths, np.int32), self.block_size
@@ -75,10 +74,10 @@ class Case:
         qkv = random(device, len(lengths), (self.heads + 2 * self.kv_heads) * self.dim)
         kv = random(device, blocks + 1, 2, self.kv_heads, self.block_size, self.dim)
         kv = to_fp8(kv) if self.fp8_kv else kv
-        twin = PlainAttention(device, self.rope, self.block_size, self.window)
+        twin = self.twin
         twin.prepare(replace(batch, lengths=batch.places[:, 1] + 1))
         expected_kv = kv.float()
-        q = plain.rotate_and_store(qkv.float(), self.norms, self.rope, places, expected_kv)
+        q = rotate_and_store(qkv.float(), self.norms, self.rope, places, expected_kv)
 
         self.kernel.prepare(batch)
         outs = poison(device, 2, len(lengths) + 1, self.heads * self.dim)
@@ -159,7 +158,7 @@ def test_a_large_k_bias_and_a_dominant_key(device, fp8_kv):
     qkv, kv = random(device, 3, 12, 128), random(device, len(batch.blocks) + 1, 2, 2, 16, 128)
     kv = to_fp8(kv) if fp8_kv else kv
     make_keys_extreme(kv, batch.blocks)
-    twin, out = PlainAttention(device, None, 16, None), poison(device, 3, 8 * 128)
+    twin, out = case.twin, poison(device, 3, 8 * 128)
     twin.prepare(batch)
     case.kernel.prepare(batch)
     case.kernel.attend(qkv, kv, out)

@@ -5,6 +5,7 @@ from headrace.worker.backends.plain import ops as plain
 from headrace.worker.base.packed import FP8_MAX, Packing
 from headrace.worker.base.rounding import to_fp8
 from headrace.worker.kernels.gemm import fp8_matmul
+from headrace.worker.model.weights import Linear
 from tests.worker.kernels.twins import (
     assert_rows_close,
     poison,
@@ -60,18 +61,18 @@ def test_an_mlp(device, scaled_by, tokens, hidden, mlp):
     normed = fp8_matmul.rounded(x, norm, gate_up)
     assert_rounded(normed, plain.rms_norm(x.float(), norm))
     both = poison(device, tokens, 2 * mlp, dtype=torch.float32)
-    fp8_matmul.linear(normed, gate_up, None, both, add=False)
+    fp8_matmul.linear(normed, Linear(gate_up), both, add=False)
     assert_rows_close(both, meant(normed) @ dense_gate_up.T)
     activated = fp8_matmul.rounded_swiglu(normed, gate_up, down)
     assert_rounded(activated, plain.swiglu(both))
 
     product = meant(activated) @ dense_down.T
     bias, (stored, added) = random(device, hidden), poison(device, 2, tokens + 2, hidden)
-    fp8_matmul.linear(activated, down, bias, stored[1:-1], add=False)
+    fp8_matmul.linear(activated, Linear(down, bias), stored[1:-1], add=False)
     assert_rows_close(stored[1:-1], product + bias)
     added[1:-1] = x
-    fp8_matmul.linear(activated, down, None, added[1:-1], add=True)
-    assert_rows_close(added[1:-1], product + x)
+    fp8_matmul.linear(activated, Linear(down, scale=0.25), added[1:-1], add=True)
+    assert_rows_close(added[1:-1], product / 4 + x)
     assert stored[[0, -1]].isnan().all() and added[[0, -1]].isnan().all()
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from headrace.worker.base.packed import Packing
 from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, fitted_tilings
-from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.model.product import Epilogue, Product
 from tests.worker.kernels.twins import check_product
 
 pytestmark = pytest.mark.hopper
@@ -21,7 +21,8 @@ pytestmark = pytest.mark.hopper
     ],
 )
 def test_odd_sizes(device, epilogue, outputs, inputs, tiling, batches):
-    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias=tiling.columns != 256)
+    scale = 0.22 if epilogue is Epilogue.ADD else 1.0
+    product = Product("odd", epilogue, outputs, inputs, 1e-6, tiling.columns != 256, scale=scale)
     check_product(device, Matmul(product, [tiling], sm_count=3), product, batches)
 
 

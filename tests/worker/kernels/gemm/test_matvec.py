@@ -9,7 +9,7 @@ from headrace.worker.kernels.gemm.matvec import (
     default_schedule,
     splits_that_fit,
 )
-from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.worker.model.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 from tests.worker.kernels.twins import (
     PACKINGS,
@@ -42,7 +42,8 @@ def check(device, product, most_tokens, schedule, sm_count, batches):
     ],
 )
 def test_odd_sizes(device, epilogue, outputs, inputs, bias, tokens, split, stage_units):
-    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias)
+    scale = 0.22 if epilogue in (Epilogue.ADD, Epilogue.LOGITS) else 1.0
+    product = Product("odd", epilogue, outputs, inputs, 1e-6, bias, scale=scale)
     schedule = Schedule(split, stage_units)
     check(device, product, tokens, schedule, sm_count=3, batches=[1, tokens - 3, tokens])
 

@@ -7,9 +7,10 @@ from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.packed import Packing
 from headrace.worker.kernels.gemm import packed_matmul
 from headrace.worker.kernels.gemm.matvec import Matvec, default_schedule
+from headrace.worker.loading.allocate import weight_bytes
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.config import read_config
-from headrace.worker.loading.fill import load_weights, weight_bytes
+from headrace.worker.loading.config import read_spec
+from headrace.worker.loading.fill import load_weights
 from headrace.worker.model.weights import Linear
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
@@ -29,7 +30,7 @@ def check(device, packing, tokens, outputs, inputs):
     x, bias = random(device, tokens, inputs, scale=3), random(device, outputs)
     meant = quantized.dense().bfloat16().float()  # as they are widened
     product, packed = x.float() @ meant.T, quantized.packed()
-    assert_rows_close(packed_matmul.packed_linear(x, packed, bias), product + bias)
+    assert_rows_close(packed_matmul.linear(x, Linear(packed, bias)), product + bias)
 
     residual, (first, second) = (
         random(device, tokens, outputs),
@@ -37,8 +38,8 @@ def check(device, packing, tokens, outputs, inputs):
     )
     for out in (first, second):
         out[1:-1] = residual
-        packed_matmul.packed_linear_add(x, packed, bias, out[1:-1])
-    assert_rows_close(first[1:-1], residual + product + bias)
+        packed_matmul.linear(x, Linear(packed, bias, 0.22), out[1:-1])
+    assert_rows_close(first[1:-1], residual + 0.22 * (product + bias))
     assert first[[0, -1]].isnan().all()
     assert torch.equal(first[1:-1], second[1:-1])
 
@@ -68,21 +69,21 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
     shape = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 1}
     folder = tiny_checkpoint(tmp_path, "qwen2", **shape)
     packers.autogptq(folder, 4, act_order=True)
-    config, loaded = read_config(folder), []
+    spec, loaded = read_spec(folder), []
     for keeps_packed, dtype in [(False, torch.float32), (True, torch.bfloat16)]:
         monkeypatch.setattr(device, "keeps_packed", keeps_packed)
-        loaded.append(load_weights(Checkpoint(folder), config, device, dtype))
+        loaded.append(load_weights(Checkpoint(folder), spec, device, dtype))
     held = loaded[1].step_bytes + loaded[1].embedding.nbytes
-    assert held == weight_bytes(config, device, torch.bfloat16)
+    assert held == weight_bytes(spec, device, torch.bfloat16)
 
     def outputs(ops, layer, x):
         residual = torch.zeros_like(x)
-        ops.linear_add(x, layer.out, residual)
-        qkv = ops.norm_linear(x, layer.attention_norm, layer.qkv)
-        return residual, qkv, ops.norm_swiglu(x, layer.mlp_norm, layer.gate_up)
+        ops.linear_add(x, layer.mixer.out, residual)
+        qkv = ops.norm_linear(x, layer.mixer.norm, layer.mixer.qkv)
+        return residual, qkv, ops.norm_swiglu(x, layer.ffn.norm, layer.ffn.gate_up)
 
     matvecs = {
-        (each, 8): Matvec(each, 8, default_schedule(each, 8), 2) for each in products(config)[:3]
+        (each, 8): Matvec(each, 8, default_schedule(each, 8), 2) for each in products(spec)[:3]
     }
     for x in (random(device, 3, 128), random(device, 20, 128)):
         exact = outputs(PlainOps(), loaded[0].layers[0], x.float())

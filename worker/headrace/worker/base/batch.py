@@ -60,7 +60,7 @@ class Batch(Struct, frozen=True):
         """Padding is more runs, of the spare row in the reserved block: no kernel can tell."""
         extra = tokens - self.tokens
         counts = np.ones(extra, np.int32) if self.kind.only_decodes else _one_run(extra)
-        block_ends = offsets(-(-counts // block_size))[1:]
+        block_ends = offsets((counts + block_size - 1) // block_size)[1:]
         place = np.array([spare_row, 0, RESERVED_BLOCK * block_size], np.int32)
         reserved = np.full(block_ends.max(initial=0), RESERVED_BLOCK, np.int32)
         return replace(

@@ -1,10 +1,13 @@
-"""The one form that every quantized matrix takes in memory, whatever its layout on disk."""
+"""Quantized matrices: their layouts on disk, and the one form that all take in memory."""
 
+import enum
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from headrace.wire.arithmetic import ceil_div
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -24,10 +27,27 @@ class Packing:
 
     def groups(self, inputs: int) -> int:
         """The last may be short."""
-        return -(-inputs // (self.group or inputs))
+        return ceil_div(inputs, self.group or inputs)
 
     def bytes(self, outputs: int, inputs: int) -> int:
         return outputs * (inputs * self.bits // 8 + 4 * self.groups(inputs))
+
+
+class Layout(enum.Enum):
+    AWQ = enum.auto()
+    GPTQ = enum.auto()
+    GPTQ_V2 = enum.auto()
+    PACKED_ROWS = enum.auto()  # compressed-tensors' pack-quantized
+    BYTES = enum.auto()  # INT8 or FP8 in `weight`, beside its scales
+
+
+@dataclass(frozen=True)
+class DiskFormat:
+    """How a checkpoint holds its quantized matrices."""
+
+    layout: Layout
+    packing: Packing
+    scale_rows: int = 1  # rows that share a scale
 
 
 @dataclass(frozen=True)
@@ -86,6 +106,12 @@ class Packed:
     # int32 [groups, outputs]: a float32 scale, whose lowest byte is an integer format's zero.
     scales: Tensor
     order: Tensor | None
+
+    @classmethod
+    def empty(cls, packing: Packing, outputs: int, inputs: int, device: torch.device) -> "Packed":
+        codes = torch.empty(outputs, inputs * packing.bits // 8, dtype=torch.uint8, device=device)
+        scales = codes.new_empty(packing.groups(inputs), outputs, dtype=torch.int32)
+        return cls(packing, codes if packing.bits == 8 else codes.view(torch.int32), scales, None)
 
     @property
     def shape(self) -> tuple[int, int]:

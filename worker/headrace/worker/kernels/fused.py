@@ -1,6 +1,6 @@
 """The steps between the matrix products, each as one pass over memory, for any batch and card.
 
-Arithmetic is in float32. The twins are in backends/plain.py.
+Arithmetic is in float32. The twins are in backends/plain.
 """
 
 import torch
@@ -17,11 +17,12 @@ _POSITION = tl.constexpr(batch.POSITION)
 _SLOT = tl.constexpr(batch.SLOT)
 _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
 _SWIGLU_COLUMNS = 1024
+_padded = triton.next_power_of_2
 
 
-def embed(embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None:
-    size = out.shape[1]
-    embed_kernel[(len(out),)](embedding, table, places, out, table.shape[1], size, _padded(size))
+def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor) -> None:
+    shape = table.shape[1], out.shape[1], _padded(out.shape[1])
+    embed_kernel[(len(out),)](embedding, table, places, out, scale, *shape)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -33,7 +34,9 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    swiglu_kernel[(tokens * -(-size // _SWIGLU_COLUMNS),)](gate_up, out, size, _SWIGLU_COLUMNS)
+    swiglu_kernel[(tokens * triton.cdiv(size, _SWIGLU_COLUMNS),)](
+        gate_up, out, size, _SWIGLU_COLUMNS
+    )
     return out
 
 
@@ -53,16 +56,13 @@ def rotate_and_store(
     return qkv.view(len(qkv), -1, dim)[:, :heads]
 
 
-def _padded(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @triton.jit
 def embed_kernel(
     embedding: tl.tensor,
     table: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
+    SCALE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -72,7 +72,7 @@ def embed_kernel(
     row, position = tl.load(place + _ROW).to(tl.int64), tl.load(place + _POSITION)
     token = tl.load(table + row * TABLE_WIDTH + position).to(tl.int64)
     vector = tl.load(embedding + token * SIZE + columns, columns < SIZE)
-    tl.store(out + index * SIZE + columns, vector, columns < SIZE)
+    tl.store(out + index * SIZE + columns, vector.to(tl.float32) * SCALE, columns < SIZE)
 
 
 @triton.jit

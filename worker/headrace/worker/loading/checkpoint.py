@@ -41,6 +41,10 @@ class Checkpoint:
         for start in range(wanted.start, wanted.stop, rows):
             yield stored[slice(start, min(start + rows, wanted.stop)), *others]
 
+    def equal(self, one: str, other: str) -> bool:
+        pairs = zip(self.pieces(one, rows=4096), self.pieces(other, rows=4096), strict=True)
+        return self.shape(one) == self.shape(other) and all(a.equal(b.to(a)) for a, b in pairs)
+
     def fault(self, name: str, what: str) -> StartupError:
         return StartupError(f"{self._homes[name][0]}: {name} {what}")
 

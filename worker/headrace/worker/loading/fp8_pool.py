@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from headrace.worker.base.packed import Packed
-from headrace.worker.loading import names
-from headrace.worker.loading.config import ModelConfig
 from headrace.worker.loading.reader import Reader
+from headrace.worker.model.specs import Names
 from headrace.worker.model.weights import Layer, Linear
 
 log = logging.getLogger(__name__)
@@ -25,40 +24,41 @@ _LARGE_CONSTANT = 32
 _LEAST_FLOAT16_SCALE = 2.0**-4
 
 
-def fit_to_fp8_pool(layers: list[Layer], config: ModelConfig, reader: Reader) -> None:
-    q_end = config.heads * config.head_dim
-    k_end = q_end + config.kv_heads * config.head_dim
-    queries, keys, values = slice(0, q_end), slice(q_end, k_end), slice(k_end, None)
-    if risky := [at for at, layer in enumerate(layers) if _has_large_keys(layer, keys)]:
-        log.warning(
-            "--kv-cache-dtype fp8 may ruin this model's answers: the K bias or K norm is above %d "
-            "in layers %s. Compare `headrace perplexity` with the flag and without",
-            _LARGE_CONSTANT,
-            ", ".join(map(str, risky)),
-        )
+def fit_to_fp8_pool(layers: list[Layer], names: Names, reader: Reader) -> None:
+    risky = []
     for index, layer in enumerate(layers):
-        least = _LEAST_FLOAT16_SCALE if layer.mlp_norm.weight.dtype == torch.float16 else 0
-        k_scale, v_scale = (max(_stored_scale(reader, index, of), least) for of in "kv")
-        if layer.qk_norms:
-            layer.qk_norms[0].weight.mul_(k_scale)
-            layer.qk_norms[1].weight.div_(k_scale)
+        spec, mixer = layer.spec.mixer, layer.mixer
+        if not spec.fp8_kv:
+            continue
+        q_end, k_end = spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim
+        constants = [] if mixer.qkv.bias is None else [mixer.qkv.bias[q_end:k_end]]
+        constants += [mixer.qk_norms[1].weight] if mixer.qk_norms else []
+        if any(each.abs().max() > _LARGE_CONSTANT for each in constants):
+            risky.append(str(index))
+        attention = names.modules(index, "out")[0].rpartition(".")[0]
+        least = _LEAST_FLOAT16_SCALE if mixer.norm.weight.dtype == torch.float16 else 0
+        k_scale, v_scale = (max(_stored_scale(reader, attention, of), least) for of in "kv")
+        if mixer.qk_norms:
+            mixer.qk_norms[0].weight.mul_(k_scale)
+            mixer.qk_norms[1].weight.div_(k_scale)
         else:
-            _scale_rows(layer.qkv, queries, k_scale)
-            _scale_rows(layer.qkv, keys, 1 / k_scale)
-        _scale_rows(layer.qkv, values, 1 / v_scale)
-        _scale_rows(Linear(layer.out.weight), slice(None), v_scale)
+            _scale_rows(mixer.qkv, slice(q_end), k_scale)
+            _scale_rows(mixer.qkv, slice(q_end, k_end), 1 / k_scale)
+        _scale_rows(mixer.qkv, slice(k_end, None), 1 / v_scale)
+        _scale_rows(Linear(mixer.out.weight), slice(None), v_scale)
+    if risky:
+        log.warning(
+            "--kv-cache-dtype fp8 may ruin this model's answers: the K bias or K norm is above "
+            f"{_LARGE_CONSTANT} in layers {', '.join(risky)}. Compare `headrace perplexity` with "
+            "the flag and without"
+        )
 
 
-def _has_large_keys(layer: Layer, keys: slice) -> bool:
-    constants = [] if layer.qkv.bias is None else [layer.qkv.bias[keys]]
-    constants += [layer.qk_norms[1].weight] if layer.qk_norms else []
-    return any(each.abs().max() > _LARGE_CONSTANT for each in constants)
-
-
-def _stored_scale(reader: Reader, layer: int, of: str) -> float:
+def _stored_scale(reader: Reader, attention: str, of: str) -> float:
     """The largest, if each head has its own; 1 if there is none."""
     checkpoint = reader.checkpoint
-    for name in filter(checkpoint.__contains__, names.kv_scale(layer, of)):
+    homes = [f"{of}_scale", f"{of}_proj.{of}_scale", f"attn.{of}_scale", "kv_scale"]
+    for name in filter(checkpoint.__contains__, (f"{attention}.{home}" for home in homes)):
         scale = float(reader.tensor(name, checkpoint.shape(name), torch.float32).max())
         if not 0 < scale < math.inf:
             raise checkpoint.fault(name, f"is {scale}, not a scale above 0")

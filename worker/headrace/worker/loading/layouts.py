@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
-from headrace.worker.base.packed import FP8, Quantized
-from headrace.worker.loading.quantization_config import Layout, Stored
+from headrace.worker.base.packed import FP8, DiskFormat, Layout, Quantized
 from headrace.worker.loading.reader import Reader, Span
 
 # Where each of 8 neighbouring columns is in AWQ's word.
@@ -17,14 +17,14 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 @dataclass(frozen=True)
 class StoredMatrix:
     reader: Reader
-    stored: Stored
+    stored: DiskFormat
     module: str
     outputs: Span
     inputs: Span
 
     def read(self) -> Quantized:
         """Activation order scatters a group's columns. All are read, and put side by side again."""
-        if (order := self._order()) is None:
+        if (order := self.order()) is None:
             return self._read()
         matrix = replace(self, inputs=Span.all(len(order)))._read()
         return replace(matrix, codes=matrix.codes[:, order], order=order)
@@ -44,7 +44,7 @@ class StoredMatrix:
             return shuffled.view(len(shuffled), -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
 
         codes, zeros = fields("qweight", self.inputs.whole), fields("qzeros", self._groups)
-        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        scales = self._tensor("scales", torch.float32, self._groups, self.outputs.whole).T
         return Quantized(self.stored.packing, codes, scales, zeros)
 
     def _gptq(self) -> Quantized:
@@ -60,7 +60,7 @@ class StoredMatrix:
         else:
             # GPTQModel takes 1 from each zero by one subtraction a word, so a 0 borrows.
             zeros = _split(words + 0xFFFFFFFF // (2**bits - 1), bits)
-        scales = self._scales("scales", self._groups, self.outputs.whole).T
+        scales = self._tensor("scales", torch.float32, self._groups, self.outputs.whole).T
         return Quantized(self.stored.packing, _split(codes.T, bits), scales, zeros.T)
 
     def _by_rows(self) -> Quantized:
@@ -77,10 +77,10 @@ class StoredMatrix:
 
         # Qwen's name says that it is the inverse of what the weights were multiplied by.
         kind = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
-        shape: tuple[int, ...] = -(-self.outputs.whole // self.stored.scale_rows), self._groups
+        shape: tuple[int, ...] = ceil_div(self.outputs.whole, self.stored.scale_rows), self._groups
         if not packing.group and (whole := self._shape(kind)) in [(), (1,), (1, 1)]:
             shape = whole
-        scales = self._scales(kind, *shape)
+        scales = self._tensor(kind, torch.float32, *shape)
         kind = "weight_zero_point"
         if packing.fp8 or not self._has(kind):
             zeros = torch.full_like(scales, middle, dtype=torch.uint8)
@@ -97,7 +97,7 @@ class StoredMatrix:
             return shared.reshape(1, 1).expand(self.outputs.size, 1)
         return shared.repeat_interleave(self.stored.scale_rows, dim=0)[: self.outputs.size]
 
-    def _order(self) -> Tensor | None:
+    def order(self) -> Tensor | None:
         kind, inputs = "weight_g_idx" if self._is_by_rows else "g_idx", self.inputs.whole
         if self.stored.layout is Layout.AWQ or not self._has(kind):
             return None
@@ -109,9 +109,6 @@ class StoredMatrix:
         if not torch.equal(ascending, in_order):
             raise self._damaged(kind, "does not give each group its size")
         return order
-
-    def _scales(self, kind: str, *shape: int) -> Tensor:
-        return self._tensor(kind, torch.float32, *shape)
 
     def _words(self, kind: str, rows: int, fields: int) -> Tensor:
         return self._tensor(kind, torch.int32, rows, fields * self.stored.packing.bits // 32)

@@ -1,14 +1,12 @@
 """Reads a checkpoint's quantization_config: which layout its matrices are in, and their packing."""
 
-import enum
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from headrace.worker.base.packed import UNIT, Packing
+from headrace.worker.base.packed import UNIT, DiskFormat, Layout, Packing
 
 # `headrace quantize` writes this into `meta`.
 FORMAT_KEY, FORMAT_VERSION = "headrace_format", 1
@@ -16,21 +14,6 @@ FORMAT_KEY, FORMAT_VERSION = "headrace_format", 1
 _BITS = (2, 3, 4, 8)
 # These change what a layer computes, and may leave no tensor that would give them away.
 _REFUSED = ("rotation", "adapter", "transform_config")
-
-
-class Layout(enum.Enum):
-    AWQ = enum.auto()
-    GPTQ = enum.auto()
-    GPTQ_V2 = enum.auto()
-    PACKED_ROWS = enum.auto()  # compressed-tensors' pack-quantized
-    BYTES = enum.auto()  # INT8 or FP8 in `weight`, beside its scales
-
-
-@dataclass(frozen=True)
-class Stored:
-    layout: Layout
-    packing: Packing
-    scale_rows: int = 1  # rows that share a scale
 
 
 class _Groupwise(Struct, kw_only=True):
@@ -70,7 +53,7 @@ class _Compressed(Struct, kw_only=True):
     sparsity_config: dict[str, Any] = {}
 
 
-def read_stored(fields: dict[str, Any]) -> Stored:
+def read_stored(fields: dict[str, Any]) -> DiskFormat:
     """Raises ValueError or ValidationError, naming the option that is not supported."""
     readers = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed, "fp8": _fp8}
     method = str(fields.get("quant_method")).lower()
@@ -80,16 +63,16 @@ def read_stored(fields: dict[str, Any]) -> Stored:
     return readers[method](fields)
 
 
-def _awq(fields: dict[str, Any]) -> Stored:
+def _awq(fields: dict[str, Any]) -> DiskFormat:
     old_names = {"w_bit": "bits", "q_group_size": "group_size"}
     saved = msgspec.convert({old_names.get(k, k): v for k, v in fields.items()}, _Groupwise)
     _require("AWQ version", (saved.format or saved.version).lower(), ["gemm"])
     _require("AWQ bits", saved.bits, [4])
     _require("zero_point", saved.zero_point, [True])
-    return Stored(Layout.AWQ, Packing(4, _group(saved.group_size)))
+    return DiskFormat(Layout.AWQ, Packing(4, _group(saved.group_size)))
 
 
-def _gptq(fields: dict[str, Any]) -> Stored:
+def _gptq(fields: dict[str, Any]) -> DiskFormat:
     saved = msgspec.convert(fields, _Groupwise)
     layouts = {"gptq": Layout.GPTQ, "gptq_v2": Layout.GPTQ_V2}
     name = (saved.checkpoint_format or saved.format or "gptq").lower()
@@ -99,17 +82,17 @@ def _gptq(fields: dict[str, Any]) -> Stored:
     _require(FORMAT_KEY, saved.meta.get(FORMAT_KEY, FORMAT_VERSION), [FORMAT_VERSION])
     if any(not rule.startswith("-:") for rule in saved.dynamic):
         raise ValueError("`dynamic` may only leave matrices out; those quantized must be alike")
-    return Stored(layouts[name], Packing(saved.bits, _group(saved.group_size)))
+    return DiskFormat(layouts[name], Packing(saved.bits, _group(saved.group_size)))
 
 
-def _fp8(fields: dict[str, Any]) -> Stored:
+def _fp8(fields: dict[str, Any]) -> DiskFormat:
     saved = msgspec.convert(fields, _Fp8)
     _require("fmt", saved.fmt, ["e4m3"])
     rows, columns = saved.weight_block_size or (1, -1)
-    return Stored(Layout.BYTES, Packing(8, _group(columns), fp8=True), max(rows, 1))
+    return DiskFormat(Layout.BYTES, Packing(8, _group(columns), fp8=True), max(rows, 1))
 
 
-def _compressed(fields: dict[str, Any]) -> Stored:
+def _compressed(fields: dict[str, Any]) -> DiskFormat:
     saved = msgspec.convert(fields, _Compressed)
     formats = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
     _require("format", saved.format, formats)
@@ -123,9 +106,11 @@ def _compressed(fields: dict[str, Any]) -> Stored:
     if saved.format == "pack-quantized":
         _require("type", weights.type, ["int"])
         _require("num_bits", weights.num_bits, _BITS)
-        return Stored(Layout.PACKED_ROWS, Packing(weights.num_bits, _group(columns)), max(rows, 1))
+        return DiskFormat(
+            Layout.PACKED_ROWS, Packing(weights.num_bits, _group(columns)), max(rows, 1)
+        )
     packing = Packing(8, _group(columns), fp8=weights.type == "float")
-    return Stored(Layout.BYTES, packing, max(rows, 1))
+    return DiskFormat(Layout.BYTES, packing, max(rows, 1))
 
 
 def _group(size: int) -> int | None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.worker.base.device import Device
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.model.seam import Device
 
 log = logging.getLogger(__name__)
 

@@ -5,38 +5,39 @@ from dataclasses import replace
 
 from headrace.wire.errors import StartupError
 from headrace.worker.base.packed import UNIT
-from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.specs import LayerSpec, ModelSpec
 
 
-def shard(configs: list[ModelConfig], rank: int, ranks: int) -> list[ModelConfig]:
+def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
     """Of the served model, and of a draft model if there is one."""
     if ranks == 1:
-        return configs
-    most = math.gcd(*map(_most_ranks, configs))
+        return specs
+    most = math.gcd(*(_most_ranks(spec, layer) for spec in specs for layer in set(spec.layers)))
     if most % ranks:
         sizes = ", ".join(str(size) for size in range(1, most + 1) if most % size == 0)
-        models = "this model" if len(configs) == 1 else "both this model and its draft model"
+        models = "this model" if len(specs) == 1 else "both this model and its draft model"
         raise StartupError(f"--tensor-parallel {ranks} does not divide {models}; these do: {sizes}")
+
+    def narrowed(layer: LayerSpec) -> LayerSpec:
+        mixer = layer.mixer
+        mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=mixer.kv_heads // ranks)
+        return replace(layer, mixer=mixer, ffn=replace(layer.ffn, size=layer.ffn.size // ranks))
+
     return [
         replace(
-            config,
-            rank=rank,
-            ranks=ranks,
-            vocab_size=config.vocab_size // ranks,
-            mlp_size=config.mlp_size // ranks,
-            heads=config.heads // ranks,
-            kv_heads=config.kv_heads // ranks,
+            spec.with_layers(narrowed), rank=rank, ranks=ranks, vocab_size=spec.vocab_size // ranks
         )
-        for config in configs
+        for spec in specs
     ]
 
 
-def _most_ranks(config: ModelConfig) -> int:
-    counts = [config.kv_heads, config.vocab_size, config.mlp_size]
-    if config.packing:  # no cut may go through a packed word, or through weights that share a scale
-        rows = math.lcm(UNIT, config.stored.scale_rows if config.stored else 1)
-        columns = math.lcm(rows, config.packing.group or UNIT)
-        cuts = [(config.kv_heads * config.head_dim, rows)]
-        cuts += [(config.heads * config.head_dim, columns), (config.mlp_size, columns)]
+def _most_ranks(spec: ModelSpec, layer: LayerSpec) -> int:
+    mixer = layer.mixer
+    counts = [mixer.kv_heads, spec.vocab_size, layer.ffn.size]
+    if spec.packing:  # no cut may go through a packed word, or through weights that share a scale
+        rows = math.lcm(UNIT, spec.stored.scale_rows if spec.stored else 1)
+        columns = math.lcm(rows, spec.packing.group or UNIT)
+        cuts = [(mixer.kv_heads * mixer.head_dim, rows)]
+        cuts += [(mixer.heads * mixer.head_dim, columns), (layer.ffn.size, columns)]
         counts += [1 if size % unit else size // unit for size, unit in cuts]
     return math.gcd(*counts)

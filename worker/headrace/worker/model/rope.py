@@ -1,7 +1,9 @@
-"""Rotary position embeddings: the table of angles, with the scalings that stretch a context."""
+"""Rotary position embeddings (RoPE): their config, with its scalings, and the table of angles."""
 
 import math
+from typing import Any
 
+import msgspec
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -57,3 +59,33 @@ def _amplitude(rope: Rope) -> float:
     if rope.rope_type != "yarn":
         return 1.0
     return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+
+
+def merge_rope(*sections: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves `rope_parameters`, and model cards say to add `rope_scaling`."""
+    merged: dict[str, Any] = {}
+    for section in sections:
+        kind = section.get("rope_type", section.get("type", "default"))
+        stated = {key: value for key, value in section.items() if key not in ("type", "rope_type")}
+        for key, value in (stated if kind == "default" else stated | {"rope_type": kind}).items():
+            if merged.setdefault(key, value) != value:
+                raise ValueError(f"rope_parameters and rope_scaling disagree on {key}; keep one")
+    return merged
+
+
+def read_rope(fields: dict[str, Any], theta: float, context_len: int) -> Rope:
+    defaults = {
+        "rope_type": "default",
+        "rope_theta": theta,
+        "original_max_position_embeddings": context_len,
+    }
+    if "long_factor" in fields:  # which Phi-3's configs have also called "su" and "yarn"
+        fields = {"rope_type": "longrope"}
+    rope = msgspec.convert(defaults | fields, Rope)
+    if rope.rope_type not in SCALINGS:
+        raise ValueError(
+            f"RoPE scaling {rope.rope_type!r} is not supported; these are: {', '.join(SCALINGS)}"
+        )
+    if rope.rope_type != "default" and not ("factor" in fields and rope.factor > 0):
+        raise ValueError(f"RoPE scaling {rope.rope_type!r} needs a factor above 0")
+    return rope

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.worker.base.packed import Packed
+from headrace.worker.model.specs import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,11 @@ class Norm:
 class Linear:
     weight: Tensor | Packed  # [outputs, inputs]
     bias: Tensor | None = None
+    scale: float = 1.0  # as in its Product
 
     @property
     def order(self) -> Tensor | None:
-        """Of the inputs, if the columns have another. A norm in front has its weights so too."""
+        """GPTQ's activation order of the columns. The norm in front is permuted to match."""
         return self.weight.order if isinstance(self.weight, Packed) else None
 
     @property
@@ -32,17 +34,36 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
+class AttentionWeights:
+    norm: Norm
     qkv: Linear  # the rows of Q, then K, then V
     qk_norms: tuple[Norm, Norm] | None
     out: Linear
-    mlp_norm: Norm
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    norm: Norm
     gate_up: Linear  # the rows of the gate, then up
     down: Linear
 
 
-MATRICES = ("qkv", "out", "gate_up", "down")  # Layer's fields that are Linear
+@dataclass(frozen=True)
+class Layer:
+    spec: LayerSpec
+    mixer: AttentionWeights
+    ffn: MlpWeights
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        """By their products' names."""
+        fields = vars(self.mixer) | vars(self.ffn)
+        return {name: each for name, each in fields.items() if isinstance(each, Linear)}
+
+    @property
+    def norms(self) -> dict[str, Norm]:
+        of_heads = zip(("q_norm", "k_norm"), self.mixer.qk_norms or (), strict=False)
+        return {"mixer_norm": self.mixer.norm, "ffn_norm": self.ffn.norm, **dict(of_heads)}
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,6 @@ class Weights:
 
     @property
     def step_bytes(self) -> int:
-        """The matrices that every step reads."""
-        linears = [getattr(layer, name) for layer in self.layers for name in MATRICES]
+        """The size of the matrices that every step reads."""
+        linears = [each for layer in self.layers for each in layer.linears.values()]
         return sum(linear.weight.nbytes for linear in [*linears, self.head])

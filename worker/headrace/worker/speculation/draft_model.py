@@ -4,17 +4,15 @@ It draws with the request's own noise, so where two models agree on the odds the
 token. Its KV is made only when drafts are wanted, so it costs a busy server nothing but memory.
 """
 
-from functools import partial
-
 import numpy as np
 from torch import Tensor
 
 from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
 from headrace.worker.base.batch import Kind
-from headrace.worker.base.draws import any_filters
-from headrace.worker.model.seam import Launch
-from headrace.worker.speculation.placing import Placer, idle_plan
-from headrace.worker.step.runner import Runner
+from headrace.worker.base.draws import FILTERS
+from headrace.worker.speculation.placing import Placer
+from headrace.worker.step.forward import Forward
+from headrace.worker.step.sampler import Sampler
 
 # If every draft was accepted, the last of them has no KV here yet. So a pass takes two tokens.
 _WIDTH = 2
@@ -22,24 +20,20 @@ _UP_TO_DATE = np.iinfo(np.int32).max
 
 
 class ModelDrafter:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.needs_positions = not runner.decoder.attention.follows_places
-        runner.decoder.attention.least_shared_saving = None  # it has no graphs for that
-        self._placer = Placer(runner)
-        self._computed = np.zeros(runner.limits.max_running, np.int32)  # by row
-        self._graphs: dict[tuple[int, bool], Launch] = {}
+    def __init__(self, forward: Forward, sampler: Sampler) -> None:
+        self.forward = forward
+        self.needs_positions = not forward.decoder.mixers.follow_places
+        self._sampler, self._placer = sampler, Placer(forward)
+        self._computed = np.zeros(forward.limits.max_running, np.int32)  # by row
 
-    def capture_graphs(self) -> None:
-        runner = self.runner
-        for tokens in reversed(runner.prefill_sizes):
-            runner.capture_forward(Kind.PREFILL, tokens)
-        runner.capture_forward(Kind.DECODE, 1)
+    def capture_all(self) -> None:
+        for tokens in reversed(self.forward.graphs.prefill_sizes):
+            self.forward.capture(Kind.PREFILL, tokens)
+        self.forward.capture(Kind.DECODE, 1)
         for rows in range(1, MAX_SPECULATIVE_ROWS + 1):
-            self._placer.stage(idle_plan(runner, rows, 0), -1, _WIDTH, drawing=1)
-            for filtered in (False, True):
-                launch = partial(self._pass, rows, filtered)
-                self._graphs[rows, filtered] = runner.device.capture(launch)
+            self._placer.stage_padding(rows, -1, _WIDTH, drawing=1)
+            for extras in (0, FILTERS):
+                self.forward.graphs.capture(self._pass, rows, extras)
 
     def before_step(self, plan: Plan) -> bool:
         computed = self._computed
@@ -47,12 +41,13 @@ class ModelDrafter:
         computed[plan.rows] = (np.array(plan.starts) - 1).clip(0, computed[plan.rows])
         if not plan.drafts:
             return True
-        with self.runner.device.span("draft"):
+        with self.forward.device.span("draft"):
             if not self._catch_up(plan):
                 return False
+            extras = self.forward.tables.extras(plan.rows) & FILTERS
             for index in range(plan.drafts):
-                draws = self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
-                self._graphs[len(plan.rows), any_filters(draws)]()
+                self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
+                self.forward.graphs.run(self._pass, len(plan.rows), extras)
         computed[plan.rows] = _UP_TO_DATE
         return True
 
@@ -61,18 +56,19 @@ class ModelDrafter:
 
     def _catch_up(self, plan: Plan) -> bool:
         """By one token budget at most, so that no step takes much longer than a full one."""
-        budget = self.runner.limits.max_batch_tokens
+        budget = self.forward.limits.max_batch_tokens
         for row, start in zip(plan.rows, plan.starts, strict=True):
             first = int(self._computed[row])
             if count := min(budget, start - 1 - first):
-                self.runner.forward_runs(Plan([], [], [], [row], [first], [count], [False]))
+                chunk = Plan(rows=[row], starts=[first], counts=[count], samples=[False])
+                self.forward.run(chunk, shares_prefixes=False)  # for which it has no graphs
                 self._computed[row] += count
                 budget -= count
             if first + count < start - 1:
                 return False
         return True
 
-    def _pass(self, rows: int, filtered: bool) -> None:
+    def _pass(self, rows: int, extras: int) -> None:
         self._placer.settle(rows, _WIDTH, drawing=1)
-        self.runner.forward(rows * _WIDTH)
-        self.runner.sample_plainly(rows, filtered)
+        self.forward.launch(rows * _WIDTH)
+        self._sampler.launch(rows, extras)

@@ -1,4 +1,4 @@
-"""Drafts what followed the most similar earlier stretch of a row's own tokens."""
+"""Prompt lookup: drafts what followed the most similar earlier stretch of a row's own tokens."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import Plan
 from headrace.worker.base.batch import POSITION, ROW
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 
 _COMPARED = 6  # tokens
 
@@ -19,7 +20,7 @@ class NgramDrafter:
         # A token outweighs all that are before it, and the position only breaks ties.
         self._weights = limits.max_model_len << torch.arange(_COMPARED).to(self._positions)
 
-    def capture_graphs(self) -> None:
+    def capture_all(self) -> None:
         pass
 
     def before_step(self, plan: Plan) -> bool:

@@ -12,27 +12,34 @@ from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.parallel.group import claim_cores, claim_gpu
 from headrace.worker.backends.plain.device import CpuDevice
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 from headrace.worker.base.packed import Packing
-from headrace.worker.loading.config import ModelConfig, read_config
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.loading.config import read_spec
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
 
 _DEVICE_FILES = Path("/dev")
 
 
-def served_config(folder: Path, settings: EngineSettings) -> ModelConfig:
-    """The checkpoint's config, with what the settings change in it."""
-    config = read_config(folder)
-    if config.window and config.window >= (settings.max_model_len or config.context_len):
-        config = replace(config, window=None)
+def served_spec(folder: Path, settings: EngineSettings) -> ModelSpec:
+    """The checkpoint's model, with what the settings change in it."""
+    spec = read_spec(folder)
     if settings.quantization:
         asked = Packing(8, fp8=settings.quantization == "fp8")
-        if config.packing is None:
-            config = replace(config, packing=asked)
-        elif replace(config.packing, group=None) != asked:
+        if spec.packing is None:
+            spec = replace(spec, packing=asked)
+        elif replace(spec.packing, group=None) != asked:
             raise StartupError(
-                f"--quantization {asked}: the checkpoint is already {config.packing}; drop the flag"
+                f"--quantization {asked}: the checkpoint is already {spec.packing}; drop the flag"
             )
-    return replace(config, fp8_kv=settings.kv_cache_dtype == "fp8")
+
+    def served(mixer: AttentionSpec) -> AttentionSpec:
+        matters = mixer.window and mixer.window < (settings.max_model_len or spec.context_len)
+        return replace(
+            mixer, window=mixer.window if matters else None, fp8_kv=settings.kv_cache_dtype == "fp8"
+        )
+
+    return spec.with_mixers(served)
 
 
 def require_gpu(asked_by: str) -> None:
@@ -78,22 +85,22 @@ def uses_graphs(settings: EngineSettings) -> bool:
     return settings.cuda_graphs and not settings.share_gpu
 
 
-def choose_dtype(settings: EngineSettings, config: ModelConfig, device: Device) -> torch.dtype:
+def choose_dtype(settings: EngineSettings, spec: ModelSpec, device: Device) -> torch.dtype:
     name: str = settings.dtype
     if device.torch.type == "cpu":
         name = "float32" if name == "auto" else name
     elif name == "auto":
         # Quantizing has cost far more than float16's extra bits, and the fastest kernels need this.
-        name = "float16" if config.dtype == "float16" and not config.packing else "bfloat16"
+        name = "float16" if spec.dtype == "float16" and not spec.packing else "bfloat16"
     elif name == "float32":
         raise StartupError("--dtype float32 runs on the CPU only; a GPU takes bfloat16 or float16")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def decide_limits(settings: EngineSettings, config: ModelConfig, device: Device) -> Limits:
-    max_model_len = settings.max_model_len or config.context_len
-    if max_model_len > (most := config.longest_context):
+def decide_limits(settings: EngineSettings, spec: ModelSpec, device: Device) -> Limits:
+    max_model_len = settings.max_model_len or spec.context_len
+    if max_model_len > (most := spec.longest_context):
         raise StartupError(
             f"--max-model-len {max_model_len} is beyond the model's context of {most}"
         )

@@ -8,13 +8,14 @@ from msgspec import structs
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import MAX_SPECULATIVE_TOKENS, DraftCosts
 from headrace.wire.settings import NGRAM, EngineSettings
+from headrace.worker.base.limits import Limits
 from headrace.worker.base.packed import Packed
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.model.specs import ModelSpec
 from headrace.worker.speculation.draft_model import ModelDrafter
 from headrace.worker.speculation.ngram import NgramDrafter
-from headrace.worker.speculation.verifier import Drafter
-from headrace.worker.start.choices import served_config
+from headrace.worker.speculation.verifier import Verifier
+from headrace.worker.start.choices import served_spec
+from headrace.worker.step.forward import Forward
 from headrace.worker.step.runner import Runner
 
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
@@ -25,18 +26,18 @@ _FIXED_COST = 0.02
 _LARGE_PACKED_STEP_COST = 0.15  # quantized weights have no fused kernel beyond the small batches
 
 
-def draft_model(settings: EngineSettings, served: ModelConfig) -> list[tuple[Path, ModelConfig]]:
-    """One, or none."""
+def draft_model(settings: EngineSettings, served: ModelSpec) -> list[tuple[Path, ModelSpec]]:
+    """A list of one, or an empty one if drafts come from no model."""
     if settings.speculate in (None, NGRAM):
         return []
     folder = Path(settings.speculate)
-    config = served_config(folder, structs.replace(settings, quantization=None))
-    if config.vocab_size != served.vocab_size:
+    spec = served_spec(folder, structs.replace(settings, quantization=None))
+    if spec.vocab_size != served.vocab_size:
         raise StartupError(
             f"--speculate: {folder} has another vocabulary: "
-            f"its vocab_size is {config.vocab_size}, and the served model's {served.vocab_size}"
+            f"its vocab_size is {spec.vocab_size}, and the served model's {served.vocab_size}"
         )
-    return [(folder, config)]
+    return [(folder, spec)]
 
 
 def with_room_for_drafts(limits: Limits) -> Limits:
@@ -45,17 +46,23 @@ def with_room_for_drafts(limits: Limits) -> Limits:
     return replace(limits, **{n: max(getattr(limits, n), MAX_SPECULATIVE_TOKENS) for n in sizes})
 
 
-def drafter(device: Device, limits: Limits, draft: Runner | None = None) -> Drafter:
-    return ModelDrafter(draft) if draft else NgramDrafter(device, limits)
+def verifier(served: Runner, draft: Runner | None = None) -> Verifier:
+    forward = served.forward
+    drafter = (
+        ModelDrafter(draft.forward, draft.sampler)
+        if draft
+        else NgramDrafter(forward.device, forward.limits)
+    )
+    return Verifier(forward, served.sampler, drafter)
 
 
-def estimate_costs(served: Runner, draft: Runner | None = None) -> DraftCosts:
+def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
     """From sizes, not from a clock, so that the same requests always get the same steps."""
     kind = served.device.torch.type
-    packed = isinstance(served.decoder.weights.layers[0].qkv.weight, Packed)
+    packed = isinstance(served.decoder.weights.layers[0].mixer.qkv.weight, Packed)
 
-    def step(runner: Runner) -> int:
-        return runner.bytes_read(0) + len(runner.decoder.weights.layers) * _LAYER_BYTES[kind]
+    def step(model: Forward) -> int:
+        return model.bytes_read(0) + len(model.decoder.weights.layers) * _LAYER_BYTES[kind]
 
     return DraftCosts(
         fixed=_FIXED_COST,

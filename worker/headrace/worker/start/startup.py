@@ -1,40 +1,36 @@
 """From settings and a checkpoint to a warm runner."""
 
 import logging
-import math
 import time
+from dataclasses import asdict
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Capacity
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.parallel.group import join_group
-from headrace.worker.base.packed import FP8
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.config import ModelConfig
 from headrace.worker.loading.sharding import shard
-from headrace.worker.model.seam import Device, Limits
-from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start import speculation
 from headrace.worker.start.building import load_decoder
 from headrace.worker.start.choices import (
     choose_dtype,
     decide_limits,
     open_device,
-    served_config,
+    served_spec,
     uses_graphs,
 )
 from headrace.worker.start.warmup import run_worst_case
+from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool, check_offload
 from headrace.worker.step.runner import Runner
+from headrace.worker.step.sampler import Sampler
 from headrace.worker.step.tables import Tables
 
 log = logging.getLogger(__name__)
 _GIB = 1 << 30
-_POOL_SLACK = 128  # FlashInfer reads past a head whose size it lacks
 
 
 def start(
@@ -43,71 +39,72 @@ def start(
     """With tensor parallelism, the ranks find each other through the file `rendezvous`."""
     if settings.kv_offload_gib:
         check_offload(settings)
-    config = served_config(folder, settings)
-    models = [(folder, config), *speculation.draft_model(settings, config)]
-    configs = shard([each for _, each in models], rank, settings.tensor_parallel)
+    spec = served_spec(folder, settings)
+    models = [(folder, spec), *speculation.draft_model(settings, spec)]
+    shards = shard([each for _, each in models], rank, settings.tensor_parallel)
     checkpoints = [Checkpoint(each) for each, _ in models]
     device = open_device(settings, rank)
-    dtype = choose_dtype(settings, config, device)
-    offered = decide_limits(settings, config, device)
+    dtype = choose_dtype(settings, spec, device)
+    offered = decide_limits(settings, spec, device)
     limits = speculation.with_room_for_drafts(offered) if settings.speculate else offered
     if settings.tensor_parallel > 1:
         join_group(rendezvous, rank, settings, device)
-
-    tables, loaded = Tables(device, limits), []
-    for checkpoint, each in zip(checkpoints, configs, strict=True):
-        decoder = load_decoder(checkpoint, each, settings, limits, device, dtype)
-        loaded.append((decoder, device, limits, new_pool(each, limits, 0, device, dtype), tables))
-    served, drafts = loaded[0], [Runner(*each) for each in loaded[1:]]
-    runner = (
-        Verifier(*served, speculation.drafter(device, limits, *drafts))
-        if settings.speculate
-        else Runner(*served)
+    tables = Tables(device, limits)
+    forwards = [
+        Forward(load_decoder(*model, settings, limits, device, dtype), device, limits, tables)
+        for model in zip(checkpoints, shards, strict=True)
+    ]
+    runner, kv_blocks = _warm_up(forwards, settings, offered)
+    pools = runner.forward.pools
+    return runner, Capacity(
+        **asdict(offered),
+        vocab_size=spec.vocab_size,
+        kv_blocks=kv_blocks,
+        architecture=spec.architecture,
+        dtype=str(dtype).removeprefix("torch."),
+        device=device.name,
+        gpu_uuid=device.uuid,
+        quantization=str(spec.packing or ""),
+        kv_cache_dtype=str(pools.by_layer[0].dtype).removeprefix("torch."),
+        draft_costs=speculation.estimate_costs(*forwards) if settings.speculate else None,
+        host_blocks=runner.host_pool.size if runner.host_pool else 0,
+        block_bytes=pools.block_bytes * settings.tensor_parallel,
     )
-    runners = [runner, *drafts]
-    costs = speculation.estimate_costs(*runners) if settings.speculate else None
 
+
+def _warm_up(
+    forwards: list[Forward], settings: EngineSettings, offered: Limits
+) -> tuple[Runner, int]:
+    """The served model is first, then any draft model. The pools get what memory is left."""
     log.info("warming up")
-    began = time.perf_counter()
+    began, served, device = time.perf_counter(), forwards[0], forwards[0].device
     # On the CPU, memory is not what limits the pool, and the longest row would take minutes.
-    longest = limits.max_model_len - 1
+    longest = served.limits.max_model_len - 1
     if device.torch.type == "cpu":
-        longest = min(longest, limits.block_size)
-    for each_runner in runners:
-        run_worst_case(each_runner, settings.max_logprobs, longest)
-    block_bytes = [each.kv_pool.nbytes for each in runners]
-    kv_blocks = _count_blocks(settings, offered, device, sum(block_bytes))
-    for each_runner, each in zip(runners, configs, strict=True):
-        each_runner.kv_pool = new_pool(each, limits, kv_blocks, device, dtype)
-    if settings.kv_offload_gib:
-        runner.host_pool = HostPool(device, runner.kv_pool, settings)
-    runner.capture_graphs()  # which also runs every kernel once
+        longest = min(longest, offered.block_size)
+    runners = [Runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
+    for runner in runners:
+        run_worst_case(runner, settings.max_logprobs, longest)
+    for rows in reversed(served.graphs.row_sizes):  # these read no KV, and take much memory
+        runners[0].sampler.capture(rows)
+    block_bytes = sum(each.pools.block_bytes for each in forwards)
+    kv_blocks = _count_blocks(settings, offered, device, block_bytes)
+    for each in forwards:
+        each.pools.allocate(kv_blocks)
+    host_pool = HostPool(device, served.pools, settings) if settings.kv_offload_gib else None
+    served.capture_all()  # which also runs every kernel once
+    if verifier := speculation.verifier(*runners) if settings.speculate else None:
+        verifier.capture_all()
     if not uses_graphs(settings):
-        runner.drop_graphs()
+        served.graphs.clear()
     device.synchronize()
     log.info(
         "warm after %.1f s; the KV pool holds %d tokens in %.2f GiB",
         time.perf_counter() - began,
-        kv_blocks * limits.block_size,
-        kv_blocks * sum(block_bytes) / _GIB,
+        kv_blocks * offered.block_size,
+        kv_blocks * block_bytes / _GIB,
     )
-    return runner, Capacity(
-        vocab_size=config.vocab_size,
-        max_model_len=offered.max_model_len,
-        max_running=offered.max_running,
-        max_batch_tokens=offered.max_batch_tokens,
-        block_size=limits.block_size,
-        kv_blocks=kv_blocks,
-        architecture=config.architecture,
-        dtype=str(dtype).removeprefix("torch."),
-        device=device.name,
-        gpu_uuid=device.uuid,
-        quantization=str(config.packing or ""),
-        kv_cache_dtype=str(runner.kv_pool.dtype).removeprefix("torch."),
-        draft_costs=costs,
-        host_blocks=runner.host_pool.size if runner.host_pool else 0,
-        block_bytes=block_bytes[0] * settings.tensor_parallel,
-    )
+    return Runner(served, runners[0].sampler, verifier, host_pool), kv_blocks
 
 
 def _count_blocks(
@@ -126,12 +123,3 @@ def _count_blocks(
     if settings.kv_blocks > (most := device.spare_bytes() // block_bytes - 1):
         raise StartupError(f"--kv-blocks {settings.kv_blocks}: only {max(most, 0)} fit in memory")
     return settings.kv_blocks
-
-
-def new_pool(
-    config: ModelConfig, limits: Limits, blocks: int, device: Device, dtype: torch.dtype
-) -> Tensor:
-    """So many blocks and the reserved one. Zeros, because padding reads the latter."""
-    shape = (config.layers, blocks + 1, 2, config.kv_heads, limits.block_size, config.head_dim)
-    size, dtype = math.prod(shape), FP8 if config.fp8_kv else dtype
-    return torch.zeros(size + _POOL_SLACK, dtype=dtype, device=device.torch)[:size].view(shape)

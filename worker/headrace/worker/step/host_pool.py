@@ -7,12 +7,12 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
 
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Plan, Transfer
 from headrace.wire.settings import EngineSettings
-from headrace.worker.model.seam import Device, Mark
+from headrace.worker.base.device import Device, Mark
+from headrace.worker.step.pools import Pools
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -32,17 +32,18 @@ def check_offload(settings: EngineSettings) -> None:
 
 
 class HostPool:
-    def __init__(self, device: Device, kv_pool: Tensor, settings: EngineSettings) -> None:
+    def __init__(self, device: Device, pools: Pools, settings: EngineSettings) -> None:
         self._device = device
-        self._blocks = kv_pool.flatten(2).view(torch.uint8).transpose(0, 1)
-        asked, block = int(settings.kv_offload_gib * 2**30), self._blocks[0]
-        self.size = asked // settings.tensor_parallel // block.nbytes
+        self.size = (
+            int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel // pools.block_bytes
+        )
         if not self.size:
             raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
-        self._slots = device.host_bytes((self.size, *block.shape))
+        by_block = [pool.flatten(2).view(torch.uint8).transpose(0, 1) for pool in pools.by_kind]
+        self._pairs = [(each, device.host_bytes((self.size, *each.shape[1:]))) for each in by_block]
         # Queuing a long history's copies takes longer than a step.
         self._copier = ThreadPoolExecutor(1)
-        self._batches: dict[int, Future[Mark]] = {}  # those that may still be running
+        self._groups: dict[int, Future[Mark]] = {}  # of transfers that may still be running
         self._started = self._done = 0
 
     @contextmanager
@@ -51,26 +52,27 @@ class HostPool:
         earlier_plans, needs_own = self._device.mark(), plan.after_transfers > self._started
         if needs_own:
             self._start(plan.transfers, earlier_plans)
-        if needed := self._batches.get(plan.after_transfers):
+        if needed := self._groups.get(plan.after_transfers):
             needed.result().wait()
         yield
         if plan.transfers and not needs_own:
             self._start(plan.transfers, earlier_plans)
 
     def transfers_done(self) -> int:
-        while (batch := self._batches.get(self._done + 1)) and batch.done():
-            if not batch.result().query():
-                break
+        while (
+            (group := self._groups.get(self._done + 1)) and group.done() and group.result().query()
+        ):
             self._done += 1
-            del self._batches[self._done]
+            del self._groups[self._done]
         return self._done
 
     def _start(self, transfers: list[Transfer], earlier_plans: Mark) -> None:
         self._started += 1
-        self._batches[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
+        self._groups[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
 
     def _queue(self, transfers: list[Transfer], earlier_plans: Mark) -> Mark:
         with self._device.aside():
             earlier_plans.wait()
-            self._device.transfer(transfers, self._blocks, self._slots)
+            for blocks, host_blocks in self._pairs:
+                self._device.transfer(transfers, blocks, host_blocks)
             return self._device.mark()

@@ -1,10 +1,10 @@
-"""Finds decoding runs whose histories start with the same blocks."""
+"""Finds decoding runs whose histories start with the same blocks, for cascade attention."""
 
 import numpy as np
 from msgspec.structs import replace
 
 from headrace.worker.base.batch import POSITION, Batch, Ints, Kind, SharedPrefix, expand, offsets
-from headrace.worker.model.seam import Limits
+from headrace.worker.base.limits import Limits
 
 _SHORTEST_TOKENS = 256
 # Prompt kernels spread over the card by tokens, so a few tokens behind a long history leave most
@@ -26,12 +26,13 @@ def with_sharing(batch: Batch, limits: Limits, least_saving: int) -> Batch:
     split = replace(split, shared=shared_prefixes(split, limits.block_size, least_saving))
     # If other runs' prefix is the one that gets shared, each token would read all the history.
     return (
-        split if split.shared and read_tokens(split) < read_tokens(batch) + 3 * history else batch
+        split
+        if split.shared and kv_tokens_read(split) < kv_tokens_read(batch) + 3 * history
+        else batch
     )
 
 
-def read_tokens(batch: Batch) -> int:
-    """Of KV."""
+def kv_tokens_read(batch: Batch) -> int:
     return int(batch.lengths.sum()) - _saved_tokens(batch.shared)
 
 
@@ -76,7 +77,7 @@ def _a_run_for_each_token(batch: Batch, block_size: int) -> Batch:
     """They may read one another's KV, since a shared batch stores all of it before it attends."""
     run, _ = expand(batch.counts)
     lengths = batch.places[:, POSITION] + 1
-    block_counts = -(-lengths // block_size)
+    block_counts = (lengths + block_size - 1) // block_size
     token, index = expand(block_counts)
     blocks = batch.blocks[batch.block_offsets[run][token] + index]
     ones = np.ones_like(lengths)

@@ -5,14 +5,26 @@ kind of NumPy call costs as much as a plain loop over dozens of rows, so it make
 """
 
 from array import array
+from functools import reduce
+from operator import or_
 
 import numpy as np
 import torch
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
 from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind
-from headrace.worker.base.draws import DRAW_FIELDS, WHERE_TO_DRAW, how_to_draw
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.base.device import Device
+from headrace.worker.base.draws import (
+    DRAW_FIELDS,
+    FILTERS,
+    SETTINGS_FIELDS,
+    WHERE_TO_DRAW,
+    extras_of,
+    how_to_draw,
+    row_settings,
+)
+from headrace.worker.base.limits import Limits
 
 
 class Tables:
@@ -23,9 +35,11 @@ class Tables:
         self.tokens = torch.zeros(
             (rows, limits.max_model_len), dtype=torch.int32, device=device.torch
         )
-        # How many of each row's last drafts were rejected, and then a zero.
+        # How many of each row's last drafts were rejected. The extra cell at the end stays zero.
         self.rejected = self.tokens.new_zeros(rows + 1, dtype=torch.int64)
+        self.settings = self.tokens.new_zeros(rows, SETTINGS_FIELDS)
         self.sampling = [Sampling()] * rows
+        self._extras = [0] * rows
         self.prompt_lens = [0] * rows
         self._token_rows = self.tokens.unbind()
         self._how_to_draw = [how_to_draw(Sampling())] * rows
@@ -45,7 +59,7 @@ class Tables:
         lengths, block_offsets, blocks, places = [], [0], array("i"), array("i")
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             lengths.append(start + count)
-            blocks += self._blocks[row][: -(-(start + count) // self._block_size)]
+            blocks += self._blocks[row][: ceil_div(start + count, self._block_size)]
             block_offsets.append(len(blocks))
             if count == 1:
                 places.extend((row, start, self.slot(row, start)))
@@ -80,9 +94,13 @@ class Tables:
         draws += padding * (padded_to - sum(plan.samples))
         return np.frombuffer(draws, np.int32).reshape(-1, DRAW_FIELDS)
 
+    def extras(self, rows: list[int]) -> int:
+        """All that any of these rows needs."""
+        return reduce(or_, {self._extras[row] for row in rows}, 0)
+
     def _chunk_places(self, row: int, start: int, count: int) -> Ints:
         size, end = self._block_size, start + count
-        firsts = [block * size for block in self._blocks[row][start // size : -(-end // size)]]
+        firsts = [block * size for block in self._blocks[row][start // size : ceil_div(end, size)]]
         slots = np.array(firsts, np.int32)[:, None] + self._counting[:size]
         places = np.empty((count, PLACE_FIELDS), np.int32)
         places[:, ROW] = row
@@ -93,6 +111,10 @@ class Tables:
     def _join(self, join: Join) -> None:
         row = join.row
         self._device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
+        stale, self._extras[row] = self._extras[row], extras_of(join.sampling)
+        if (stale | self._extras[row]) & ~FILTERS:  # else no kernel will read them
+            settings = row_settings(join.sampling, join.prompt_len)
+            self._device.upload(self.settings[row], np.frombuffer(settings, np.int32))
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
         self._how_to_draw[row] = how_to_draw(join.sampling)

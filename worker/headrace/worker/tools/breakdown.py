@@ -11,7 +11,7 @@ _NAME_CHARS = 44
 _MOST_BARS = 14
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     name: str
     start_s: float
     end_s: float
@@ -27,7 +27,7 @@ class KernelTime(NamedTuple):
 
 
 def attribute(
-    spans: Iterable[Span], steps: int, known_bytes: Mapping[str, int]
+    spans: Iterable[Interval], steps: int, known_bytes: Mapping[str, int]
 ) -> list[KernelTime]:
     """Kernels overlap, so each is charged the time by which it ends later than the one before.
 

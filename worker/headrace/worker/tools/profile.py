@@ -11,8 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
 from headrace.worker.backends.cuda.tuning import products
-from headrace.worker.model.weights import MATRICES
-from headrace.worker.tools.breakdown import Breakdown, Span, attribute
+from headrace.worker.tools.breakdown import Breakdown, Interval, attribute
 from headrace.worker.tools.rig import Rig, Step
 
 _STEPS = 10
@@ -31,25 +30,24 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         profiler.export_chrome_trace(str(trace))
         events = json.loads(trace.read_bytes())["traceEvents"]
     spans = [
-        Span(event["name"], event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6)
+        Interval(event["name"], event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6)
         for event in events
         if event.get("cat") in _DEVICE_EVENTS
     ]
-    weights, step_bytes = rig.runner.decoder.weights, results[0].bytes_read
-    layer = weights.layers[0]
+    spec, weights, step_bytes = rig.spec, rig.forward.decoder.weights, results[0].bytes_read
     known_bytes = {
-        f"{kernel}_{name}": getattr(layer, name).weight.nbytes
+        f"{kernel}_{each.name}": each.weight_bytes(weights.embedding.itemsize)
         for kernel in ("matvec", "matmul")
-        for name in MATRICES
+        for each in products(spec)
     }
-    *of_a_layer, head = (each.outputs * each.inputs for each in products(rig.config))
-    layer_weights = sum(of_a_layer) * rig.config.layers
-    known_bytes["matvec_head"] = weights.head.weight.nbytes
     if not step.shared and step.new_tokens == 1:
-        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes) // rig.config.layers
+        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes) // len(spec.layers)
     keys = step.context - (step.new_tokens - 1) / 2  # that a new token attends to, on average
-    attention = 2 * keys * rig.config.heads * rig.config.head_dim * rig.config.layers
-    per_row = step.new_tokens * (layer_weights + attention) + head
+    per_token = sum(
+        each.outputs * each.inputs for layer in spec.layers for each in spec.products(layer)
+    )
+    attention = sum(2 * keys * each.mixer.heads * each.mixer.head_dim for each in spec.layers)
+    per_row = step.new_tokens * (per_token + attention) + spec.vocab_size * spec.hidden_size
     return Breakdown(
         kernels=attribute(spans, _STEPS, known_bytes),
         step_s=untraced_s,

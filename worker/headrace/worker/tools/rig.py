@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Join, Plan, Result, Sampling
 from headrace.wire.settings import EngineSettings
@@ -15,9 +16,8 @@ from headrace.worker.backends.cuda.assembly import Assembly
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.base.batch import Kind
 from headrace.worker.model.decoder import Decoder
-from headrace.worker.model.rope import rope_table
-from headrace.worker.model.seam import Attention, Ops
-from headrace.worker.start.choices import served_config, uses_graphs
+from headrace.worker.model.seam import Mixers, Ops
+from headrace.worker.start.choices import uses_graphs
 from headrace.worker.start.startup import start
 
 # The GPU is ahead of the host only from about here on.
@@ -37,27 +37,27 @@ class Step:
 
 class Rig:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        self.config = config = served_config(folder, settings)
         self._captures = uses_graphs(settings)
         self.runner, self._capacity = start(folder, replace(settings, device="cuda"))
-        device, limits, pool = self.runner.device, self.runner.limits, self.runner.kv_pool
-        assert isinstance(device, CudaDevice)
-        rope = rope_table(config.rope, config.head_dim, limits.max_model_len, device.torch)
-        self.assembly = Assembly(config, limits, device, self.runner.hidden.dtype, rope)
-        for piece in pool.view(-1).split(1 << 26):  # zeros draw less power, and so run faster
-            piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))
-        self.runner.tables.tokens.random_(config.vocab_size)
+        self.forward = forward = self.runner.forward
+        self.spec = forward.decoder.spec
+        assert isinstance(forward.device, CudaDevice)
+        self.assembly = Assembly(self.spec, forward.limits, forward.device, forward.hidden.dtype)
+        for pool in forward.pools.by_kind:
+            for piece in pool.view(-1).split(1 << 26):  # zeros draw less power, and so run faster
+                piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))
+        forward.tables.tokens.random_(self.spec.vocab_size)
 
-    def use(self, ops: Ops, attention: Attention, graphed_rows: int | None) -> None:
+    def use(self, ops: Ops, mixers: Mixers, graphed_rows: int | None) -> None:
         """Only decoding so many rows has a graph afterwards."""
-        runner = self.runner
-        runner.device.synchronize()
-        runner.drop_graphs()
-        runner.decoder = Decoder(runner.decoder.weights, ops, attention)
+        forward = self.forward
+        forward.device.synchronize()
+        forward.graphs.clear()
+        forward.decoder = Decoder(self.spec, forward.decoder.weights, ops, mixers)
         if graphed_rows:
             assert self._captures, "without graphs, these would be timed as eager launches"
-            runner.capture_forward(Kind.DECODE, graphed_rows)
-            runner.capture_sampling(graphed_rows)
+            forward.capture(Kind.DECODE, graphed_rows)
+            self.runner.sampler.capture(graphed_rows, [0])
 
     def seconds(self, step: Step, repeats: int = 15) -> float:
         results = self.repeat(self.plan(step), _UNTIMED_STEPS + repeats)
@@ -72,18 +72,20 @@ class Rig:
         """Seats the step's rows, and returns a plan that can run any number of times."""
         size, random = self._capacity.block_size, np.random.default_rng(0)
         shared = step.shared // size
-        own = -(-step.context // size) - shared
+        own = ceil_div(step.context, size) - shared
         self._check(step, shared + step.rows * own)
         joins = []
         for row in range(step.rows):
-            tokens = random.integers(self.config.vocab_size, size=step.context, dtype=np.int32)
+            tokens = random.integers(self.spec.vocab_size, size=step.context, dtype=np.int32)
             first = 1 + shared + row * own
             blocks = [*range(1, 1 + shared), *range(first, first + own)]
             joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks))
-        self.runner.tables.apply(Plan(joins, [], [], [], [], [], []))
+        self.forward.tables.apply(Plan(joins))
         rows, start = step.rows, step.context - step.new_tokens
         counts = [step.new_tokens] * rows
-        return Plan([], [], [], [*range(rows)], [start] * rows, counts, [True] * rows)
+        return Plan(
+            rows=[*range(rows)], starts=[start] * rows, counts=counts, samples=[True] * rows
+        )
 
     def _check(self, step: Step, blocks: int) -> None:
         capacity = self._capacity

@@ -27,7 +27,7 @@ from headrace.worker.kernels.gemm.matvec import (
     schedule_for,
     splits_that_fit,
 )
-from headrace.worker.kernels.gemm.product import Product
+from headrace.worker.model.product import Product
 from headrace.worker.tools.rig import Rig, Step
 
 _CONTEXT = 512
@@ -46,7 +46,7 @@ def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> 
     rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=True))
     if reason := rig.assembly.why_general():
         raise StartupError(f"there is nothing to tune: {reason}")
-    path = tuning_path(rig.config, rig.runner.device.name)
+    path = tuning_path(rig.spec, rig.forward.device.name)
     write_tuning(Tuner(rig, say).search(), path)
     return path
 
@@ -55,12 +55,12 @@ class Tuner:
     def __init__(self, rig: Rig, say: Callable[[str], None]) -> None:
         self._rig = rig
         self._say = say
-        self._context = min(_CONTEXT, rig.runner.limits.max_model_len - 1)
-        self.best = default_tuning(rig.config)
+        self._context = min(_CONTEXT, rig.forward.limits.max_model_len - 1)
+        self.best = default_tuning(rig.spec)
 
     def search(self) -> Tuning:
         for tokens in TOKEN_SIZES:
-            for product in products(self._rig.config):
+            for product in products(self._rig.spec):
                 self._search_product(product, tokens)
         parts = [replace(self.best, attention_part_tokens=size) for size in (64, 128, 256, 1024)]
         self._try("attention", 1, [*parts, replace(self.best, attention="flashinfer")])
@@ -92,7 +92,7 @@ class Tuner:
             compiled = list(pool.map(rig.assembly.ops, [self.best, *candidates]))
         seconds = []
         for tuning, ops in zip([self.best, *candidates], compiled, strict=True):
-            rig.use(ops, rig.assembly.attention(tuning), rows)
+            rig.use(ops, rig.assembly.mixers(tuning), rows)
             seconds.append(rig.seconds(Step(rows, self._context)))
         torch.cuda.empty_cache()
         held, *others = seconds

@@ -2,16 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
-from torch import Tensor
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.attention import GeneralAttention, HopperAttention
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.ops import CudaOps
-from headrace.worker.backends.cuda.paged import HEAD_SIZES, Generation, PagedAttention
+from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Version
 from headrace.worker.backends.cuda.tuning import (
     Tuning,
     default_tuning,
@@ -19,13 +18,14 @@ from headrace.worker.backends.cuda.tuning import (
     read_tuning,
     tuning_path,
 )
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention import heads
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.kernels.gemm.product import Product
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Attention, Backend, Limits
-from headrace.worker.model.weights import MATRICES
+from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.rope import rope_table
+from headrace.worker.model.seam import Attention, Mixers
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
 
 _HOPPER = (9, 0)
 _ADA = (8, 9)
@@ -42,28 +42,30 @@ def _fitted_matmul(product: Product, sm_count: int) -> Matmul | None:
 
 @dataclass(frozen=True)
 class Assembly:
-    config: ModelConfig
+    spec: ModelSpec
     limits: Limits
     device: CudaDevice
     dtype: torch.dtype
-    rope: Tensor
 
-    def backend(self, general: bool) -> Backend:
+    def backend(self, general: bool) -> tuple[CudaOps, Mixers, str]:
+        """With a description of the kernels, for the start-up log."""
         if self.device.capability < _AMPERE:
             raise StartupError(f"{self.device.name} is too old: a GPU must be Ampere or newer")
-        if self.config.head_dim % 16 or self.config.head_dim > max(HEAD_SIZES):
-            raise StartupError(
-                f"head size {self.config.head_dim} does not run on a GPU; "
-                f"multiples of 16 up to {max(HEAD_SIZES)} do"
-            )
-        if general:
-            return self._general("--kernels general", "fa2")
-        if reason := self.why_general():
-            return self._general(reason, "fa3" if self.device.capability == _HOPPER else "fa2")
-        path = tuning_path(self.config, self.device.name)
+        for size in (each.head_dim for each in self.spec.mixers):
+            if size % 16 or size > max(HEAD_SIZES):
+                raise StartupError(
+                    f"head size {size} does not run on a GPU; "
+                    f"multiples of 16 up to {max(HEAD_SIZES)} do"
+                )
+        if reason := "--kernels general" if general else self.why_general():
+            version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
+            mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
+            description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
+            return CudaOps({}, fp8_cores=self._fp8_cores), mixers, description
+        path = tuning_path(self.spec, self.device.name)
         tuned = path.exists()
-        tuning = read_tuning(self.config, path) if tuned else default_tuning(self.config)
-        ops, attention = self.ops(tuning), self.attention(tuning)
+        tuning = read_tuning(self.spec, path) if tuned else default_tuning(self.spec)
+        ops, mixers = self.ops(tuning), self.mixers(tuning)
         left = [
             f"{name} at up to {tokens} tokens"
             for tokens, schedules in tuning.schedules.items()
@@ -72,14 +74,16 @@ class Assembly:
         ]
         left += [
             f"{each.name} above {max(TOKEN_SIZES)} tokens"
-            for each in products(self.config)
-            if each.name in MATRICES and not _fitted_matmul(each, self.device.sm_count)
+            for each in products(self.spec)
+            if each.epilogue is not Epilogue.LOGITS
+            and not _fitted_matmul(each, self.device.sm_count)
         ]
-        left += ["decode attention"] if isinstance(attention, GeneralAttention) else []
+        if any(isinstance(each, GeneralAttention) for each in mixers.values()):
+            left.append("decode attention")
         description = "Hopper path, " + (f"tuned by {path}" if tuned else "default schedules")
         if left:
             description += f"; general kernels for {', '.join(left)}"
-        return Backend(ops, attention, description)
+        return ops, mixers, description
 
     def why_general(self) -> str | None:
         if self.device.capability != _HOPPER:
@@ -89,35 +93,34 @@ class Assembly:
     def ops(self, tuning: Tuning) -> CudaOps:
         sm_count = self.device.sm_count
         with ThreadPoolExecutor() as pool:
-            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products(self.config))
+            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products(self.spec))
             compiling = {
                 (each, tokens): pool.submit(cached_matvec, each, tokens, chosen, sm_count)
                 for tokens, schedules in tuning.schedules.items()
-                for each in products(self.config)
+                for each in products(self.spec)
                 if (chosen := schedules.get(each.name))
             }
         matvecs = {key: each.result() for key, each in compiling.items()}
         return CudaOps(matvecs, filter(None, matmuls), self._fp8_cores)
 
-    def attention(self, tuning: Tuning) -> Attention:
-        if tuning.attention == "flashinfer" or not heads.covers(self.config):
-            return self._general_attention("fa3")
-        attention = HopperAttention(
-            self.config, self.limits, self.device, self.rope, self._paged("fa3")
+    def mixers(self, tuning: Tuning) -> Mixers:
+        part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
+        return Mixers(
+            {each: self._attention(each, "fa3", part_tokens) for each in self.spec.mixers}
         )
-        attention.decode.least_tokens = tuning.attention_part_tokens
+
+    def _attention(
+        self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None
+    ) -> Attention:
+        """Ours needs `part_tokens`, the shortest part of a history. Else it is FlashInfer's."""
+        limits, device = self.limits, self.device
+        rope = rope_table(spec.rope, spec.head_dim, limits.max_model_len, device.torch)
+        paged = partial(PagedAttention, spec, limits, device, self.dtype)
+        if not (part_tokens and heads.covers(spec)):
+            return GeneralAttention(rope, paged("fa2"), paged(for_chunks))
+        attention = HopperAttention(spec, limits, device, rope, paged(for_chunks))
+        attention.decode.least_tokens = part_tokens
         return attention
-
-    def _general(self, reason: str, for_chunks: Generation) -> Backend:
-        description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
-        ops = CudaOps({}, fp8_cores=self._fp8_cores)
-        return Backend(ops, self._general_attention(for_chunks), description)
-
-    def _general_attention(self, for_chunks: Generation) -> GeneralAttention:
-        return GeneralAttention(self.rope, self._paged("fa2"), self._paged(for_chunks))
-
-    def _paged(self, generation: Generation) -> PagedAttention:
-        return PagedAttention(self.config, self.limits, self.device, self.dtype, generation)
 
     @property
     def _fp8_cores(self) -> bool:

@@ -5,13 +5,13 @@ from torch import Tensor
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.paged import PagedAttention, Planned
 from headrace.worker.base.batch import Batch, Kind
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.kernels.fused import rotate_and_store
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Limits
+from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import Norm
 
 
@@ -47,19 +47,19 @@ class HopperAttention:
 
     def __init__(
         self,
-        config: ModelConfig,
+        spec: AttentionSpec,
         limits: Limits,
         device: CudaDevice,
         rope: Tensor,
         long_chunks: PagedAttention,
     ) -> None:
-        self.decode = DecodeAttention(config, limits, device, rope, device.sm_count)
+        self.decode = DecodeAttention(spec, limits, device, rope, device.sm_count)
         # Sharing adds two launches a layer, which take as long as reading about so many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
         self._rope = rope
-        self._window = config.window
-        self._rotate = Rotate(config, limits, rope)
-        self._short_chunks = ChunkAttention(config, limits, device, device.sm_count, prefixes=False)
+        self._window = spec.window
+        self._rotate = Rotate(spec, limits, rope)
+        self._short_chunks = ChunkAttention(spec, limits, device, device.sm_count, prefixes=False)
         self._long_chunks = long_chunks
         self.reads_unwritten_slots = long_chunks.reads_unwritten_slots
         self._kind = Kind.DECODE

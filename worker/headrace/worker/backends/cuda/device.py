@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
+from headrace.worker.base.device import Work
 from headrace.worker.kernels.runtime.nvrtc import checked, current_stream
-from headrace.worker.model.seam import Launch
 
 # For what torch's allocator does not count, or takes after the pool is sized: the CUDA context,
 # loaded kernels, graphs and their activations.
@@ -96,7 +96,7 @@ class CudaDevice:
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
 
-    def capture(self, launch: Launch) -> Launch:
+    def capture(self, launch: Work) -> Work:
         launch()  # compiles and loads its kernels, which a capture forbids
         if not self._captures:
             return launch

@@ -4,20 +4,17 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from headrace.worker.base.packed import Packed
 from headrace.worker.kernels import fused
 from headrace.worker.kernels.gemm import fp8_matmul as fp8
+from headrace.worker.kernels.gemm import packed_matmul as general
 from headrace.worker.kernels.gemm.matmul import Matmul, beats_cublas
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.kernels.gemm.packed_matmul import (
-    dense_linear_add,
-    packed_linear,
-    packed_linear_add,
-)
-from headrace.worker.kernels.gemm.product import Epilogue, Product
-from headrace.worker.kernels.sampling import draw as sampler
+from headrace.worker.kernels.sampling.draw import draw_tokens
+from headrace.worker.kernels.sampling.logprobs import logprobs
+from headrace.worker.kernels.sampling.penalties import penalize
+from headrace.worker.model.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 
@@ -34,7 +31,9 @@ class CudaOps:
         self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
     embed = staticmethod(fused.embed)
-    draw = staticmethod(sampler.draw_tokens)
+    penalize = staticmethod(penalize)
+    draw = staticmethod(draw_tokens)
+    logprobs = staticmethod(logprobs)
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         x = _in_order(x, linear)
@@ -42,25 +41,23 @@ class CudaOps:
             return ours(x, norm, linear, x.new_empty(len(x), linear.weight.shape[0]))
         if matrix := self._for_fp8_cores(x, linear):
             out = x.new_empty(len(x), matrix.shape[0])
-            return fp8.linear(fp8.rounded(x, norm, matrix), matrix, linear.bias, out, add=False)
-        return _linear(fused.rms_norm(x, norm), linear)
+            return fp8.linear(fp8.rounded(x, norm, matrix), linear, out, add=False)
+        return general.linear(fused.rms_norm(x, norm), linear)
 
     def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
         x = _in_order(x, gate_up)
         if ours := self._ours(Epilogue.SWIGLU, x, gate_up):
             return ours(x, norm, gate_up, x.new_empty(len(x), gate_up.weight.shape[0] // 2))
-        return fused.swiglu(_linear(fused.rms_norm(x, norm), gate_up))
+        return fused.swiglu(general.linear(fused.rms_norm(x, norm), gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         x = _in_order(x, linear)
         if ours := self._ours(Epilogue.ADD, x, linear):
             ours(x, None, linear, residual)
         elif matrix := self._for_fp8_cores(x, linear):
-            fp8.linear(fp8.rounded(x, None, matrix), matrix, linear.bias, residual, add=True)
-        elif isinstance(linear.weight, Packed):
-            packed_linear_add(x, linear.weight, linear.bias, residual)
+            fp8.linear(fp8.rounded(x, None, matrix), linear, residual, add=True)
         else:
-            dense_linear_add(x, linear.weight, linear.bias, residual)
+            general.linear(x, linear, residual)
 
     def mlp_add(
         self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
@@ -68,14 +65,15 @@ class CudaOps:
         first, second = self._for_fp8_cores(x, gate_up), self._for_fp8_cores(x, down)
         if first and second and gate_up.bias is None:
             activated = fp8.rounded_swiglu(fp8.rounded(x, norm, first), first, second)
-            fp8.linear(activated, second, down.bias, residual, add=True)
+            fp8.linear(activated, down, residual, add=True)
         else:
             self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         if ours := self._ours(Epilogue.LOGITS, x, head):
             return ours(x, norm, head, x.new_empty(len(x), len(head.dense), dtype=torch.float32))
-        return torch.mm(fused.rms_norm(x, norm), head.dense.T, out_dtype=torch.float32)
+        logits = torch.mm(fused.rms_norm(x, norm), head.dense.T, out_dtype=torch.float32)
+        return logits if head.scale == 1 else logits.mul_(head.scale)
 
     def _for_fp8_cores(self, x: Tensor, linear: Linear) -> Packed | None:
         weight = linear.weight
@@ -85,7 +83,7 @@ class CudaOps:
 
     def _ours(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | Matmul | None:
         packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
-        key = epilogue, *linear.weight.shape, linear.bias is not None, packing
+        key = epilogue, *linear.weight.shape, linear.bias is not None, linear.scale, packing
         if tokens := next((size for size in TOKEN_SIZES if len(x) <= size), None):
             return self._matvecs.get((key, tokens))
         matmul = self._matmuls.get(key)
@@ -93,13 +91,14 @@ class CudaOps:
 
 
 def _key(product: Product) -> tuple[object, ...]:
-    return product.epilogue, product.outputs, product.inputs, product.bias, product.packing
-
-
-def _linear(x: Tensor, linear: Linear) -> Tensor:
-    if isinstance(linear.weight, Packed):
-        return packed_linear(x, linear.weight, linear.bias)
-    return F.linear(x, linear.weight, linear.bias)
+    return (
+        product.epilogue,
+        product.outputs,
+        product.inputs,
+        product.bias,
+        product.scale,
+        product.packing,
+    )
 
 
 def _in_order(x: Tensor, linear: Linear) -> Tensor:

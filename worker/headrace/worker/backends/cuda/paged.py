@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 from headrace.worker.backends.cuda.device import CudaDevice, pinned
 from headrace.worker.base.batch import Batch, offsets
+from headrace.worker.base.limits import Limits
 from headrace.worker.base.packed import FP8
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Limits
+from headrace.worker.model.specs import AttentionSpec
 
 HEAD_SIZES = (64, 128, 256)
-Generation = Literal["fa2", "fa3"]
+Version = Literal["fa2", "fa3"]
 # Takes rotated Q, K and V as [tokens, all their heads, dim], a layer's pool, and the output.
 Planned = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -26,36 +26,34 @@ class PagedAttention:
 
     def __init__(
         self,
-        config: ModelConfig,
+        spec: AttentionSpec,
         limits: Limits,
         device: CudaDevice,
         dtype: torch.dtype,
-        generation: Generation,
+        version: Version,
     ) -> None:
-        dim = next(size for size in HEAD_SIZES if size >= config.head_dim)
-        self._shape = config.heads, config.kv_heads, dim, limits.block_size
-        self._padding = dim - config.head_dim
+        dim = next(size for size in HEAD_SIZES if size >= spec.head_dim)
+        self._shape = spec.heads, spec.kv_heads, dim, limits.block_size
+        self._padding = dim - spec.head_dim
         self.reads_unwritten_slots = bool(self._padding)
         self._options = {
             "q_data_type": dtype,
-            "kv_data_type": FP8 if config.fp8_kv else dtype,
-            "sm_scale": config.head_dim**-0.5,
-            "window_left": (config.window or 0) - 1,
+            "kv_data_type": FP8 if spec.fp8_kv else dtype,
+            "sm_scale": spec.scale,
+            "window_left": (spec.window or 0) - 1,
         }
         self._limits = limits
         self._device = device
-        self._reads_unpaged = generation == "fa3" and not self._padding
-        self._generation = generation = "fa2" if config.fp8_kv else generation  # FA3 needs FP8 Q
+        self._reads_unpaged = version == "fa3" and not self._padding
+        self._version = version = "fa2" if spec.fp8_kv else version  # FA3 needs FP8 Q
         blocks = limits.max_running * limits.blocks_per_row + limits.max_batch_tokens
         self._blocks = torch.zeros(blocks, dtype=torch.int32, device=device.torch)
         # FA2 cuts long histories to fill the card, and keeps partial results for each cut. A
         # graph reserves a tile of 16 rows for each run, and a row for each token.
-        rows = max(17 * limits.max_running, 128 * (2 * device.sm_count // config.kv_heads + 1))
-        floats = rows * config.heads * (dim + 2) if generation == "fa2" else 1024
+        rows = max(17 * limits.max_running, 128 * (2 * device.sm_count // spec.kv_heads + 1))
+        floats = rows * spec.heads * (dim + 2) if version == "fa2" else 1024
         self._workspace = self._blocks.new_zeros(4 * floats, dtype=torch.uint8)
-        self._eager = BatchPrefillWithPagedKVCacheWrapper(
-            self._workspace, "HND", backend=generation
-        )
+        self._eager = BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=version)
         self._unpaged = BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend="fa3")
         self._by_graph: dict[int, Any] = {}
 
@@ -94,7 +92,7 @@ class PagedAttention:
             causal=chunks,
             seq_lens=pinned(lengths),
             # Cutting would need room for the most tiles that a graph of chunks could ever have.
-            disable_split_kv=chunks and batch.graphed and self._generation == "fa2",
+            disable_split_kv=chunks and batch.graphed and self._version == "fa2",
             **self._options,
         )
         heads = self._shape[0]
@@ -130,7 +128,7 @@ class PagedAttention:
                 paged_kv_indptr_buf=self._blocks.new_zeros(runs + 1),
                 paged_kv_indices_buf=self._blocks,
                 paged_kv_last_page_len_buf=self._blocks.new_zeros(runs),
-                backend=self._generation,
+                backend=self._version,
                 max_total_num_rows=tokens,
             )
         return self._by_graph[tokens]

@@ -17,8 +17,8 @@ from headrace.worker.kernels.gemm.matvec import (
     default_schedule,
     splits_that_fit,
 )
-from headrace.worker.kernels.gemm.product import Epilogue, Product
-from headrace.worker.loading.config import ModelConfig
+from headrace.worker.model.product import Product
+from headrace.worker.model.specs import ModelSpec
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -29,40 +29,41 @@ class Tuning(Struct, frozen=True, kw_only=True):
     attention_part_tokens: Annotated[int, Meta(ge=16, le=1 << 20)] = 64
 
 
-def products(config: ModelConfig) -> list[Product]:
-    hidden, eps = config.hidden_size, config.norm_eps
-    of_a_layer = [
-        Product("qkv", Epilogue.STORE, config.qkv_size, hidden, eps, config.qkv_bias),
-        Product("out", Epilogue.ADD, hidden, config.heads * config.head_dim, eps),
-        Product("gate_up", Epilogue.SWIGLU, 2 * config.mlp_size, hidden, eps),
-        Product("down", Epilogue.ADD, hidden, config.mlp_size, eps),
-    ]
-    head = Product("head", Epilogue.LOGITS, config.vocab_size, hidden, eps)
-    return [*(replace(each, packing=config.packing) for each in of_a_layer), head]
+def products(spec: ModelSpec) -> list[Product]:
+    """Each distinct one. Where layers differ, later products of one name get a number."""
+    distinct = dict.fromkeys(
+        each for layer in dict.fromkeys(spec.layers) for each in spec.products(layer)
+    )
+    named: dict[str, Product] = {}
+    for each in [*distinct, spec.head]:
+        name = f"{each.name}_{len(named)}" if each.name in named else each.name
+        named[name] = replace(each, name=name)
+    return list(named.values())
 
 
-def default_tuning(config: ModelConfig) -> Tuning:
+def default_tuning(spec: ModelSpec) -> Tuning:
     return Tuning(
         schedules={
-            tokens: {each.name: default_schedule(each, tokens) for each in products(config)}
+            tokens: {each.name: default_schedule(each, tokens) for each in products(spec)}
             for tokens in TOKEN_SIZES
         }
     )
 
 
-def tuning_path(config: ModelConfig, card: str) -> Path:
+def tuning_path(spec: ModelSpec, card: str) -> Path:
     """Checkpoints of one shape and packing share their results."""
-    sizes = config.hidden_size, config.mlp_size, config.heads, config.kv_heads, config.head_dim
-    name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(config.vocab_size)])
-    name += f"-{config.packing}" if config.packing else ""
+    mixer, ffn = spec.layers[0].mixer, spec.layers[0].ffn
+    sizes = spec.hidden_size, ffn.size, mixer.heads, mixer.kv_heads, mixer.head_dim
+    name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(spec.vocab_size)])
+    name += f"-{spec.packing}" if spec.packing else ""
     return cache_folder() / "tuning" / f"{name}.json"
 
 
-def read_tuning(config: ModelConfig, path: Path) -> Tuning:
+def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
         for tokens in TOKEN_SIZES:
-            for product in products(config):
+            for product in products(spec):
                 _check_schedule(tuning, product, tokens)
     except (UnreadableText, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"{path}: {error}; delete it, or run `headrace tune` again") from error

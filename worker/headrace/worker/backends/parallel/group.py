@@ -7,7 +7,7 @@ from torch import distributed
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
-from headrace.worker.model.seam import Device
+from headrace.worker.base.device import Device
 
 
 def claim_gpu(rank: int, ranks: int) -> None:

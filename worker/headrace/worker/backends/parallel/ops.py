@@ -18,12 +18,15 @@ class ParallelOps:
     def __init__(self, own: Ops) -> None:
         self._own = own
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
-        self.norm_linear, self.norm_swiglu, self.draw = own.norm_linear, own.norm_swiglu, own.draw
+        self.norm_linear, self.norm_swiglu = own.norm_linear, own.norm_swiglu
+        self.penalize, self.draw, self.logprobs = own.penalize, own.draw, own.logprobs
 
-    def embed(self, embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None:
+    def embed(
+        self, embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor
+    ) -> None:
         ids = table[places[:, ROW], places[:, POSITION]] - self._rank * len(embedding)
         own_ids = ids.clamp(0, len(embedding) - 1)
-        torch.mul(embedding[own_ids], (own_ids == ids)[:, None], out=out)
+        out.copy_((embedding[own_ids] * scale).where((own_ids == ids)[:, None], 0))
         distributed.all_reduce(out)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
@@ -46,7 +49,7 @@ class ParallelOps:
 
     def _biased_once(self, linear: Linear) -> Linear:
         if self._rank and linear.bias is not None:
-            return Linear(linear.weight, torch.zeros_like(linear.bias))
+            return Linear(linear.weight, torch.zeros_like(linear.bias), linear.scale)
         return linear
 
     def _side_by_side(self, own: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
-from headrace.worker.model.seam import Launch
+from headrace.worker.base.device import Work
 
 # The machine has other uses for its memory, so the default pool is modest.
 _MODEST_POOL_BYTES = 1 << 30
@@ -57,7 +57,7 @@ class CpuDevice:
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def capture(self, launch: Launch) -> Launch:
+    def capture(self, launch: Work) -> Work:
         return launch
 
     def span(self, name: str) -> nullcontext[None]:

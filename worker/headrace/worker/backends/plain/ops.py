@@ -1,17 +1,10 @@
-"""The seam in plain PyTorch: the CPU's backend, and the twin that each GPU kernel is held to."""
+"""The decoder's steps in plain PyTorch."""
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.wire.plan import RESERVED_BLOCK
-from headrace.worker.base.batch import POSITION, ROW, SLOT, Batch, Kind, offsets
-from headrace.worker.base.draws import draw_tokens
-from headrace.worker.base.packed import FP8
-from headrace.worker.base.rounding import to_fp8
-from headrace.worker.model.seam import Device
+from headrace.worker.backends.plain import sampling
+from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.weights import Linear, Norm
 
 
@@ -24,29 +17,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def rotate_and_store(
-    qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, rope: Tensor, places: Tensor, kv: Tensor
-) -> Tensor:
-    """Writes each token's K and V to its slot, and returns Q as [tokens, heads, head_dim]."""
-    _, _, kv_heads, block_size, head_dim = kv.shape
-    heads = qkv.float().unflatten(1, (-1, head_dim))
-    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
-    if qk_norms:
-        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
-        qk = torch.cat([rms_norm(q, qk_norms[0]), rms_norm(k, qk_norms[1])], dim=1)
-    cos, sin = rope[places[:, POSITION], None].chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    slots = places[:, SLOT]
-    stored = torch.stack([qk[:, -kv_heads:], v], dim=1).to(qkv.dtype)
-    stored = to_fp8(stored) if kv.dtype == FP8 else stored.to(kv.dtype)
-    kv[slots // block_size, :, :, slots % block_size] = stored
-    return qk[:, :-kv_heads].to(qkv.dtype)
-
-
 class PlainOps:
-    def embed(self, embedding: Tensor, table: Tensor, places: Tensor, out: Tensor) -> None:
-        out.copy_(embedding[table[places[:, ROW], places[:, POSITION]]])
+    def embed(
+        self, embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor
+    ) -> None:
+        out.copy_(embedding[table[places[:, ROW], places[:, POSITION]]] * scale)
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         return F.linear(rms_norm(x, norm), linear.dense, linear.bias)
@@ -55,7 +30,7 @@ class PlainOps:
         return swiglu(self.norm_linear(x, norm, gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        residual += F.linear(x, linear.dense, linear.bias)
+        residual.add_(F.linear(x, linear.dense, linear.bias), alpha=linear.scale)
 
     def mlp_add(
         self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
@@ -63,69 +38,8 @@ class PlainOps:
         self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return self.norm_linear(x, norm, head).float()
+        return self.norm_linear(x, norm, head).float() * head.scale
 
-    draw = staticmethod(draw_tokens)
-
-
-class PlainAttention:
-    """Gathers blocks and calls PyTorch's attention, on each chunk and on groups of decoding runs.
-
-    A group is padded to its longest history, so its runs are within a factor of two in length.
-    """
-
-    least_shared_saving: int | None = None
-    follows_places = True
-    reads_unwritten_slots = True
-
-    def __init__(self, device: Device, rope: Tensor, block_size: int, window: int | None) -> None:
-        self._device = device
-        self._rope = rope
-        self._block_size = block_size
-        self._window = window
-        # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
-        self._groups: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._speculative = False
-
-    def prepare(self, batch: Batch) -> None:
-        _, octaves = np.frexp(np.diff(batch.block_offsets)[: batch.decodes])
-        groups = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
-        groups += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
-        self._groups = [self._describe(batch, runs) for runs in groups]
-        self._speculative = batch.kind is Kind.SPECULATIVE
-
-    def attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> Tensor:
-        if self._speculative:
-            self._groups = [
-                (tokens, tables, self._visible(places[tokens, POSITION], tables))
-                for tokens, tables, _ in self._groups
-            ]
-        return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
-
-    def read(self, q: Tensor, kv: Tensor) -> Tensor:
-        attended = q.new_empty(q.shape)
-        for tokens, tables, visible in self._groups:
-            # [runs, blocks, 2, kv_heads, block_size, dim] -> 2 x [runs, kv_heads, keys, dim]
-            keys, values = kv[tables].to(q.dtype).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-            queries = q[tokens].transpose(1, 2)
-            out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-            attended[tokens] = out.transpose(1, 2)
-        return attended.flatten(1)
-
-    def _describe(self, batch: Batch, runs: NDArray[np.intp]) -> tuple[Tensor, Tensor, Tensor]:
-        starts, ends = batch.block_offsets[runs, None], batch.block_offsets[runs + 1, None]
-        cells = starts + np.arange((ends - starts).max())
-        tables = np.where(cells < ends, batch.blocks.take(cells, mode="clip"), RESERVED_BLOCK)
-        within = np.arange(batch.counts[runs[0]])
-        tokens = offsets(batch.counts)[runs, None] + within
-        positions = batch.lengths[runs, None] - len(within) + within
-        on_device = self._device.tensor(tables)
-        visible = self._visible(self._device.tensor(positions), on_device)
-        return self._device.tensor(tokens), on_device, visible
-
-    def _visible(self, positions: Tensor, tables: Tensor) -> Tensor:
-        keys = torch.arange(tables.shape[1] * self._block_size, device=positions.device)
-        ages = positions[:, None, :, None] - keys
-        return (ages >= 0) & (ages < (self._window or len(keys)))
+    penalize = staticmethod(sampling.penalize)
+    draw = staticmethod(sampling.draw_tokens)
+    logprobs = staticmethod(sampling.logprobs)

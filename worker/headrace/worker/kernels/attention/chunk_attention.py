@@ -4,25 +4,26 @@ import torch
 from torch import Tensor
 
 from headrace.worker.base.batch import Ints
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.heads import head_defines
 from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.model.specs import AttentionSpec
 
 _GROUPS = 2
 
 
 class ChunkAttention:
     def __init__(
-        self, config: ModelConfig, limits: Limits, device: Device, sm_count: int, prefixes: bool
+        self, spec: AttentionSpec, limits: Limits, device: Device, sm_count: int, prefixes: bool
     ) -> None:
-        self.most_queries = _GROUPS * warpgroup.ROWS // (config.heads // config.kv_heads)
+        self.most_queries = _GROUPS * warpgroup.ROWS // (spec.heads // spec.kv_heads)
         self._device = device
         self._sm_count = sm_count
         defines = {
-            **head_defines(config, limits),
+            **head_defines(spec, limits),
             **warpgroup.product_defines(columns=64),
             "PREFIX": int(prefixes),
             "GROUPS": _GROUPS,

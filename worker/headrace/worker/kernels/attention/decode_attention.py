@@ -7,12 +7,13 @@ from torch import Tensor
 
 from headrace.wire.plan import MAX_DRAFTS
 from headrace.worker.base.batch import Batch, Kind
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import head_defines
 from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, plan_decodes
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Device, Limits
+from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import Norm
 
 _THREADS = 128
@@ -22,28 +23,28 @@ _FEW_RUNS = 16
 
 class DecodeAttention:
     def __init__(
-        self, config: ModelConfig, limits: Limits, device: Device, rope: Tensor, sm_count: int
+        self, spec: AttentionSpec, limits: Limits, device: Device, rope: Tensor, sm_count: int
     ) -> None:
         self.least_tokens = 64  # in a part of a run
         self._device = device
         self._rope = rope
         self._sm_count = sm_count
-        self._kv_heads = config.kv_heads
-        self._window = config.window
-        self.can_share = config.window is None  # a window is another stretch for each run
+        self._kv_heads = spec.kv_heads
+        self._window = spec.window
+        self.can_share = spec.window is None  # a window is another stretch for each run
         self._max_running = runs = limits.max_running
-        self._wave = max(1, sm_count // config.kv_heads)  # items that give each SM one block
-        self._prefixes = ChunkAttention(config, limits, device, sm_count, prefixes=True)
-        self._fused, self._unfused = (_compile(config, limits, fused) for fused in (True, False))
-        self._speculative = cache(partial(_compile, config, limits, True, MAX_DRAFTS))
+        self._wave = max(1, sm_count // spec.kv_heads)  # items that give each SM one block
+        self._prefixes = ChunkAttention(spec, limits, device, sm_count, prefixes=True)
+        self._fused, self._unfused = (_compile(spec, limits, fused) for fused in (True, False))
+        self._speculative = cache(partial(_compile, spec, limits, True, MAX_DRAFTS))
 
         items = runs + 2 * self._wave
         words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
         slots = items + runs + self._wave * self._prefixes.most_queries
         self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
-        self._tickets = self._work.new_zeros(runs, config.kv_heads)
-        self._means = rope.new_zeros(slots, config.heads, config.head_dim)
-        self._log_masses = rope.new_zeros(slots, config.heads)
+        self._tickets = self._work.new_zeros(runs, spec.kv_heads)
+        self._means = rope.new_zeros(slots, spec.heads, spec.head_dim)
+        self._log_masses = rope.new_zeros(slots, spec.heads)
         self._grid = 0
         self._may_share = False
         self._width = 0  # unless the batch is speculative
@@ -89,10 +90,10 @@ class DecodeAttention:
         kernel.launch(blocks, self._work, *inputs, *partial_results, out, self._width)
 
 
-def _compile(config: ModelConfig, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
-    ring, stored_bytes = (5, 1) if config.fp8_kv else (3, 2)
-    defines = {**head_defines(config, limits), "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
+def _compile(spec: AttentionSpec, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
+    ring, stored_bytes = (5, 1) if spec.fp8_kv else (3, 2)
+    defines = {**head_defines(spec, limits), "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
     # Each warp's ring of keys and values, and the new vectors.
-    shared_bytes = 4 * ring * 2 * 16 * (config.head_dim * stored_bytes + 16)
-    shared_bytes += (11 + 2 * drafts) * (config.head_dim * 2 + 16)
+    shared_bytes = 4 * ring * 2 * 16 * (spec.head_dim * stored_bytes + 16)
+    shared_bytes += (11 + 2 * drafts) * (spec.head_dim * 2 + 16)
     return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)

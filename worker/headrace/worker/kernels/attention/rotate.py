@@ -2,19 +2,19 @@
 
 from torch import Tensor
 
+from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.heads import head_defines
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.seam import Limits
+from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import Norm
 
 _THREADS = 512
 
 
 class Rotate:
-    def __init__(self, config: ModelConfig, limits: Limits, rope: Tensor) -> None:
+    def __init__(self, spec: AttentionSpec, limits: Limits, rope: Tensor) -> None:
         self._rope = rope
-        defines = {**head_defines(config, limits), "THREADS": _THREADS}
+        defines = {**head_defines(spec, limits), "THREADS": _THREADS}
         self._kernel = Kernel("rotate.cu", "rotate_and_store", defines, _THREADS, 0)
 
     def __call__(

@@ -16,7 +16,7 @@ from torch import Tensor
 from headrace.worker.base.packed import BLOCK, FP8, Packed
 from headrace.worker.kernels.gemm.packed_matmul import finish, tile_columns
 from headrace.worker.kernels.runtime import fp8
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import Linear, Norm
 
 # Up to here time goes to reading the weights, so rounding x would gain nothing.
 MOST_EXACT_TOKENS = 64
@@ -40,9 +40,9 @@ def rounded_swiglu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
     return _round(_product(x, gate_up), into, gated=True, row_scales=_row_scales(gate_up))
 
 
-def linear(x: Rounded, matrix: Packed, bias: Tensor | None, out: Tensor, add: bool) -> Tensor:
-    finish(_product(x, matrix)[None], _row_scales(matrix), bias, out, add)
-    return out
+def linear(x: Rounded, layer: Linear, out: Tensor, add: bool) -> Tensor:
+    assert isinstance(layer.weight, Packed)
+    return finish(_product(x, layer.weight)[None], _row_scales(layer.weight), layer, out, add)
 
 
 def _round(

@@ -175,7 +175,7 @@ DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, 
     };
     if constexpr (EPILOGUE == SWIGLU)
       return pack(swiglu(sum(0, 0), sum(1, 0)), swiglu(sum(0, 1), sum(1, 1)));
-    return pack(sum(0, 0), sum(0, 1));
+    return pack(sum(0, 0) * float(OUT_SCALE), sum(0, 1) * float(OUT_SCALE));
   };
   const int token = tile.token + 16 * warp + 8 * half + lane / 4;
 #pragma unroll

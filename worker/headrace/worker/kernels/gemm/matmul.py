@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headrace.worker.kernels.gemm.product import Epilogue, Product
+from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
+from headrace.worker.model.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 # Each of these batches gets the tiles that suit it best, and others choose among those.
@@ -83,7 +84,7 @@ def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_coun
         rows, columns = tiling.groups * warpgroup.ROWS, tiling.columns * _matrices(product)
         per_input = rows * columns / _PRODUCTS_PER_CYCLE, 2 * (rows + columns) / _BYTES_PER_CYCLE
         tile = max(per_input) * product.inputs / _split(product) + _CYCLES_BETWEEN_TILES
-        return -(-_shares(product, tiling, tokens) // sm_count) * tile, tiling
+        return ceil_div(_shares(product, tiling, tokens), sm_count) * tile, tiling
 
     return min(tilings, key=cycles)
 
@@ -109,5 +110,5 @@ def _split(product: Product) -> int:
 
 def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
     """Tiles, or halves of tiles."""
-    across = -(-product.outputs // (tiling.columns * _matrices(product)))
-    return -(-tokens // (tiling.groups * warpgroup.ROWS)) * across * _split(product)
+    across = ceil_div(product.outputs, tiling.columns * _matrices(product))
+    return ceil_div(tokens, tiling.groups * warpgroup.ROWS) * across * _split(product)

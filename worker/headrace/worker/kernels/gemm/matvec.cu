@@ -207,6 +207,7 @@ DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum,
   float a = sum.x * scale, b = sum.y * scale;
   if (BIAS && EPILOGUE == SWIGLU) a += low(bias[pair]), b += low(bias[PAIRS + pair]);
   else if (BIAS) a += low(bias[2 * pair]), b += low(bias[2 * pair + 1]);
+  a *= float(OUT_SCALE), b *= float(OUT_SCALE);
   const int at = token * PAIRS + pair;
   if (EPILOGUE == STORE) ((u32*)out)[at] = pack(a, b);
   if (EPILOGUE == SWIGLU) ((bf16*)out)[at] = pack(swiglu(a, b), 0);

@@ -8,9 +8,10 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.worker.base.packed import UNIT, Packed, Packing
-from headrace.worker.kernels.gemm.product import Epilogue, Product
 from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.model.product import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 TOKEN_SIZES = (8, 16)
@@ -79,7 +80,7 @@ class Matvec:
         clusters = max(1, sm_count // split)
         passes = _passes(product, tokens, split)
         if split * passes > 1:
-            clusters *= -(-pairs * passes // (_MOST_WAITING_SUMS * clusters))
+            clusters *= ceil_div(pairs * passes, _MOST_WAITING_SUMS * clusters)
         clusters = min(clusters, pairs)
         self._blocks, self._split = clusters * split, split
         packing = product.packing or _DENSE
@@ -123,16 +124,16 @@ def _turns(device: torch.device) -> Tensor:
 
 def _passes(product: Product, tokens: int, split: int) -> int:
     """How many slices a block's columns must be cut into, for one of x to fit its registers."""
-    return -(-_warp_units(product, split) // (2 * _REGISTERS_FOR_X // tokens))
+    return ceil_div(_warp_units(product, split), 2 * _REGISTERS_FOR_X // tokens)
 
 
 def _warp_units(product: Product, slices: int) -> int:
-    return -(-product.inputs // (UNIT * _WARPS * slices))
+    return ceil_div(product.inputs, UNIT * _WARPS * slices)
 
 
 def _slice_units(product: Product, slices: int) -> int:
     aligned = _aligned_units(product)
-    return -(-product.inputs // (UNIT * slices * aligned)) * aligned
+    return ceil_div(product.inputs, UNIT * slices * aligned) * aligned
 
 
 def _aligned_units(product: Product) -> int:
@@ -153,4 +154,4 @@ def _stage_shape(product: Product, tokens: int, schedule: Schedule, slices: int)
 
 def _evenly(total: int, most: int) -> int:
     """The size of the fewest like parts."""
-    return -(-total // -(-total // most))
+    return ceil_div(total, ceil_div(total, most))

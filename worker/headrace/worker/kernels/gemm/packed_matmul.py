@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from headrace.worker.base.packed import BLOCK, Packed
 from headrace.worker.kernels.runtime import fp8
+from headrace.worker.model.weights import Linear
 
 
 class _Tile(NamedTuple):
@@ -38,60 +39,56 @@ _WIDENED_ROWS = 32
 _ADDED_CELLS = 1024
 
 
-def packed_linear(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
-    if len(x) > _MOST_FUSED_TOKENS:
-        return F.linear(x, widened(matrix, x.dtype), bias)
-    out = x.new_empty(len(x), matrix.shape[0])
-    _multiply(x, matrix, bias, out, add=False)
-    return out
-
-
-def packed_linear_add(x: Tensor, matrix: Packed, bias: Tensor | None, residual: Tensor) -> None:
-    if len(x) > _MOST_FUSED_TOKENS:
-        dense_linear_add(x, widened(matrix, x.dtype), bias, residual)
-    else:
-        _multiply(x, matrix, bias, residual, add=True)
-
-
-def dense_linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> None:
-    if bias is None:
-        residual.addmm_(x, weight.T)
-    else:
-        residual += F.linear(x, weight, bias)
+def linear(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+    """Returns the product, or adds it to `residual`. Dense weights go to cuBLAS."""
+    weight = layer.weight
+    if isinstance(weight, Packed):
+        if len(x) <= _MOST_FUSED_TOKENS:
+            out = x.new_empty(len(x), weight.shape[0]) if residual is None else residual
+            return _multiply(x, weight, layer, out, add=residual is not None)
+        weight = widened(weight, x.dtype)
+    if residual is None:
+        return F.linear(x, weight, layer.bias)
+    if layer.bias is None:
+        return residual.addmm_(x, weight.T, alpha=layer.scale)
+    return residual.add_(F.linear(x, weight, layer.bias), alpha=layer.scale)
 
 
 def widened(matrix: Packed, dtype: torch.dtype) -> Tensor:
     outputs, inputs = matrix.shape
     out = matrix.codes.new_empty(matrix.shape, dtype=dtype)
-    grid = inputs // tile_columns(matrix), -(-outputs // _WIDENED_ROWS)
+    grid = inputs // tile_columns(matrix), triton.cdiv(outputs, _WIDENED_ROWS)
     widen_matrix[grid](matrix.codes, matrix.scales, out, *_describe(matrix), _WIDENED_ROWS)
     return out
 
 
 def finish(
-    parts: Tensor, row_scales: Tensor | None, bias: Tensor | None, out: Tensor, add: bool
-) -> None:
+    parts: Tensor, row_scales: Tensor | None, layer: Linear, out: Tensor, add: bool
+) -> Tensor:
     """Stores or adds the sum of [parts, tokens, outputs], scaled and with its bias."""
     count, tokens, outputs = parts.shape
-    grid = tokens, -(-outputs // _ADDED_CELLS)
-    add_parts[grid](parts, row_scales, bias, out, add, outputs, count, _ADDED_CELLS)
+    grid = tokens, triton.cdiv(outputs, _ADDED_CELLS)
+    add_parts[grid](
+        parts, row_scales, layer.bias, out, add, layer.scale, outputs, count, _ADDED_CELLS
+    )
+    return out
 
 
-def _multiply(x: Tensor, matrix: Packed, bias: Tensor | None, out: Tensor, add: bool) -> None:
+def _multiply(x: Tensor, matrix: Packed, layer: Linear, out: Tensor, add: bool) -> Tensor:
     tile = next(tile for most, tile in _TILES.items() if len(x) <= most)
     outputs, inputs = matrix.shape
-    row_tiles = -(-outputs // tile.rows)
+    row_tiles = triton.cdiv(outputs, tile.rows)
     parts = max(1, min(tile.programs // row_tiles, inputs // _LEAST_PART_COLUMNS))
     # Programs that start together share their weights.
-    launch = packed_matmul[-(-len(x) // tile.tokens), row_tiles, parts]
+    launch = packed_matmul[triton.cdiv(len(x), tile.tokens), row_tiles, parts]
     operands = x, matrix.codes, matrix.scales
     shape = len(x), *_describe(matrix), tile.rows, tile.tokens, parts
     if parts == 1:
-        launch(*operands, bias, out, add, *shape)
-        return
+        launch(*operands, layer.bias, out, add, layer.scale, *shape)
+        return out
     sums = out.new_empty(parts, *out.shape, dtype=torch.float32)
-    launch(*operands, None, sums, False, *shape)
-    finish(sums, None, bias, out, add)
+    launch(*operands, None, sums, False, 1.0, *shape)
+    return finish(sums, None, layer, out, add)
 
 
 def _describe(matrix: Packed) -> tuple[int, ...]:
@@ -112,6 +109,7 @@ def packed_matmul(
     bias: tl.tensor,
     out: tl.tensor,
     ADD: tl.constexpr,
+    SCALE: tl.constexpr,
     token_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -140,7 +138,16 @@ def packed_matmul(
         sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
 
     lines = out + (part * token_count + all_tokens).to(tl.int64)[None, :] * OUTPUTS
-    _finish(sums, bias, lines, all_rows[:, None], (all_tokens < token_count)[None, :], ADD, OUTPUTS)
+    _finish(
+        sums,
+        bias,
+        lines,
+        all_rows[:, None],
+        (all_tokens < token_count)[None, :],
+        ADD,
+        SCALE,
+        OUTPUTS,
+    )
 
 
 @triton.jit
@@ -150,6 +157,7 @@ def add_parts(
     bias: tl.tensor,
     out: tl.tensor,
     ADD: tl.constexpr,
+    SCALE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     CELLS: tl.constexpr,
@@ -161,7 +169,7 @@ def add_parts(
         sums += tl.load(line + rows, rows < OUTPUTS).to(tl.float32)
     if row_scales is not None:
         sums *= tl.load(row_scales + rows, rows < OUTPUTS)
-    _finish(sums, bias, out + token * OUTPUTS, rows, True, ADD, OUTPUTS)
+    _finish(sums, bias, out + token * OUTPUTS, rows, True, ADD, SCALE, OUTPUTS)
 
 
 @triton.jit
@@ -172,13 +180,14 @@ def _finish(
     rows: tl.tensor,
     present: tl.tensor,
     ADD: tl.constexpr,
+    SCALE: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     if bias is not None:
         sums += tl.load(bias + rows, rows < OUTPUTS).to(tl.float32)
     inside = (rows < OUTPUTS) & present
     if ADD:
-        sums += tl.load(lines + rows, inside).to(tl.float32)
+        sums = sums * SCALE + tl.load(lines + rows, inside).to(tl.float32)
         tl.debug_barrier()  # several warps may hold a cell, and all must read before one writes
     tl.store(lines + rows, sums, inside)
 

@@ -1,8 +1,8 @@
-"""Draws tokens on the GPU. `sampling.draws.draw_tokens` is the twin, and defines the result.
+"""Gumbel-max sampling with top-k, top-p and min-p. The twin is in backends/plain.
 
 A program takes one chunk of one row, so even one row fills the card. Nothing is sorted: top-k and
 top-p each ask how far below the best logit a token may be, and that gap's bits are found four at a
-time, from histograms. The histograms hold integers, so the order of the adds cannot matter.
+time (a radix select). The histograms hold integers, so the order of the adds cannot matter.
 A small top-k needs none of that: its tokens lie in so few pieces of the row that one program can
 hold them all.
 """
@@ -13,11 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.wire.plan import NOT_FINITE
-from headrace.worker.base import draws as fields
+from headrace.worker.kernels.sampling import records
+from headrace.worker.kernels.sampling.records import CHUNK, PIECE, chunk_logits, load_float
 
-_CHUNK = tl.constexpr(1024)
 _SEARCHERS = 512  # programs, of all rows together: as many as run at once
-_PIECE = tl.constexpr(64)  # tokens
 _SHORTLIST = tl.constexpr(64)  # pieces
 _DIGITS = tl.constexpr(8)  # of 4 bits. Levels 0 to 7 search for top-k, and 8 to 15 for top-p.
 _LEVELS = tl.constexpr(16)
@@ -27,22 +26,17 @@ _ONE = tl.constexpr(2.0**40)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
-_FIELDS = tl.constexpr(fields.DRAW_FIELDS)
-_TABLE_ROW, _NEXT_POSITION = tl.constexpr(fields.TABLE_ROW), tl.constexpr(fields.NEXT_POSITION)
-_SEED_LOW, _SEED_HIGH = tl.constexpr(fields.SEED_LOW), tl.constexpr(fields.SEED_HIGH)
-_TOP_K, _TOP_P = tl.constexpr(fields.TOP_K), tl.constexpr(fields.TOP_P)
-_SCALE, _MAX_GAP = tl.constexpr(fields.SCALE), tl.constexpr(fields.MAX_GAP)
 
 
 def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
     rows, vocab = logits.shape
-    chunks = -(-vocab // _CHUNK.value)
+    chunks = triton.cdiv(vocab, CHUNK.value)
     grid, shape = (chunks, rows), (vocab, chunks, 1 << (chunks - 1).bit_length())
     maxima = search = limits = None
     if filtered:
         maxima = logits.new_empty(rows, chunks)
         search = logits.new_empty(rows, _LEVELS.value, _RECORD.value, dtype=torch.int64)
-        piece_maxima = logits.new_empty(rows, chunks * _CHUNK.value // _PIECE.value)
+        piece_maxima = logits.new_empty(rows, chunks * CHUNK.value // PIECE.value)
         limits, shortlists = out.new_empty(rows), out.new_empty(rows, _SHORTLIST.value)
         sampler_maxima[grid](logits, maxima, piece_maxima, search, *shape)
         sampler_shortlist[1, rows](
@@ -67,8 +61,8 @@ def sampler_maxima(
     PADDED: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1)
-    PIECES: tl.constexpr = _CHUNK // _PIECE
-    tops = tl.max(_chunk_logits(logits, chunk, VOCAB).reshape(PIECES, _PIECE), 1)
+    PIECES: tl.constexpr = CHUNK // PIECE
+    tops = tl.max(chunk_logits(logits, chunk, VOCAB).reshape(PIECES, PIECE), 1)
     tl.store(piece_maxima + (row * CHUNKS + chunk) * PIECES + tl.arange(0, PIECES), tops)
     tl.store(maxima + row * CHUNKS + chunk, tl.max(tops))
     if chunk == 0:
@@ -88,11 +82,11 @@ def sampler_shortlist(
 ) -> None:
     """Stores the bits of the row's widest gap, or -1 to leave that to the histograms."""
     row = tl.program_id(1)
-    draw, shortlist = draws + row * _FIELDS, shortlists + row * _SHORTLIST
-    top_k, top_p, limit = tl.load(draw + _TOP_K), _float(draw + _TOP_P), -1
+    draw, shortlist = draws + row * records.DRAW_FIELDS, shortlists + row * _SHORTLIST
+    top_k, top_p, limit = tl.load(draw + records.TOP_K), load_float(draw + records.TOP_P), -1
     if (top_k > 0) & (top_k <= _SHORTLIST):
-        PIECES: tl.constexpr = CHUNKS * _CHUNK // _PIECE
-        pieces = tl.arange(0, PADDED * _CHUNK // _PIECE)
+        PIECES: tl.constexpr = CHUNKS * CHUNK // PIECE
+        pieces = tl.arange(0, PADDED * CHUNK // PIECE)
         tops = tl.load(piece_maxima + row * PIECES + pieces, pieces < PIECES, other=-float("inf"))
         best = tl.max(tops)
         least = _bits(best - tops)
@@ -101,14 +95,16 @@ def sampler_shortlist(
         if count <= _SHORTLIST:  # ties can make it more
             tl.store(shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1, pieces, listed)
             tl.debug_barrier()
-            cells = tl.arange(0, _SHORTLIST * _PIECE)
-            piece = tl.load(shortlist + cells // _PIECE, cells // _PIECE < count, other=PIECES)
-            tokens = piece * _PIECE + cells % _PIECE
+            cells = tl.arange(0, _SHORTLIST * PIECE)
+            piece = tl.load(shortlist + cells // PIECE, cells // PIECE < count, other=PIECES)
+            tokens = piece * PIECE + cells % PIECE
             line = logits + row.to(tl.int64) * VOCAB
             gaps = best - tl.load(line + tokens, tokens < VOCAB, other=-float("inf"))
             limit = _reach(_bits(gaps), 1.0, top_k)
             if top_p < 1:
-                weights = tl.where(_bits(gaps) <= limit, tl.exp(-gaps * _float(draw + _SCALE)), 0)
+                weights = tl.where(
+                    _bits(gaps) <= limit, tl.exp(-gaps * load_float(draw + records.SCALE)), 0
+                )
                 limit = tl.minimum(limit, _reach(_bits(gaps), weights, top_p * tl.sum(weights)))
     tl.store(limits + row, limit)
 
@@ -138,13 +134,13 @@ def sampler_histogram(
     searcher, row = tl.program_id(0), tl.program_id(1)
     if tl.load(limits + row) >= 0:
         return
-    draw, record = draws + row * _FIELDS, search + (row * _LEVELS + level) * _RECORD
+    draw, record = draws + row * records.DRAW_FIELDS, search + (row * _LEVELS + level) * _RECORD
     tops = _chunk_maxima(maxima, CHUNKS, PADDED)
     best = tl.max(tops)
     by_count = level < _DIGITS
     found, sought, limit = _progress(draw, record, level)
     if level == _DIGITS:
-        limit = tl.where(tl.load(draw + _TOP_K) > 0, found, limit)
+        limit = tl.where(tl.load(draw + records.TOP_K) > 0, found, limit)
         found = tl.zeros_like(found)
     if searcher == 0:
         tl.store(record + _FOUND, found)
@@ -152,15 +148,17 @@ def sampler_histogram(
         tl.store(record + _LIMIT, limit)
 
     shift = 28 - 4 * (level % _DIGITS)
-    wanted = tl.where(by_count, tl.load(draw + _TOP_K) > 0, _float(draw + _TOP_P) < 1)
+    wanted = tl.where(
+        by_count, tl.load(draw + records.TOP_K) > 0, load_float(draw + records.TOP_P) < 1
+    )
     # Soon few chunks can hold a gap with the bits found so far. The searchers share those out.
     least = _bits(best - tops)
     live = (tl.arange(0, PADDED) < CHUNKS) & (least <= limit) & (least >> shift >> 4 <= found)
     live_so_far = tl.cumsum(live.to(tl.int32), 0)
     for turn in range(searcher, tl.where(wanted, tl.max(live_so_far), 0), tl.num_programs(0)):
-        gaps = best - _chunk_logits(logits, tl.sum((live_so_far <= turn).to(tl.int32)), VOCAB)
+        gaps = best - chunk_logits(logits, tl.sum((live_so_far <= turn).to(tl.int32)), VOCAB)
         bits = _bits(gaps)
-        weights = tl.where(by_count, 1.0, tl.exp(-gaps * _float(draw + _SCALE)) * _ONE)
+        weights = tl.where(by_count, 1.0, tl.exp(-gaps * load_float(draw + records.SCALE)) * _ONE)
         digits = tl.where((bits >> shift >> 4 == found) & (bits <= limit), bits >> shift & 15, 16)
         bins = tl.arange(0, 16)
         sums = tl.sum(tl.where(digits[None, :] == bins[:, None], weights[None, :], 0.0), 1)
@@ -181,25 +179,25 @@ def sampler_candidates(
     PADDED: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1)
-    draw = draws + row * _FIELDS
-    scores = _chunk_logits(logits, chunk, VOCAB)
+    draw = draws + row * records.DRAW_FIELDS
+    scores = chunk_logits(logits, chunk, VOCAB)
     spoiled = tl.min((scores < float("inf")).to(tl.int32)) == 0  # tl.max would skip a NaN
     alive = True
     if search is not None:
         best = tl.max(_chunk_maxima(maxima, CHUNKS, PADDED))
         found, _, limit = _progress(draw, search + (row + 1) * _LEVELS * _RECORD, _LEVELS)
-        limit = tl.where(_float(draw + _TOP_P) < 1, tl.minimum(found, limit), limit)
+        limit = tl.where(load_float(draw + records.TOP_P) < 1, tl.minimum(found, limit), limit)
         shortlisted = tl.load(limits + row)
         limit = tl.where(shortlisted >= 0, shortlisted, limit)
-        limit = tl.minimum(limit, tl.load(draw + _MAX_GAP))
+        limit = tl.minimum(limit, tl.load(draw + records.MAX_GAP))
         scores = tl.where(_bits(best - scores) <= limit, scores, -float("inf"))
         alive = _bits(best - tl.load(maxima + row * CHUNKS + chunk)) <= limit
-    scale = _float(draw + _SCALE)
+    scale = load_float(draw + records.SCALE)
     if (scale > 0) & alive:
-        scores = scores * scale + _noise(draw, chunk * _CHUNK + tl.arange(0, _CHUNK))
+        scores = scores * scale + _noise(draw, chunk * CHUNK + tl.arange(0, CHUNK))
     score, index = tl.max(scores, 0, return_indices=True)
     tl.store(best_scores + row * CHUNKS + chunk, score)
-    token = tl.where(spoiled, _NOT_FINITE, chunk * _CHUNK + index)
+    token = tl.where(spoiled, _NOT_FINITE, chunk * CHUNK + index)
     tl.store(best_tokens + row * CHUNKS + chunk, token)
 
 
@@ -221,9 +219,9 @@ def sampler_pick(
     score, chunk = tl.max(candidates, 0, return_indices=True)
     finite = (tl.min(winners) != _NOT_FINITE) & (score > -float("inf"))
     token = tl.where(finite, tl.sum(tl.where(chunks == chunk, winners, 0)), 0)
-    draw = draws + row * _FIELDS
-    table_row = tl.load(draw + _TABLE_ROW).to(tl.int64)
-    tl.store(table + table_row * TABLE_WIDTH + tl.load(draw + _NEXT_POSITION), token)
+    draw = draws + row * records.DRAW_FIELDS
+    table_row = tl.load(draw + records.TABLE_ROW).to(tl.int64)
+    tl.store(table + table_row * TABLE_WIDTH + tl.load(draw + records.NEXT_POSITION), token)
     tl.store(out + row, tl.where(finite, token, _NOT_FINITE))
 
 
@@ -235,20 +233,15 @@ def _progress(draw: tl.tensor, record: tl.tensor, level: tl.tensor) -> tl.tensor
     found = tl.load(before + _FOUND, started, other=0)
     sought = tl.load(before + _SOUGHT, started, other=0)
     limit = tl.load(before + _LIMIT, started, other=_INFINITY_BITS)
-    nucleus = (tl.sum(bins).to(tl.float64) * _float(draw + _TOP_P).to(tl.float64)).to(tl.int64)
-    sought = tl.where(level == 1, tl.load(draw + _TOP_K), sought)
+    nucleus = (tl.sum(bins).to(tl.float64) * load_float(draw + records.TOP_P).to(tl.float64)).to(
+        tl.int64
+    )
+    sought = tl.where(level == 1, tl.load(draw + records.TOP_K), sought)
     sought = tl.where(level == _DIGITS + 1, tl.maximum(nucleus, 1), sought)
     passed = tl.cumsum(bins, 0) < sought
     digit = tl.minimum(tl.sum(passed.to(tl.int64)), 15)
     sought -= tl.sum(tl.where(tl.arange(0, 16) < digit, bins, 0))
     return found * 16 + digit, sought, limit
-
-
-@triton.jit
-def _chunk_logits(logits: tl.tensor, chunk: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    tokens = chunk * _CHUNK + tl.arange(0, _CHUNK)
-    row = logits + tl.program_id(1).to(tl.int64) * VOCAB
-    return tl.load(row + tokens, tokens < VOCAB, other=-float("inf"))
 
 
 @triton.jit
@@ -264,15 +257,10 @@ def _bits(gap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _float(field: tl.tensor) -> tl.tensor:
-    return tl.load(field).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _noise(draw: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    position = tl.load(draw + _NEXT_POSITION).to(tl.uint32)
-    first = _scramble(tl.load(draw + _SEED_LOW).to(tl.uint32) ^ _scramble(position))
-    second = _scramble(tl.load(draw + _SEED_HIGH).to(tl.uint32) + first)
+    position = tl.load(draw + records.NEXT_POSITION).to(tl.uint32)
+    first = _scramble(tl.load(draw + records.SEED_LOW).to(tl.uint32) ^ _scramble(position))
+    second = _scramble(tl.load(draw + records.SEED_HIGH).to(tl.uint32) + first)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ first) + second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # Of -log(1 - u), which rounds badly near 0.

@@ -1,1 +1,1 @@
-"""`headrace quantize`."""
+"""`headrace quantize`: calibration, AWQ, and writing the checkpoint."""

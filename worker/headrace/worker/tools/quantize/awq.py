@@ -9,8 +9,7 @@ from torch import Tensor
 
 from headrace.worker.base.packed import Packing, Quantized
 from headrace.worker.base.rounding import round_to_nearest
-from headrace.worker.loading.config import ModelConfig
-from headrace.worker.model.weights import MATRICES, Layer
+from headrace.worker.model.weights import Layer
 from headrace.worker.tools.quantize.calibration import Inputs
 
 _POWERS = [step / 20 for step in range(20)]
@@ -18,47 +17,45 @@ _REACHES = [1 - step / 20 for step in range(11)]
 
 
 def quantize_layer(
-    layer: Layer, inputs: dict[str, Inputs], config: ModelConfig, packing: Packing
+    layer: Layer, inputs: dict[str, Inputs], packing: Packing
 ) -> dict[str, Quantized]:
     """Rescales `layer` in place. Its norms and bias are saved with the matrices returned."""
-    scales = rescale(layer, inputs, config, packing)
+    scales = rescale(layer, inputs, packing)
     return {
         name: _round_with_clipping(
-            getattr(layer, name).dense,
+            layer.linears[name].dense,
             inputs[name].products / scales[name].outer(scales[name]),
             packing,
         )
-        for name in MATRICES
+        for name in layer.linears
     }
 
 
-def rescale(
-    layer: Layer, inputs: dict[str, Inputs], config: ModelConfig, packing: Packing
-) -> dict[str, Tensor]:
+def rescale(layer: Layer, inputs: dict[str, Inputs], packing: Packing) -> dict[str, Tensor]:
     """Returns what each matrix's columns were multiplied by."""
 
     def search(name: str, sizes: Tensor | None = None) -> Tensor:
-        weight, seen = getattr(layer, name).dense, inputs[name]
+        weight, seen = layer.linears[name].dense, inputs[name]
         return _best_scales(weight, seen.sizes if sizes is None else sizes, seen.products, packing)
 
     # The query heads of a group read the same values, so they must share their scales.
-    by_head = inputs["out"].sizes.view(config.kv_heads, -1, config.head_dim)
+    by_head = inputs["out"].sizes.view(layer.spec.mixer.kv_heads, -1, layer.spec.mixer.head_dim)
     shared = by_head.mean(dim=1, keepdim=True).expand_as(by_head)
     scales = {"out": search("out", shared.flatten())}
     scales |= {name: search(name) for name in ("qkv", "gate_up", "down")}
 
-    for name, norm in [("qkv", layer.attention_norm), ("gate_up", layer.mlp_norm)]:
+    for name, norm in [("qkv", layer.mixer.norm), ("gate_up", layer.ffn.norm)]:
         # The norm is saved in 16 bits, so the columns get the scale that it will really have.
         saved = (norm.weight / scales[name]).bfloat16().float()
         scales[name] = torch.where(saved == 0, scales[name], norm.weight / saved)
         norm.weight.copy_(saved)
     of_values = scales["out"].view_as(by_head)[:, 0].flatten()
-    layer.qkv.dense[-len(of_values) :] /= of_values[:, None]
-    if layer.qkv.bias is not None:
-        layer.qkv.bias[-len(of_values) :] /= of_values
-    layer.gate_up.dense[config.mlp_size :] /= scales["down"][:, None]
-    for name in MATRICES:
-        getattr(layer, name).dense.mul_(scales[name])
+    layer.mixer.qkv.dense[-len(of_values) :] /= of_values[:, None]
+    if layer.mixer.qkv.bias is not None:
+        layer.mixer.qkv.bias[-len(of_values) :] /= of_values
+    layer.ffn.gate_up.dense[layer.spec.ffn.size :] /= scales["down"][:, None]
+    for name in layer.linears:
+        layer.linears[name].dense.mul_(scales[name])
     return scales
 
 

@@ -1,6 +1,7 @@
 """Runs a model over calibration text, a layer at a time, and notes what each matrix is given."""
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,14 +9,17 @@ import torch
 from torch import Tensor
 
 from headrace.wire.plan import Join, Plan, Sampling
-from headrace.worker.backends.plain.ops import PlainAttention, PlainOps, rms_norm
-from headrace.worker.loading.config import ModelConfig
+from headrace.worker.backends.plain.attention import plain_mixers
+from headrace.worker.backends.plain.ops import PlainOps, rms_norm
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
 from headrace.worker.model.decoder import Decoder
-from headrace.worker.model.rope import rope_table
-from headrace.worker.model.seam import Device, Limits
-from headrace.worker.model.weights import MATRICES, Layer, Linear, Norm, Weights
-from headrace.worker.start.startup import new_pool
+from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.weights import Layer, Linear, Norm, Weights
+from headrace.worker.step.forward import Forward
+from headrace.worker.step.pools import Pools
 from headrace.worker.step.runner import Runner
+from headrace.worker.step.sampler import Sampler
 from headrace.worker.step.tables import Tables
 
 WRITTEN_AT_ONCE = 32  # passages
@@ -31,25 +35,23 @@ class Inputs:
 
 
 class Calibration:
-    def __init__(self, config: ModelConfig, weights: Weights, device: Device, length: int) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, device: Device, length: int) -> None:
         """Each passage has `length` tokens."""
-        self._config, self._weights, self._device, self._length = config, weights, device, length
+        self._device, self._length = device, length
         self._limits = Limits(
             max_model_len=length,
             max_running=WRITTEN_AT_ONCE,
             max_batch_tokens=max(length, WRITTEN_AT_ONCE),
             block_size=_BLOCK_SIZE,
         )
-        rope = rope_table(config.rope, config.head_dim, length, device.torch)
-        self._attention = PlainAttention(device, rope, _BLOCK_SIZE, config.window)
+        self._decoder = Decoder(spec, weights, PlainOps(), plain_mixers(spec, self._limits, device))
 
     def write(self, first_tokens: list[int], seed: int, positions: Iterable[int]) -> Tensor:
         """Passages that the model samples itself. `positions` is range(length - 1), wrapped."""
         rows, limits = list(range(len(first_tokens))), self._limits
-        blocks, dtype = len(rows) * limits.blocks_per_row, self._weights.embedding.dtype
-        pool = new_pool(self._config, limits, blocks, self._device, dtype)
-        decoder = Decoder(self._weights, PlainOps(), self._attention)
-        runner = Runner(decoder, self._device, limits, pool)
+        forward = Forward(self._decoder, self._device, limits, Tables(self._device, limits))
+        forward.pools.allocate(len(rows) * limits.blocks_per_row)
+        runner = Runner(forward, Sampler(forward, max_logprobs=0))
         joins = [
             self._join(row, first, Sampling(temperature=1, seed=seed + row))
             for row, first in enumerate(first_tokens)
@@ -57,24 +59,29 @@ class Calibration:
         for position in positions:
             runs = rows, [position] * len(rows), [1] * len(rows), [True] * len(rows)
             runner.run(Plan([] if position else joins, [], [], *runs))()
-        return runner.tables.tokens[: len(rows)]
+        return forward.tables.tokens[: len(rows)]
 
     def observe(self, passages: Tensor) -> Iterator[tuple[Layer, dict[str, Inputs]]]:
-        """A float32 copy of each layer, and its matrices' inputs by their fields in `Layer`."""
+        """A float32 copy of each layer, and its matrices' inputs by their names."""
         tables = Tables(self._device, self._limits)
         plan = Plan([self._join(0, 0, Sampling())], [], [], [0], [0], [self._length], [False])
         tables.apply(plan)
-        self._attention.prepare(batch := tables.batch(plan))
-        places, blocks = self._device.tensor(batch.places), self._limits.blocks_per_row
-        one_layer = replace(self._config, layers=1)
-        (kv,) = new_pool(one_layer, self._limits, blocks, self._device, torch.float32)
-        states = self._weights.embedding[passages].float()
-        for layer in map(_float32_copy, self._weights.layers):
-            ops = _ObservingOps()
-            decoder = Decoder(self._weights, ops, self._attention)
+        decoder = self._decoder
+        decoder.mixers.prepare(batch := tables.batch(plan))
+        places = self._device.tensor(batch.places)
+        states = decoder.weights.embedding[passages].float() * decoder.spec.embedding_scale
+        for layer in map(_float32_copy, decoder.weights.layers):
+            pools = Pools(
+                replace(decoder.spec, layers=(layer.spec,)),
+                _BLOCK_SIZE,
+                torch.float32,
+                places.device,
+            )
+            pools.allocate(self._limits.blocks_per_row)
+            observed = replace(decoder, ops=(ops := _ObservingOps()))
             for hidden in states:
-                decoder.apply_layer(layer, hidden, places, kv)
-            yield layer, {name: ops.inputs[id(getattr(layer, name))] for name in MATRICES}
+                observed.apply_layer(layer, hidden, places, *pools.by_layer)
+            yield layer, {name: ops.inputs[id(each)] for name, each in layer.linears.items()}
 
     def _join(self, row: int, first_token: int, sampling: Sampling) -> Join:
         count = self._limits.blocks_per_row
@@ -83,18 +90,13 @@ class Calibration:
 
 
 def _float32_copy(layer: Layer) -> Layer:
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.to(torch.float32, copy=True)
-
-    def linear(of: Linear) -> Linear:
-        return Linear(copy(of.dense), None if of.bias is None else copy(of.bias))
-
-    return Layer(
-        attention_norm=replace(layer.attention_norm, weight=copy(layer.attention_norm.weight)),
-        mlp_norm=replace(layer.mlp_norm, weight=copy(layer.mlp_norm.weight)),
-        qk_norms=layer.qk_norms,
-        **{name: linear(getattr(layer, name)) for name in MATRICES},
-    )
+    copy = deepcopy(layer)
+    tensors = [each.weight for each in copy.norms.values()]
+    for linear in copy.linears.values():
+        tensors += [linear.dense] if linear.bias is None else [linear.dense, linear.bias]
+    for tensor in tensors:
+        tensor.data = tensor.float()
+    return copy
 
 
 class _ObservingOps(PlainOps):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ from torch import Tensor
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.worker.base.packed import Packing, Quantized
-from headrace.worker.loading import names
-from headrace.worker.loading.config import ModelConfig
 from headrace.worker.loading.layouts import gptq_tensors
+from headrace.worker.loading.parts import layer_parts, names_of
 from headrace.worker.loading.quantization_config import FORMAT_KEY, FORMAT_VERSION
+from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Layer, Weights
 
 _COPIED = (
@@ -56,20 +57,19 @@ def folder_appearing_whole(path: Path) -> Iterator[Path]:
 
 
 class Export:
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self._folder, self._spec, self._names = folder, spec, names_of(spec)
         dtypes = {"float16": torch.float16, "float32": torch.float32}
-        self._dtype = dtypes.get(config.dtype, torch.bfloat16)
+        self._dtype = dtypes.get(spec.dtype, torch.bfloat16)
         self._weight_map: dict[str, str] = {}
         self._bytes = 0
 
     def add_layer(self, index: int, layer: Layer, matrices: dict[str, Quantized]) -> None:
-        norms = [layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or ())]
-        all_names = *names.layer_norms(index), *names.qk_norms(index)
-        floats = {name: norm.weight for name, norm in zip(all_names, norms, strict=False)}
+        modules = partial(self._names.modules, index)
+        floats = {f"{modules(name)[0]}.weight": norm.weight for name, norm in layer.norms.items()}
         packed = {}
-        for field, parts in names.layer_matrices(self._config, index).items():
-            start, bias = 0, getattr(layer, field).bias
+        for field, parts in layer_parts(self._spec, self._names, index).items():
+            start, bias = 0, layer.linears[field].bias
             for module, outputs, _ in parts:
                 rows, start = slice(start, start + outputs.size), start + outputs.size
                 for kind, tensor in gptq_tensors(matrices[field].rows(rows)).items():
@@ -79,10 +79,13 @@ class Export:
         self._save(index, floats, packed)
 
     def finish(self, source: Path, weights: Weights, packing: Packing, method: str) -> None:
-        floats = {names.EMBEDDING: weights.embedding, names.FINAL_NORM: weights.final_norm.weight}
+        names = self._names
+        floats = {names.embedding: weights.embedding, names.final_norm: weights.final_norm.weight}
         if weights.head.weight is not weights.embedding:
-            floats[names.HEAD] = weights.head.dense
-        self._save(self._config.layers, floats, {})
+            floats[names.head] = weights.head.dense
+        self._save(
+            len(weights.layers), {f"{name}.weight": each for name, each in floats.items()}, {}
+        )
         index = {"metadata": {"total_size": self._bytes}, "weight_map": self._weight_map}
         self._write_json("model.safetensors.index.json", index)
         quantization = {
@@ -102,7 +105,7 @@ class Export:
 
     def _save(self, shard: int, floats: dict[str, Tensor], packed: dict[str, Tensor]) -> None:
         tensors = packed | {k: v.to("cpu", self._dtype, copy=True) for k, v in floats.items()}
-        name = f"model-{shard + 1:05}-of-{self._config.layers + 1:05}.safetensors"
+        name = f"model-{shard + 1:05}-of-{len(self._spec.layers) + 1:05}.safetensors"
         save_file(tensors, self._folder / name, {"format": "pt"})
         self._weight_map |= dict.fromkeys(tensors, name)
         self._bytes += sum(each.nbytes for each in tensors.values())

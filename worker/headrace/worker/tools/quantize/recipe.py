@@ -12,14 +12,15 @@ from tqdm import tqdm
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
+from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT, Packing, Quantized
 from headrace.worker.base.rounding import round_to_nearest
-from headrace.worker.loading import names
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.config import ModelConfig, read_config
+from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
-from headrace.worker.model.seam import Device
-from headrace.worker.model.weights import MATRICES, Layer, Weights
+from headrace.worker.loading.parts import layer_parts, names_of
+from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.weights import Layer, Weights
 from headrace.worker.start import building, choices
 from headrace.worker.tools.quantize.awq import quantize_layer
 from headrace.worker.tools.quantize.calibration import WRITTEN_AT_ONCE, Calibration
@@ -39,27 +40,26 @@ class Recipe:
 
 
 def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
-    config, settings = read_config(source), EngineSettings(device=recipe.device)
-    if config.packing:
-        raise StartupError(
-            f"{source} is already {config.packing}; start from the 16-bit checkpoint"
-        )
-    packing = Packing(recipe.bits, _group_size(config))
+    spec, settings = read_spec(source), EngineSettings(device=recipe.device)
+    if spec.packing:
+        raise StartupError(f"{source} is already {spec.packing}; start from the 16-bit checkpoint")
+    packing = Packing(recipe.bits, _group_size(spec))
     with folder_appearing_whole(out) as draft:
         device = choices.open_device(settings)
-        dtype = choices.choose_dtype(settings, config, device)
-        building.check_weights_fit(config, device, dtype)
-        weights = load_weights(Checkpoint(source), config, device, dtype)
-        export = Export(draft, config)
-        layers = _quantized_layers(config, weights, device, packing, recipe)
-        for index, done in enumerate(tqdm(layers, "quantizing", config.layers, unit="layer")):
+        dtype = choices.choose_dtype(settings, spec, device)
+        building.check_weights_fit(spec, device, dtype)
+        weights = load_weights(Checkpoint(source), spec, device, dtype)
+        export = Export(draft, spec)
+        layers = _quantized_layers(spec, weights, device, packing, recipe)
+        for index, done in enumerate(tqdm(layers, "quantizing", len(spec.layers), unit="layer")):
             export.add_layer(index, *done)
         export.finish(source, weights, packing, recipe.method)
     return packing
 
 
-def _group_size(config: ModelConfig) -> int:
-    parts = [part for each in names.layer_matrices(config, 0).values() for part in each]
+def _group_size(spec: ModelSpec) -> int:
+    layers = (layer_parts(spec, names_of(spec), index) for index in range(len(spec.layers)))
+    parts = [part for layer in layers for each in layer.values() for part in each]
     for module, outputs, inputs in parts:
         if outputs.size % UNIT or inputs.size % UNIT:
             raise StartupError(
@@ -69,27 +69,27 @@ def _group_size(config: ModelConfig) -> int:
 
 
 def _quantized_layers(
-    config: ModelConfig, weights: Weights, device: Device, packing: Packing, recipe: Recipe
+    spec: ModelSpec, weights: Weights, device: Device, packing: Packing, recipe: Recipe
 ) -> Iterator[tuple[Layer, dict[str, Quantized]]]:
     if recipe.method == "round":
         return (
-            (at, {name: round_to_nearest(getattr(at, name).dense, packing) for name in MATRICES})
+            (at, {name: round_to_nearest(each.dense, packing) for name, each in at.linears.items()})
             for at in weights.layers
         )
     available = recipe.calibration_tokens
     if recipe.text is not None:
         available = min(available, len(recipe.text))
-        if max(recipe.text) >= config.vocab_size:
+        if max(recipe.text) >= spec.vocab_size:
             raise StartupError("the tokenizer gives ids that are beyond the model's vocabulary")
-    length = min(_PASSAGE_TOKENS, config.context_len, available)
-    calibration, count = Calibration(config, weights, device, length), available // length
+    length = min(_PASSAGE_TOKENS, spec.context_len, available)
+    calibration, count = Calibration(spec, weights, device, length), available // length
     if recipe.text is None:
-        passages = _written(calibration, count, length, config.vocab_size)
+        passages = _written(calibration, count, length, spec.vocab_size)
     else:  # spread over the whole text
         starts = (index * len(recipe.text) // count for index in range(count))
         passages = torch.tensor([recipe.text[start : start + length] for start in starts])
     return (
-        (layer, quantize_layer(layer, inputs, config, packing))
+        (layer, quantize_layer(layer, inputs, packing))
         for layer, inputs in calibration.observe(passages)
     )
 

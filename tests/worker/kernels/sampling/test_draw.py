@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from headrace.wire.plan import NOT_FINITE, Sampling
-from headrace.worker.base import draws as twin
+from headrace.worker.backends.plain import sampling as twin
+from headrace.worker.base.draws import FILTERS, WHERE_TO_DRAW, extras_of, how_to_draw
 from headrace.worker.kernels.sampling import draw as sampler
 
 UNFILTERED = [Sampling(), Sampling(1.0, seed=0), Sampling(1e-38), Sampling(1e30, seed=2**64 - 1)]
@@ -22,11 +23,11 @@ FILTERED = [
 
 def both_draw(device, logits, samplings):
     records = (
-        twin.WHERE_TO_DRAW.pack(0, row, row % 97) + twin.how_to_draw(each)
+        WHERE_TO_DRAW.pack(0, row, row % 97) + how_to_draw(each)
         for row, each in enumerate(samplings)
     )
     described = np.stack([np.frombuffer(record, np.int32) for record in records])
-    draws, filtered = device.tensor(described), twin.any_filters(described)
+    draws, filtered = device.tensor(described), any(extras_of(each) & FILTERS for each in samplings)
     results = []
     for draw_tokens in (sampler.draw_tokens, twin.draw_tokens):
         table, out = draws.new_full((len(draws), 97), -1), draws.new_full((len(draws),), -1)

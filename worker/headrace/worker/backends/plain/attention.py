@@ -1,0 +1,106 @@
+"""Paged attention in plain PyTorch."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from headrace.wire.plan import RESERVED_BLOCK
+from headrace.worker.backends.plain.ops import rms_norm
+from headrace.worker.base.batch import POSITION, SLOT, Batch, Kind, offsets
+from headrace.worker.base.device import Device
+from headrace.worker.base.limits import Limits
+from headrace.worker.base.packed import FP8
+from headrace.worker.base.rounding import to_fp8
+from headrace.worker.model.rope import rope_table
+from headrace.worker.model.seam import Mixers
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
+from headrace.worker.model.weights import Norm
+
+
+def rotate_and_store(
+    qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, rope: Tensor, places: Tensor, kv: Tensor
+) -> Tensor:
+    """Writes each token's K and V to its slot, and returns Q as [tokens, heads, head_dim]."""
+    _, _, kv_heads, block_size, head_dim = kv.shape
+    heads = qkv.float().unflatten(1, (-1, head_dim))
+    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    if qk_norms:
+        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+        qk = torch.cat([rms_norm(q, qk_norms[0]), rms_norm(k, qk_norms[1])], dim=1)
+    cos, sin = rope[places[:, POSITION], None].chunk(2, dim=-1)
+    low, high = qk.chunk(2, dim=-1)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    slots = places[:, SLOT]
+    stored = torch.stack([qk[:, -kv_heads:], v], dim=1).to(qkv.dtype)
+    stored = to_fp8(stored) if kv.dtype == FP8 else stored.to(kv.dtype)
+    kv[slots // block_size, :, :, slots % block_size] = stored
+    return qk[:, :-kv_heads].to(qkv.dtype)
+
+
+class PlainAttention:
+    """Gathers blocks and calls PyTorch's attention, on each chunk and on groups of decoding runs.
+
+    A group is padded to its longest history, so its runs are within a factor of two in length.
+    """
+
+    least_shared_saving: int | None = None
+    follows_places = True
+    reads_unwritten_slots = True
+
+    def __init__(self, spec: AttentionSpec, limits: Limits, device: Device) -> None:
+        self._spec, self._device, self._block_size = spec, device, limits.block_size
+        self._rope = rope_table(spec.rope, spec.head_dim, limits.max_model_len, device.torch)
+        # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
+        self._groups: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._speculative = False
+
+    def prepare(self, batch: Batch) -> None:
+        _, octaves = np.frexp(np.diff(batch.block_offsets)[: batch.decodes])
+        groups = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
+        groups += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
+        self._groups = [self._describe(batch, runs) for runs in groups]
+        self._speculative = batch.kind is Kind.SPECULATIVE
+
+    def attend(
+        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
+    ) -> Tensor:
+        if self._speculative:
+            self._groups = [
+                (tokens, tables, self._visible(places[tokens, POSITION], tables))
+                for tokens, tables, _ in self._groups
+            ]
+        return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
+
+    def read(self, q: Tensor, kv: Tensor) -> Tensor:
+        attended = q.new_empty(q.shape)
+        for tokens, tables, visible in self._groups:
+            # [runs, blocks, 2, kv_heads, block_size, dim] -> 2 x [runs, kv_heads, keys, dim]
+            keys, values = kv[tables].to(q.dtype).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+            queries = q[tokens].transpose(1, 2)
+            out = F.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=self._spec.scale, enable_gqa=True
+            )
+            attended[tokens] = out.transpose(1, 2)
+        return attended.flatten(1)
+
+    def _describe(self, batch: Batch, runs: NDArray[np.intp]) -> tuple[Tensor, Tensor, Tensor]:
+        starts, ends = batch.block_offsets[runs, None], batch.block_offsets[runs + 1, None]
+        cells = starts + np.arange((ends - starts).max())
+        tables = np.where(cells < ends, batch.blocks.take(cells, mode="clip"), RESERVED_BLOCK)
+        within = np.arange(batch.counts[runs[0]])
+        tokens = offsets(batch.counts)[runs, None] + within
+        positions = batch.lengths[runs, None] - len(within) + within
+        on_device = self._device.tensor(tables)
+        visible = self._visible(self._device.tensor(positions), on_device)
+        return self._device.tensor(tokens), on_device, visible
+
+    def _visible(self, positions: Tensor, tables: Tensor) -> Tensor:
+        keys = torch.arange(tables.shape[1] * self._block_size, device=positions.device)
+        ages = positions[:, None, :, None] - keys
+        return (ages >= 0) & (ages < (self._spec.window or len(keys)))
+
+
+def plain_mixers(spec: ModelSpec, limits: Limits, device: Device) -> Mixers:
+    return Mixers({each: PlainAttention(each, limits, device) for each in spec.mixers})

@@ -1,0 +1,93 @@
+"""Sampling in plain PyTorch. Logits are float32 [draws, vocabulary]; base/draws.py has the records.
+
+A draw is Gumbel-max: add noise to the scaled logits and take the largest. The noise is a hash of
+seed, position and token, so a request's tokens do not depend on its neighbours in the batch.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from headrace.wire.plan import NOT_FINITE
+from headrace.worker.base import draws as fields
+
+_WORD = 0xFFFFFFFF
+
+
+def penalize(logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> None:
+    """By what each row has said. The token table is the only state, so drafts need no undoing."""
+    for scores, draw in zip(logits, draws.tolist(), strict=True):
+        row, length = draw[fields.TABLE_ROW], draw[fields.NEXT_POSITION]
+        own, floats = settings[row].tolist(), settings[row].view(torch.float32)
+        if not own[fields.EXTRAS] & fields.PENALTIES:
+            continue
+        said, repetition = table[row, :length].long(), floats[fields.REPETITION]
+        seen, counts = (
+            scores[said],
+            said[own[fields.PROMPT_LEN] :].bincount(minlength=len(scores))[said],
+        )
+        changed = torch.where(seen > 0, seen / repetition, seen * repetition)
+        changed -= floats[fields.FREQUENCY] * counts + floats[fields.PRESENCE] * (counts > 0)
+        scores[said] = changed.clamp(-fields.LARGEST, fields.LARGEST).where(seen.isfinite(), seen)
+        if length < own[fields.BANNED_UNTIL]:
+            scores[own[fields.STOP_IDS :][: own[fields.STOP_COUNT]]] = -math.inf
+
+
+def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out: Tensor) -> None:
+    """`out` is float32 [draws, 1 + most, 2]: each token's logprob and id, the drawn token's first.
+
+    A draw gets only as many of the likeliest tokens as its row asks for.
+    """
+    for index, own in enumerate(settings[draws[:, fields.TABLE_ROW]].tolist()):
+        if own[fields.EXTRAS] & fields.LOGPROBS:
+            likeliest = logits[index].topk(own[fields.TOP_LOGPROBS]).indices
+            ids = torch.cat([drawn[index, None].clamp(min=0), likeliest])
+            out[index, : len(ids)] = torch.stack([logits[index].log_softmax(0)[ids], ids], dim=1)
+
+
+def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
+    """Draws into `out` and into the token table.
+
+    If a row's largest logit is not finite, `out` gets NOT_FINITE, and the table gets token 0.
+    """
+    scale = draws.view(torch.float32)[:, fields.SCALE, None]
+    scores = logits
+    if scale.any():
+        scores = torch.where(scale > 0, logits * scale + _noise(draws, logits.shape[1]), logits)
+    if filtered:
+        gaps = logits.amax(dim=1, keepdim=True) - logits
+        scores = scores.masked_fill(gaps > _widest_gap(gaps, draws), -math.inf)
+    out.copy_(scores.argmax(dim=1).where(logits.amax(dim=1).isfinite(), NOT_FINITE))
+    table[draws[:, fields.TABLE_ROW], draws[:, fields.NEXT_POSITION]] = out.clamp(min=0)
+
+
+def _widest_gap(gaps: Tensor, draws: Tensor) -> Tensor:
+    """How far below the best logit a token may be, after top-k, then top-p, and min-p."""
+    floats = draws.view(torch.float32)
+    top_k, top_p = draws[:, fields.TOP_K, None].long(), floats[:, fields.TOP_P, None]
+    ascending = gaps.sort(dim=1).values
+    widest = ascending.gather(1, (top_k - 1) % gaps.shape[1])
+    weights = (-ascending * floats[:, fields.SCALE, None]).exp().masked_fill(ascending > widest, 0)
+    mass = weights.double().cumsum(dim=1)
+    nucleus = ascending.gather(1, (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True))
+    return torch.where(top_p < 1, nucleus, widest).minimum(floats[:, fields.MAX_GAP, None])
+
+
+def _noise(draws: Tensor, vocab_size: int) -> Tensor:
+    words = draws.long()[:, :, None] & _WORD
+    first = _scramble(words[:, fields.SEED_LOW] ^ _scramble(words[:, fields.NEXT_POSITION]))
+    second = _scramble(words[:, fields.SEED_HIGH] + first)
+    tokens = torch.arange(vocab_size, device=draws.device)
+    bits = _scramble(_scramble(tokens ^ first) + second)
+    # Small values decide the rare tokens' chances, and that is where floats are densest.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+def _scramble(word: Tensor) -> Tensor:
+    """A 32-bit hash: two rounds of multiply and shift."""
+    word = word & _WORD
+    word = (word ^ word >> 16) * 0x21F0AAAD & _WORD
+    word = (word ^ word >> 15) * 0x735A2D97 & _WORD
+    return word ^ word >> 15

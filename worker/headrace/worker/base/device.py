@@ -1,0 +1,81 @@
+"""What the worker needs from the CPU or a GPU."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.wire.plan import Transfer
+
+Work = Callable[[], None]  # launches kernels, and does not wait for them
+
+
+class Device(Protocol):
+    """Memory, ordering and replay. In a step, only a timer's `stop` result waits."""
+
+    name: str
+    uuid: str
+    default_running: int
+    default_batch_tokens: int
+    graphed_prefill_sizes: tuple[int, ...]
+    keeps_packed: bool  # else quantized weights are widened as they load
+
+    def load(self, target: Tensor, source: Tensor) -> None:
+        """Copies a piece of a checkpoint."""
+
+    def finish_loading(self) -> None:
+        """Waits for the copies, and gives back the memory that converting them took."""
+
+    def upload(self, target: Tensor, array: NDArray[Any]) -> None:
+        """Overwrites the start of a flat int32 tensor."""
+
+    def tensor(self, array: NDArray[Any]) -> Tensor: ...
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A host copy, which may be read once the work queued so far is done."""
+
+    def capture(self, launch: Work) -> Work:
+        """Something that repeats `launch` on the same buffers."""
+
+    def span(self, name: str) -> AbstractContextManager[Any]:
+        """Names the launches inside it, for a profiler."""
+
+    def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        """Host memory that the device can copy to and from by itself."""
+
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+        """In order. Both are [count, layers, bytes]; `slots` is the host's, and contiguous."""
+
+    def mark(self) -> "Mark":
+        """The end of the work queued so far."""
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """Work queued inside it is in order with other such work, and runs beside the rest."""
+
+    def start_timer(self) -> "Timer": ...
+
+    def synchronize(self) -> None: ...
+
+    def spare_bytes(self) -> int:
+        """Memory that the worker may still take."""
+
+    def default_pool_bytes(self, bytes_per_row: int) -> int: ...
+
+    @property
+    def torch(self) -> torch.device: ...
+
+
+class Mark(Protocol):
+    def wait(self) -> None:
+        """Holds back the work that is queued from now on, but not the caller."""
+
+    def query(self) -> bool:
+        """Whether the device has passed it."""
+
+
+class Timer(Protocol):
+    def stop(self) -> Callable[[], float]:
+        """Returns a function that waits for the work queued so far, and gives its seconds."""

@@ -1,0 +1,95 @@
+"""Log-probabilities of the drawn token and of the likeliest ones. The twin is in backends/plain.
+
+One pass over the logits leaves each piece's maximum and sum of exponentials. Then a program for
+each draw takes the likeliest tokens one by one, reading again only the piece that each is in.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.worker.kernels.sampling import records
+from headrace.worker.kernels.sampling.records import CHUNK, PIECE
+
+
+def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out: Tensor) -> None:
+    rows, vocab = logits.shape
+    chunks = triton.cdiv(vocab, CHUNK.value)
+    pieces = chunks * CHUNK.value // PIECE.value
+    maxima, masses = logits.new_empty(2, rows, pieces)
+    inputs = logits, draws, settings, maxima, masses
+    logprobs_pieces[chunks, rows](*inputs, vocab, pieces)
+    shape = out.stride(0), vocab, pieces, triton.next_power_of_2(pieces)
+    logprobs_top[1, rows](*inputs, drawn, out, *shape)
+
+
+@triton.jit
+def logprobs_pieces(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    settings: tl.tensor,
+    maxima: tl.tensor,
+    masses: tl.tensor,
+    VOCAB: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    if tl.load(_own_settings(draws, settings) + records.EXTRAS) & records.LOGPROBS == 0:
+        return
+    chunk = tl.program_id(0)
+    pieces = records.chunk_logits(logits, chunk, VOCAB).reshape(CHUNK // PIECE, PIECE)
+    tops = tl.max(pieces, 1)
+    cells = tl.program_id(1) * PIECES + chunk * (CHUNK // PIECE) + tl.arange(0, CHUNK // PIECE)
+    tl.store(maxima + cells, tops)
+    # Pieces past the vocabulary hold only -inf.
+    tl.store(
+        masses + cells, tl.sum(tl.exp(pieces - tl.maximum(tops, -records.LARGEST)[:, None]), 1)
+    )
+
+
+@triton.jit
+def logprobs_top(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    settings: tl.tensor,
+    maxima: tl.tensor,
+    masses: tl.tensor,
+    drawn: tl.tensor,
+    out: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+    PIECES: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    draw, own = tl.program_id(1), _own_settings(draws, settings)
+    if tl.load(own + records.EXTRAS) & records.LOGPROBS == 0:
+        return
+    pieces, line, report = (
+        tl.arange(0, PADDED),
+        logits + draw.to(tl.int64) * VOCAB,
+        out + draw * OUT_WIDTH,
+    )
+    tops = tl.load(maxima + draw * PIECES + pieces, pieces < PIECES, other=-float("inf"))
+    best, sums = tl.max(tops), tl.load(masses + draw * PIECES + pieces, pieces < PIECES, other=0)
+    log_mass = tl.log(tl.sum(sums * tl.exp(tops - best)))
+    chosen = tl.maximum(tl.load(drawn + draw), 0)
+    tl.store(report, tl.load(line + chosen) - best - log_mass)
+    tl.store(report + 1, chosen)
+    best_taken, taken = best, chosen * 0 - 1
+    for rank in range(1, 1 + tl.load(own + records.TOP_LOGPROBS)):
+        top, piece = tl.max(tops, 0, return_indices=True)
+        tokens = piece * PIECE + tl.arange(0, PIECE)
+        scores = tl.load(line + tokens, tokens < VOCAB, other=-float("inf"))
+        # Equal logits are taken in the order of their ids.
+        taken = tl.where(top < best_taken, -1, taken)
+        token = tl.min(tl.where((scores == top) & (tokens > taken), tokens, VOCAB))
+        left = (scores < top) | ((scores == top) & (tokens > token))
+        tops = tl.where(pieces == piece, tl.max(tl.where(left, scores, -float("inf"))), tops)
+        best_taken, taken = top, token
+        tl.store(report + 2 * rank, top - best - log_mass)
+        tl.store(report + 2 * rank + 1, token)
+
+
+@triton.jit
+def _own_settings(draws: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    row = tl.load(draws + tl.program_id(1) * records.DRAW_FIELDS + records.TABLE_ROW)
+    return settings + row * records.SETTINGS_FIELDS

@@ -1,0 +1,75 @@
+"""Repetition, presence and frequency penalties, and `min_tokens`. The twin is in backends/plain.
+
+Programs share out a row's history, and count its tokens with integer atomics. Then they walk it
+again, and whoever takes a token's count changes its logit. So the work grows with the history and
+not with the vocabulary, the grid is fixed for a graph, and the order of the adds cannot matter.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.wire.plan import MAX_STOP_IDS
+from headrace.worker.kernels.sampling import records
+
+_PROGRAMS = 8  # for each draw
+_TOKENS = tl.constexpr(512)  # at once
+_MAX_STOP_IDS = tl.constexpr(MAX_STOP_IDS)
+
+
+def penalize(logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> None:
+    # Twice the times that a token was generated, plus 1 if it is in the prompt.
+    counts = torch.zeros_like(logits, dtype=torch.int32)
+    for applies in (False, True):
+        shape = applies, logits.shape[1], table.shape[1]
+        penalties_walk[_PROGRAMS, len(logits)](logits, counts, draws, settings, table, *shape)
+
+
+@triton.jit
+def penalties_walk(
+    logits: tl.tensor,
+    counts: tl.tensor,
+    draws: tl.tensor,
+    settings: tl.tensor,
+    table: tl.tensor,
+    APPLIES: tl.constexpr,
+    VOCAB: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+) -> None:
+    program, line = tl.program_id(0), tl.program_id(1).to(tl.int64) * VOCAB
+    draw = draws + tl.program_id(1) * records.DRAW_FIELDS
+    row, length = tl.load(draw + records.TABLE_ROW), tl.load(draw + records.NEXT_POSITION)
+    own = settings + row * records.SETTINGS_FIELDS
+    if tl.load(own + records.EXTRAS) & records.PENALTIES == 0:
+        return
+    if not APPLIES:
+        stops = tl.arange(0, _MAX_STOP_IDS)
+        banned = (stops < tl.load(own + records.STOP_COUNT)) & (
+            length < tl.load(own + records.BANNED_UNTIL)
+        )
+        tl.store(logits + line + tl.load(own + records.STOP_IDS + stops), -float("inf"), banned)
+    for first in range(program * _TOKENS, length, tl.num_programs(0) * _TOKENS):
+        positions = first + tl.arange(0, _TOKENS)
+        said = positions < length
+        cells = line + tl.load(table + row.to(tl.int64) * TABLE_WIDTH + positions, said, other=0)
+        if APPLIES:
+            count = tl.atomic_xchg(counts + cells, tl.zeros_like(positions), said, sem="relaxed")
+            taken = said & (count > 0)
+            seen, repetition = (
+                tl.load(logits + cells, taken, other=0),
+                records.load_float(own + records.REPETITION),
+            )
+            changed = tl.where(seen > 0, seen / repetition, seen * repetition)
+            changed -= records.load_float(own + records.FREQUENCY) * (count >> 1) + tl.where(
+                count > 1, records.load_float(own + records.PRESENCE), 0.0
+            )
+            changed = tl.clamp(changed, -records.LARGEST, records.LARGEST)
+            tl.store(logits + cells, changed, taken & (tl.abs(seen) < float("inf")))
+        else:
+            generated, ones = (
+                positions >= tl.load(own + records.PROMPT_LEN),
+                tl.zeros_like(positions) + 1,
+            )
+            tl.atomic_add(counts + cells, 2 * ones, said & generated, sem="relaxed")
+            tl.atomic_or(counts + cells, ones, said & ~generated, sem="relaxed")

@@ -1,0 +1,23 @@
+"""A file for each family, named after its `model_type`. No list of them is kept anywhere."""
+
+import pkgutil
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from headrace.worker.model.specs import ModelSpec, Names
+
+
+class Family(Protocol):
+    def model_spec(self, fields: dict[str, Any]) -> ModelSpec:
+        """From config.json. Raises ValueError, naming what is not supported."""
+
+    def tensor_names(self, spec: ModelSpec) -> Names: ...
+
+
+def find(model_type: str) -> Family:
+    known = [module.name for module in pkgutil.iter_modules(__path__)]
+    if model_type not in known:
+        raise ValueError(
+            f"model_type {model_type!r} is not supported; these are: {', '.join(known)}"
+        )
+    return cast(Family, import_module(f"{__name__}.{model_type}"))

@@ -1,0 +1,122 @@
+"""A model as data. Loading, sharding, the KV pools and the kernels all follow from these specs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from headrace.worker.base.packed import DiskFormat, Packing
+from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.rope import Rope
+
+
+class KvSpec(NamedTuple):
+    """What a layer keeps for each token. Layers that agree on it share a pool."""
+
+    heads: int
+    head_dim: int
+    fp8: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # of the scores
+    rope: Rope
+    window: int | None = None  # a token attends to so many, itself included
+    qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
+    qkv_bias: bool = False
+    fp8_kv: bool = False
+
+    @property
+    def cache(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_dim, self.fp8_kv)
+
+    def products(self, hidden: int) -> list[Product]:
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        qkv = Product("qkv", Epilogue.STORE, q + 2 * kv, hidden, stacked=(q, kv, kv))
+        return [replace(qkv, bias=self.qkv_bias), Product("out", Epilogue.ADD, hidden, q)]
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    size: int
+
+    def products(self, hidden: int) -> list[Product]:
+        gate_up = Product(
+            "gate_up", Epilogue.SWIGLU, 2 * self.size, hidden, stacked=(self.size,) * 2
+        )
+        return [gate_up, Product("down", Epilogue.ADD, hidden, self.size)]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec  # mixes tokens, and so has a cache
+    ffn: MlpSpec
+    residual_scale: float = 1.0  # of what each of the two adds to the residual
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    family: str
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float
+    tied_head: bool
+    context_len: int
+    longest_context: int  # that --max-model-len may ask for
+    dtype: str
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    stored: DiskFormat | None = None
+    packing: Packing | None = None  # of the layers' matrices as they are served
+    # The vocabulary, the heads and the MLPs above are this rank's part of so many equal ones.
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def mixers(self) -> list[AttentionSpec]:
+        """Each distinct one, once."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+
+    @property
+    def head(self) -> Product:
+        sizes = self.vocab_size, self.hidden_size
+        return Product("head", Epilogue.LOGITS, *sizes, self.norm_eps, scale=self.logit_scale)
+
+    def products(self, layer: LayerSpec) -> list[Product]:
+        return [
+            replace(
+                each,
+                norm_eps=self.norm_eps,
+                packing=self.packing,
+                scale=layer.residual_scale if each.epilogue is Epilogue.ADD else 1.0,
+            )
+            for part in (layer.mixer, layer.ffn)
+            for each in part.products(self.hidden_size)
+        ]
+
+    def with_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> "ModelSpec":
+        changed = {layer: change(layer) for layer in set(self.layers)}
+        return replace(self, layers=tuple(changed[layer] for layer in self.layers))
+
+    def with_mixers(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "ModelSpec":
+        return self.with_layers(lambda layer: replace(layer, mixer=change(layer.mixer)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """What a checkpoint calls the model's modules."""
+
+    embedding: str
+    final_norm: str
+    head: str
+    layers: str
+    # By our name for a product or a norm. A stacked product has a module for each part, or one.
+    of_layer: dict[str, list[str]]
+
+    def modules(self, layer: int, name: str) -> list[str]:
+        return [f"{self.layers}.{layer}.{module}" for module in self.of_layer[name]]

@@ -1,0 +1,89 @@
+"""A model's forward pass over a step's runs: padded to a graph's size, staged and launched."""
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.wire.plan import Plan
+from headrace.worker.base.batch import Batch, Ints, Kind, empty_batch
+from headrace.worker.base.device import Device
+from headrace.worker.base.draws import INDEX
+from headrace.worker.base.limits import Limits
+from headrace.worker.model.decoder import Decoder
+from headrace.worker.step.graphs import Graphs, round_up
+from headrace.worker.step.inputs import Inputs
+from headrace.worker.step.pools import Pools
+from headrace.worker.step.sharing import with_sharing
+from headrace.worker.step.tables import Tables
+
+
+class Forward:
+    def __init__(self, decoder: Decoder, device: Device, limits: Limits, tables: Tables) -> None:
+        self.decoder, self.device, self.limits, self.tables = decoder, device, limits, tables
+        self.inputs, self.graphs = Inputs(device, limits), Graphs(device, limits)
+        self.hidden = decoder.weights.embedding.new_zeros(
+            limits.max_batch_tokens, decoder.spec.hidden_size
+        )
+        self.pools = Pools(decoder.spec, limits.block_size, self.hidden.dtype, device.torch)
+        self._weight_bytes = decoder.weights.step_bytes
+
+    def run(self, plan: Plan, shares_prefixes: bool = True) -> Batch:
+        """Leaves the final states in `hidden`, and returns the runs without their padding."""
+        batch = runs = self.tables.batch(plan)
+        draws = self.tables.draws(plan, round_up(sum(plan.samples), self.graphs.row_sizes))
+        if (
+            shares_prefixes
+            and (least_saving := self.decoder.mixers.least_shared_saving) is not None
+        ):
+            batch = runs = with_sharing(runs, self.limits, least_saving)
+        kind = runs.kind
+        tokens = round_up(
+            runs.tokens, self.graphs.row_sizes if kind.only_decodes else self.graphs.prefill_sizes
+        )
+        if self.graphs.has(self._launch_graphed, kind, tokens):
+            batch = self._padded(runs, tokens)
+        self.stage(batch, draws)
+        with self.device.span(kind.value):
+            if batch.graphed:
+                self.graphs.run(self._launch_graphed, kind, tokens)
+            elif kind.only_decodes or any(
+                self.tables.sampling[row].prompt_logprobs for row in plan.rows
+            ):
+                self.launch(batch.tokens)
+            else:
+                self.launch(batch.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
+        return runs
+
+    def stage(self, batch: Batch, draws: Ints) -> None:
+        self.inputs.stage(draws, batch.places)
+        self.decoder.mixers.prepare(batch)
+
+    def launch(self, tokens: int, wanted: Tensor | None = None) -> None:
+        hidden, places = self.hidden[:tokens], self.inputs.places[:tokens]
+        self.decoder.embed(self.tables.tokens, places, hidden)
+        self.decoder.forward(hidden, places, self.pools.by_layer, wanted)
+
+    def bytes_read(self, kv_tokens: int) -> int:
+        return self._weight_bytes + kv_tokens * self.pools.block_bytes // self.limits.block_size
+
+    def capture_all(self) -> None:
+        """Largest first, so that the smaller graphs fit in the memory that those took."""
+        graphs = self.graphs
+        shapes = [(kind, n) for n in graphs.prefill_sizes for kind in (Kind.PREFILL, Kind.MIXED)]
+        shapes += [(Kind.DECODE, rows) for rows in graphs.row_sizes]
+        if self.decoder.mixers.least_shared_saving is not None:
+            shapes += [(Kind.SHARED, rows) for rows in graphs.row_sizes if rows > 1]
+        for kind, tokens in sorted(shapes, key=lambda shape: -shape[1]):
+            self.capture(kind, tokens)
+
+    def capture(self, kind: Kind, tokens: int) -> None:
+        self.stage(self._padded(empty_batch(kind), tokens), self.tables.draws(Plan(), 0))
+        self.graphs.capture(self._launch_graphed, kind, tokens)
+
+    def _launch_graphed(self, kind: Kind, tokens: int) -> None:
+        """The mixers have the kind from `stage`. Here it only tells graphs apart."""
+        self.launch(tokens)
+
+    def _padded(self, batch: Batch, tokens: int) -> Batch:
+        if tokens > batch.tokens:
+            batch = batch.padded(tokens, self.tables.spare_row, self.limits.block_size)
+        return replace(batch, graphed=True)

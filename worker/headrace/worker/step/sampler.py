@@ -1,0 +1,58 @@
+"""From a forward pass's states to tokens. The head and all that follows it are one graph."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from headrace.wire.plan import Logprobs, Plan, Result
+from headrace.worker.base.draws import ALL_EXTRAS, FILTERS, INDEX, LOGPROBS, PENALTIES
+from headrace.worker.step.forward import Forward
+
+
+class Sampler:
+    def __init__(self, forward: Forward, max_logprobs: int) -> None:
+        self._forward = forward
+        self.drawn = forward.tables.tokens.new_zeros(rows := forward.limits.max_running)
+        self._reports = self.drawn.new_zeros((rows, 1 + max_logprobs, 2), dtype=torch.float32)
+
+    def sample(self, rows: list[int], padded_to: int) -> Callable[[], Result]:
+        """Makes the staged draws, one for each of `rows`. Read them once the device is done."""
+        forward, count = self._forward, len(rows)
+        extras = forward.tables.extras(rows)
+        if rows:
+            with forward.device.span("sample"):
+                forward.graphs.run(self.launch, padded_to, extras)
+        drawn = forward.device.download(self.drawn[:count])
+        if not extras & LOGPROBS:
+            return lambda: Result(drawn.tolist(), [1] * count)
+        reports = forward.device.download(self._reports[:count])
+        asked = [forward.tables.sampling[row].logprobs for row in rows]
+
+        def read() -> Result:
+            values, ids = reports[:, :, 0].tolist(), reports[:, :, 1].int().tolist()
+            logprobs = {
+                draw: Logprobs(values[draw][0], ids[draw][1 : 1 + top], values[draw][1 : 1 + top])
+                for draw, top in enumerate(asked)
+                if top is not None
+            }
+            return Result(drawn.tolist(), [1] * count, logprobs)
+
+        return read
+
+    def launch(self, count: int, extras: int) -> None:
+        forward, drawn = self._forward, self.drawn[:count]
+        ops, tables, draws = forward.decoder.ops, forward.tables, forward.inputs.draws[:count]
+        scores = logits = forward.decoder.logits(forward.hidden[draws[:, INDEX]])
+        if extras & PENALTIES:
+            scores = logits.clone() if extras & LOGPROBS else logits  # logprobs are the model's own
+            ops.penalize(scores, draws, tables.settings, tables.tokens)
+        ops.draw(scores, draws, bool(extras & FILTERS), tables.tokens, drawn)
+        if extras & LOGPROBS:
+            ops.logprobs(logits, draws, tables.settings, drawn, self._reports)
+
+    def capture(self, count: int, mixes: Sequence[int] = ALL_EXTRAS) -> None:
+        forward = self._forward
+        forward.inputs.stage(forward.tables.draws(Plan(), count), np.zeros(0, np.int32))
+        for extras in reversed(mixes):
+            forward.graphs.capture(self.launch, count, extras)
