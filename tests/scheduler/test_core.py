@@ -194,14 +194,14 @@ def test_a_request_that_could_never_finish_is_a_bug_in_the_server() -> None:
 
 def test_an_ended_request_cannot_run_again() -> None:
     request = Request(submit(1, range(3)), arrival=0)
-    request.move_to(State.ABORTED)
-    with pytest.raises(AssertionError, match="ABORTED cannot become RUNNING"):
+    request.move_to(State.ENDED)
+    with pytest.raises(AssertionError, match="ENDED cannot become RUNNING"):
         request.move_to(State.RUNNING)
 
 
 def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank_blocks() -> None:
     sizes = {"max_running": 9, "max_batch_tokens": 64, "kv_blocks": 400, "host_blocks": 1000}
-    scheduler, batches, waits = Scheduler(capacity(**sizes)), 0, []
+    scheduler, groups, waits = Scheduler(capacity(**sizes)), 0, []
     for id in range(4):  # they leave the pool full of cached blocks
         scheduler.add(submit(id, [id] * 400, max_tokens=1))
     for step in range(150):
@@ -211,8 +211,8 @@ def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank
         if step == 40:
             scheduler.add(submit(12, [12] * 300, max_tokens=1))
         if plan := scheduler.plan():
-            batches += bool(plan.transfers)
-            waits.append(bool(plan.transfers) and plan.after_transfers == batches)
+            groups += bool(plan.transfers)
+            waits.append(bool(plan.transfers) and plan.after_transfers == groups)
             assert waits[-1] or len(plan.transfers) <= sum(plan.counts) // 4 + 16
             scheduler.commit(answer(plan))
-    assert sum(waits) == 1 and batches > 50
+    assert sum(waits) == 1 and groups > 50

@@ -12,7 +12,7 @@ class Engine:
     def __init__(self, others, kv_blocks=400):
         sizes = {"max_model_len": 2000, "max_batch_tokens": 2000, "max_running": 30}
         self.scheduler = Scheduler(capacity(**sizes, kv_blocks=kv_blocks, host_blocks=2000))
-        self.batches, self.plans = 0, []
+        self.groups, self.plans = 0, []
         self.start(submit(0, HISTORY, 1))
         self.start(submit(1, [2] * (4 * kv_blocks - 1), 1))
         for id in range(10, 10 + others):
@@ -22,9 +22,9 @@ class Engine:
     def step(self):
         plan = self.scheduler.plan()
         result = answer(plan)
-        result.transfers_done = self.batches
+        result.transfers_done = self.groups
         self.plans.append(plan)
-        self.batches += bool(plan.transfers)
+        self.groups += bool(plan.transfers)
         return self.scheduler.commit(result)
 
     def start(self, request):
@@ -45,10 +45,10 @@ def test_it_comes_in_pieces_only_beside_others(others, pieces):
 
 def test_the_others_do_not_wait_for_it_when_they_need_blocks():
     engine = Engine(others=8)
-    earlier_batches = engine.batches
+    earlier_groups = engine.groups
     engine.start(submit(2, HISTORY))
     assert all(
-        plan.block_ids and plan.after_transfers <= earlier_batches for plan in engine.plans[:-1]
+        plan.block_ids and plan.after_transfers <= earlier_groups for plan in engine.plans[:-1]
     )
 
 

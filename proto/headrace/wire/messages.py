@@ -19,7 +19,7 @@ class Submit(Struct, tag=True, array_like=True):
 
 
 class Abort(Struct, tag=True, array_like=True):
-    """Ends a request without a word. An id that has already ended is ignored."""
+    """Ends a request, with no event in reply. An id that has already ended is ignored."""
 
     id: int
 
@@ -33,13 +33,13 @@ class Events(Struct, array_like=True):
     """What happened to requests, by id. Read the fields in order."""
 
     started: dict[int, int] = {}  # left the queue for the first time, with so many cached tokens
-    # Whole, with the request's first token: one value for each prompt token but the first.
+    # They come with the request's first token: one value for each prompt token but the first.
     prompt_logprobs: dict[int, list[float]] = {}
     ids: list[int] = []  # request ids[i] gets the next counts[i] of `tokens`, at least one
     counts: list[int] = []
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
-    ended: dict[int, Ending] = {}  # by the last of its tokens
+    ended: dict[int, Ending] = {}  # the last of its `tokens` ended it
     failed: list[int] = []  # their logits were not finite
 
 

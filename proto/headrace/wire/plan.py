@@ -1,14 +1,14 @@
 """What the scheduler and the worker say to each other.
 
-Each running request holds a row of the worker's tables: its tokens, its blocks and its sampling
-settings. A plan carries only what changed in those tables, and which tokens to compute.
+Each running request holds a row of the worker's tables: its tokens, its block table and its
+sampling settings. A plan carries only what changed in those tables, and which tokens to compute.
 """
 
 from msgspec import Struct
 
 # Padding writes its KV here, so this block is never lent. Requests get 1..Capacity.kv_blocks.
 RESERVED_BLOCK = 0
-# A plan stops taking joins once they hold this many tokens, so that it fits a channel's slot.
+# A plan stops taking joins once they hold this many tokens, so that it fits the channel.
 MAX_JOIN_TOKENS = 1 << 20
 # Token ids travel packed as native int32: `array.array(TOKEN_TYPECODE)`.
 TOKEN_TYPECODE = "i"
@@ -16,7 +16,7 @@ TOKEN_TYPECODE = "i"
 MAX_STOP_IDS = 128
 # A result holds this in place of a token whose logits were not finite.
 NOT_FINITE = -1
-# A speculative step gives each of its rows one of these numbers of drafts. Each has its graphs.
+# A speculative step gives all its rows the same number of drafts. These numbers have graphs.
 DRAFT_COUNTS = (0, 2, 4, 7)
 MAX_DRAFTS = DRAFT_COUNTS[-1]
 MAX_SPECULATIVE_TOKENS = 32
@@ -63,12 +63,13 @@ class Plan(Struct, array_like=True):
 
     Run i computes positions starts[i] .. starts[i] + counts[i] - 1 of rows[i]. If samples[i], it
     draws the next token into the row's token table, where the next plan may already read it.
+    The runs are the step's batch. A long prompt takes a run in several steps (chunked prefill).
     A row has at most one run, decoding rows come first, and a plan has at least one run.
     Each layer writes the KV of all runs before any run reads it, so a row that joins may share
     blocks that this same plan writes.
 
     A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
-    It starts later than starts[i] by the drafts that the previous plan accepted of its slacks[i].
+    The previous plan gave it slacks[i] drafts; it starts later than starts[i] by those accepted.
 
     Transfers run in order, after the earlier plans and beside this one. A plan's transfers, if it
     has any, are one transfer group. The runs wait for the first `after_transfers` groups.

@@ -25,16 +25,13 @@ def main() -> int:
     except ServerGone:
         return 0
     except WorkerFailed as failure:
-        _say_why(server, str(failure))
+        reason = str(failure)
     except Exception as bug:
         log.exception("the scheduler failed")
-        _say_why(server, f"the scheduler failed: {bug!r}")
-    return 1
-
-
-def _say_why(server: ServerLink, reason: str) -> None:
+        reason = f"the scheduler failed: {bug!r}"
     with suppress(ServerGone):
         server.send_last(Fatal(reason))
+    return 1
 
 
 if __name__ == "__main__":

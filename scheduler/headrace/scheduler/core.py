@@ -1,20 +1,18 @@
 """The scheduler's core: no I/O, clock or randomness, so a simulation can drive all of it.
 
-There is no prefill phase and no decode phase. Each request has `computed` and `known` tokens, and
-each plan spends one token budget on closing those gaps. Any number of plans may be in flight, as
-long as their results are committed in order.
+It does continuous batching with chunked prefill, and has no phases. Each request has `computed`
+and `known` tokens, and each plan spends one token budget on closing those gaps. Any number of
+plans may be in flight, as long as their results are committed in order.
 """
 
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from typing import NamedTuple
 
 from msgspec import structs
 
-from headrace.scheduler.kv.host_cache import HostCache
-from headrace.scheduler.kv.pool import BlockPool
-from headrace.scheduler.kv.prefix_cache import PrefixCache
-from headrace.scheduler.request import NO_ROW, Request, State
+from headrace.scheduler.kv.manager import KvManager
+from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
 from headrace.wire.messages import Ending, Events, Load, Submit
@@ -22,7 +20,7 @@ from headrace.wire.plan import MAX_JOIN_TOKENS, NOT_FINITE, Capacity, Join, Plan
 
 
 class _Step(NamedTuple):
-    """A plan, and whose its runs are: rows may change hands before the result arrives."""
+    """A plan and its requests, since rows may change hands before the result arrives."""
 
     plan: Plan
     requests: list[Request]  # one for each run
@@ -33,23 +31,16 @@ class Scheduler:
     def __init__(self, capacity: Capacity, *, prefix_cache: bool = True) -> None:
         assert capacity.max_batch_tokens >= capacity.max_running, "every row must fit a step"
         self._capacity = capacity
-        self._pool = BlockPool(capacity.kv_blocks)
-        self._cache = PrefixCache(self._pool, capacity.block_size, enabled=prefix_cache)
-        self._host = HostCache(self._pool, capacity)
-        self._speculation = Speculation(self._pool, capacity)
+        self._load = Load()  # each part counts into it
+        self._kv = KvManager(capacity, self._load, prefix_cache=prefix_cache)
+        self._speculation = Speculation(self._kv, capacity, self._load)
         self._free_rows = list(reversed(range(capacity.max_running)))
         self._live: dict[int, Request] = {}
         self._waiting = WaitingQueue()
         self._running: list[Request] = []  # by rank
-        # The first in the queue, while it holds blocks that are coming back from the host.
-        self._restoring: Request | None = None
         self._in_flight: deque[_Step] = deque()
         self._started: dict[int, int] = {}
         self._arrivals = 0
-        self._preemptions = 0
-        self._cache_queried_tokens = 0
-        self._cache_hit_tokens = 0
-        self._host_hit_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -57,38 +48,21 @@ class Scheduler:
         return not self._live and not self._in_flight
 
     def load(self) -> Load:
-        return Load(
-            running=len(self._running),
-            waiting=len(self._waiting),
-            held_blocks=self._pool.size - self._pool.free,
-            preemptions=self._preemptions,
-            cache_queried_tokens=self._cache_queried_tokens,
-            cache_hit_tokens=self._cache_hit_tokens,
-            host_hit_tokens=self._host_hit_tokens,
-            host_held_blocks=len(self._host),
-            saved_blocks=self._host.saved,
-            restored_blocks=self._host.restored,
-            draft_tokens=self._speculation.drafted,
-            accepted_tokens=self._speculation.accepted,
-        )
+        self._kv.update_gauges()
+        return structs.replace(self._load, running=len(self._running), waiting=len(self._waiting))
 
     def add(self, submit: Submit) -> None:
         request = Request(submit, self._arrivals)
         assert request.id not in self._live, "the server never reuses an id"
-        assert 0 < request.prompt_len < request.max_len <= self._capacity.max_sequence_len, (
-            "the server admits only what can finish"
-        )
+        longest = self._capacity.max_sequence_len
+        assert 0 < request.prompt_len < request.max_len <= longest, "what is admitted can finish"
         self._arrivals += 1
-        self._live[request.id] = request
-        self._waiting.push(request)
-        if self._waiting.peek() is request:
-            self._stop_restoring()
-            self._cache.sought_keys(request)  # hashing is better done now than when a plan is due
+        self._enqueue(request)
 
     def abort(self, request_id: int) -> None:
         if request := self._live.get(request_id):
             self._started.pop(request_id, None)
-            self._end(request, State.ABORTED)
+            self._end(request)
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
@@ -97,7 +71,7 @@ class Scheduler:
             self._plan_plainly(step)
         if not step.requests:
             return None
-        self._host.attach_transfers(step.plan, restoring=bool(self._restoring))
+        self._kv.attach_transfers(step.plan)
         self._in_flight.append(step)
         return step.plan
 
@@ -105,7 +79,7 @@ class Scheduler:
         """Takes the result of the oldest plan in flight."""
         step = self._in_flight.popleft()
         events = Events(started=self.take_started())
-        self._host.transfers_done = result.transfers_done
+        self._kv.transfers_done = result.transfers_done
         if result.prompt_logprobs:
             _collect_prompt_logprobs(step, result)
         owners = step.samplers
@@ -113,7 +87,7 @@ class Scheduler:
             owners = self._speculation.commit(step.plan.drafts, step.samplers, result)
         self._take_tokens(owners, result, events)
         for request_id in events.ended:
-            self._end(self._live[request_id], State.FINISHED)
+            self._end(self._live[request_id])
         return events
 
     def take_started(self) -> dict[int, int]:
@@ -123,42 +97,40 @@ class Scheduler:
 
     def _take_tokens(self, owners: list[Request], result: Result, events: Events) -> None:
         """Gives each token to its owner, unless that ended earlier or by an earlier token."""
-        ids, counts, tokens, logprobs = events.ids, events.counts, events.tokens, result.logprobs
-        previous = None
+        ids, tokens, logprobs, ended = events.ids, events.tokens, result.logprobs, events.ended
         for index, token in enumerate(result.tokens):
             request = owners[index]
-            if not request.live or (request is previous and request.id in events.ended):
+            if not request.live or (ended and request.id in ended):
                 continue
             if token == NOT_FINITE:
                 self._isolate_or_fail(request, events)
                 continue
-            if request is previous:
-                counts[-1] += 1
-            else:
-                previous = request
-                ids.append(request.id)
-                counts.append(1)
             if logprobs and index in logprobs:
                 events.logprobs[len(tokens)] = logprobs[index]
+            ids.append(request.id)
             tokens.append(token)
             request.tokens.append(token)
             if request.sampling.prompt_logprobs:
                 _report_prompt_logprobs(request, events)
             if token in request.stop_ids:
-                events.ended[request.id] = Ending.STOP
+                ended[request.id] = Ending.STOP
             elif len(request.tokens) == request.max_len:
-                events.ended[request.id] = Ending.LENGTH
+                ended[request.id] = Ending.LENGTH
+        events.counts = [1] * len(ids)
+        if len(owners) > len(result.counts):  # only then can a request have several tokens
+            runs = Counter(ids)
+            events.ids, events.counts = [*runs], [*runs.values()]
 
     def _plan_speculatively(self, step: _Step) -> bool:
         # The device remembers the outcome of one step only, and prompts go before drafts.
         if len(self._in_flight) > 1 or not self._speculation.suits(self._running):
             return False
-        if self._next_to_admit():
+        if (first := self._next_in_line()) and self._kv.can_admit(first, len(self._running)):
             return False
         for request in self._speculation.plan(step.plan, self._running):
             step.requests.append(request)
             step.samplers.append(request)
-            self._cache.publish(request)
+            self._kv.publish(request)
         return bool(step.requests)
 
     def _plan_plainly(self, step: _Step) -> None:
@@ -214,86 +186,47 @@ class Scheduler:
         if samples:
             step.samplers.append(request)
             request.known += 1
-        self._cache.publish(request)
+        self._kv.publish(request)
         return count
 
     def _clear_the_way(self, request: Request, plan: Plan) -> bool:
         """Lets a request decode to the end of a block. False if it had to give way instead."""
-        blocks, block_size = request.blocks, self._capacity.block_size
-        self._cache.publish(request)
-        if request.computed == len(blocks) * block_size:
-            if not self._pool.free:
-                self._stop_restoring()
-            while not self._pool.free:
-                victim = self._running[-1]
-                self._preempt(victim)
-                if victim is request:
-                    return False
-            request.append_block(self._pool.allocate(), plan)
-        request.clear_until = min(len(blocks) * block_size, request.max_len - 1)
+        self._kv.publish(request)
+        while not self._kv.grow(request, request.computed + 1, plan):
+            victim = self._running[-1]
+            self._preempt(victim)
+            if victim is request:
+                return False
+        request.clear_until = min(self._kv.slots(request), request.max_len - 1)
         return True
 
-    def _next_to_admit(self) -> tuple[Request, list[int]] | None:
-        """The first in the queue and the cached blocks that it lacks, if all its tokens fit.
-
-        Nobody behind it is tried, or small requests would keep a large one out for ever.
-        """
+    def _next_in_line(self) -> Request | None:
+        """Only the first in the queue may join, or small requests would keep a large one out."""
         if not self._waiting or not self._free_rows:
             return None
-        request, pool = self._waiting.peek(), self._pool
-        if request.has_token_in_flight:  # a join must carry every token
-            return None
-        cached = self._cache.find(request)
-        missing = -(-request.known // self._capacity.block_size) - len(request.blocks) - len(cached)
-        # Each running request is left a block to grow into, or it would soon undo this prefill.
-        margin = 0 if request is self._restoring else len(self._running)
-        if missing + pool.count_free(cached) + margin > pool.free:
-            return None
-        return request, cached
+        request = self._waiting.peek()
+        return None if request.has_token_in_flight else request  # a join must carry every token
 
     def _admit(self, plan: Plan) -> Request | None:
         """Gives the first in the queue a row and blocks, if it can run now."""
-        if not (found := self._next_to_admit()):
+        request, others_run = self._next_in_line(), bool(plan.rows or self._in_flight)
+        if not (request and self._kv.admit(request, len(self._running), others_run)):
             return None
-        (request, cached), pool, block_size = found, self._pool, self._capacity.block_size
-        pool.share(cached)
-        request.blocks += cached
-        if self._host:
-            others_run = bool(plan.rows or self._in_flight)
-            before = self._host.restored
-            request.blocks += self._host.restore(self._cache.sought_keys(request), others_run)
-            request.restored_blocks += self._host.restored - before
-            if others_run and self._host.holds_back(request.blocks):
-                self._restoring = request
-                return None
-
-        self._restoring = None
         self._waiting.pop()
-        request.published_blocks = len(request.blocks)
-        request.computed = len(request.blocks) * block_size
-        missing = -(-request.known // block_size) - len(request.blocks)
-        request.blocks += [pool.allocate() for _ in range(missing)]
         request.row = self._free_rows.pop()
         if request.state is State.WAITING:
-            self._count_start(request)
+            self._started[request.id] = request.computed
         request.move_to(State.RUNNING)
         insort(self._running, request, key=by_rank)
         tokens, blocks = request.tokens.tobytes(), request.blocks.copy()
         plan.joins.append(Join(request.row, tokens, request.prompt_len, request.sampling, blocks))
         return request
 
-    def _stop_restoring(self) -> None:
-        """What has come back stays in the cache."""
-        if request := self._restoring:
-            self._pool.release(request.blocks)
-            self._restoring, request.blocks, request.restored_blocks = None, [], 0
-
-    def _count_start(self, request: Request) -> None:
-        self._started[request.id] = request.computed
-        if self._cache.serves(request):
-            self._cache_queried_tokens += request.prompt_len
-            self._cache_hit_tokens += request.computed
-            self._host_hit_tokens += request.restored_blocks * self._capacity.block_size
+    def _enqueue(self, request: Request) -> None:
+        self._live[request.id] = request
+        self._waiting.push(request)
+        if self._waiting.peek() is request:
+            self._kv.expect(request)
 
     def _isolate_or_fail(self, request: Request, events: Events) -> None:
         """Logits that are not finite may be another request's fault, so a second try decides.
@@ -301,41 +234,33 @@ class Scheduler:
         Attention gives a hidden key the weight 0, and 0 times NaN is NaN. So one token that
         overflows can spoil the cached prefix before it, and the prompt next to it in the step.
         """
-        self._end(request, State.ABORTED)
-        self._pool.forget(request.block_keys)
-        self._host.forget(request.block_keys)
+        self._end(request)
+        self._kv.forget(request)
         if request.isolated:
             events.failed.append(request.id)
-            return
-        self._live[request.id] = again = request.isolated_copy()
-        self._waiting.push(again)
-        if self._waiting.peek() is again:
-            self._stop_restoring()
+        else:
+            self._enqueue(request.isolated_copy())
 
     def _preempt(self, request: Request) -> None:
+        """Preemption by recomputation: it keeps its tokens, and whatever KV stays cached."""
         self._release(request)
         request.move_to(State.PREEMPTED)
         self._waiting.push(request)
-        self._preemptions += 1
+        self._load.preemptions += 1
 
-    def _end(self, request: Request, state: State) -> None:
-        if request.state is State.RUNNING:
-            self._release(request)
-        else:
-            self._waiting.remove(request)
-            if request is self._restoring:
-                self._stop_restoring()
-        request.move_to(state)
+    def _end(self, request: Request) -> None:
+        self._release(request)
+        request.move_to(State.ENDED)
         del self._live[request.id]
 
     def _release(self, request: Request) -> None:
-        """The next plan may reuse the row and the blocks, because plans run in order."""
-        self._cache.publish(request)
-        self._pool.release(request.blocks)
-        self._free_rows.append(request.row)
-        self._running.remove(request)
-        request.row, request.blocks = NO_ROW, []
-        request.computed = request.clear_until = 0
+        self._kv.release(request)
+        if request.state is State.RUNNING:
+            self._running.remove(request)
+            self._free_rows.append(request.row)
+            request.clear_until = 0
+        else:
+            self._waiting.remove(request)
 
 
 def _collect_prompt_logprobs(step: _Step, result: Result) -> None:

@@ -6,27 +6,22 @@ from array import array
 
 from headrace.scheduler.acceptance import Acceptance
 from headrace.wire.messages import Submit
-from headrace.wire.plan import TOKEN_TYPECODE, Plan
+from headrace.wire.plan import TOKEN_TYPECODE
 
 
 class State(enum.Enum):
     WAITING = enum.auto()
     RUNNING = enum.auto()  # holds a row and blocks
     PREEMPTED = enum.auto()  # waits again, and keeps its output
-    FINISHED = enum.auto()
-    ABORTED = enum.auto()
+    ENDED = enum.auto()  # finished, aborted or failed
 
 
 _NEXT_STATES = {
-    State.WAITING: {State.RUNNING, State.ABORTED},
-    State.RUNNING: {State.PREEMPTED, State.FINISHED, State.ABORTED},
-    # Its last token may have been in flight when it was preempted.
-    State.PREEMPTED: {State.RUNNING, State.FINISHED, State.ABORTED},
-    State.FINISHED: set(),
-    State.ABORTED: set(),
+    State.WAITING: {State.RUNNING, State.ENDED},
+    State.RUNNING: {State.PREEMPTED, State.ENDED},
+    State.PREEMPTED: {State.RUNNING, State.ENDED},
+    State.ENDED: set(),
 }
-
-NO_ROW = -1
 
 
 class Request:
@@ -40,21 +35,21 @@ class Request:
         self.arrival = arrival
         self.rank: tuple[float, int] = (submit.priority, arrival)  # lower runs first
         self.state = State.WAITING
-        self.live = True  # neither finished nor aborted
+        self.live = True  # not ended; quicker to test than `state`
 
         self.tokens = array(TOKEN_TYPECODE, submit.prompt)  # the prompt, then confirmed output
         self.prompt_len = len(self.tokens)
         self.max_len = self.prompt_len + submit.max_tokens
         self.known = self.prompt_len  # tokens in the worker's table
         self.computed = 0  # tokens that have KV
-        # Below this position it decodes without a new block or an ending, so one comparison does.
+        # Below this position it decodes with no new block and no ending, so nothing is checked.
         self.clear_until = 0
         self.prompt_logprobs: list[float] = []
         self.slack = 0  # drafts in flight; each that is accepted adds to `computed` and `known`
         self.acceptance = Acceptance()
 
-        self.row = NO_ROW
-        self.blocks: list[int] = []
+        self.row = -1  # it has one only while it runs
+        self.blocks: list[int] = []  # its block table
         self.block_keys: list[bytes] = []  # of the first full blocks; they outlive a preemption
         self.published_blocks = 0
         self.restored_blocks = 0  # of `blocks`, those that came from the host
@@ -65,13 +60,8 @@ class Request:
     def has_token_in_flight(self) -> bool:
         return self.known > len(self.tokens)
 
-    def append_block(self, block: int, plan: Plan) -> None:
-        self.blocks.append(block)
-        plan.block_rows.append(self.row)
-        plan.block_ids.append(block)
-
     def isolated_copy(self) -> "Request":
-        """Of an ended request. It goes on from the confirmed tokens, and is owed no result."""
+        """Goes on from the confirmed tokens. Plans in flight still belong to the ended one."""
         again = copy.copy(self)
         again.state, again.live, again.isolated = State.PREEMPTED, True, True
         again.known, again.slack = len(self.tokens), 0

@@ -1,10 +1,11 @@
-"""Plans steps that verify drafts, and takes their results.
+"""Speculative decoding: plans the steps that verify drafts, and takes their results.
 
 The drafts are made on the device. All that is decided here is how many there are.
 """
 
-from headrace.scheduler.kv.pool import BlockPool
+from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.request import Request, State
+from headrace.wire.messages import Load
 from headrace.wire.plan import (
     DRAFT_COUNTS,
     MAX_SPECULATIVE_ROWS,
@@ -16,11 +17,10 @@ from headrace.wire.plan import (
 
 
 class Speculation:
-    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
-        self.drafted = self.accepted = 0
-        self._pool = pool
+    def __init__(self, kv: KvManager, capacity: Capacity, load: Load) -> None:
+        self._load = load
+        self._kv = kv
         self._capacity = capacity
-        self._most_tokens = min(MAX_SPECULATIVE_TOKENS, capacity.max_batch_tokens)
 
     def suits(self, running: list[Request]) -> bool:
         return (
@@ -31,7 +31,7 @@ class Speculation:
         )
 
     def plan(self, plan: Plan, running: list[Request]) -> list[Request]:
-        """Fills the plan and returns whose its runs are, or none if a plain step should be."""
+        """Fills the plan and returns its requests. Returns none if a plain step is better."""
         requests = [request for request in running if request.known < request.max_len]
         fitting = [drafts for drafts in DRAFT_COUNTS if requests and self._fits(requests, drafts)]
         if not fitting:
@@ -44,8 +44,7 @@ class Speculation:
             if not any(request.slack for request in requests):
                 return []
         for request in requests:
-            for _ in range(self._missing_blocks(request, drafts)):
-                request.append_block(self._pool.allocate(), plan)
+            self._kv.grow(request, _longest(request, drafts), plan)
             plan.rows.append(request.row)
             plan.starts.append(request.computed)
             plan.slacks.append(request.slack)
@@ -76,21 +75,17 @@ class Speculation:
         request.known += accepted
         if request.state is State.RUNNING:
             request.computed += accepted
-        self.drafted += drafts
-        self.accepted += accepted
+        self._load.draft_tokens += drafts
+        self._load.accepted_tokens += accepted
 
     def _fits(self, requests: list[Request], drafts: int) -> bool:
-        """Even if every draft is accepted. Nobody is preempted for the sake of drafts."""
-        longest = max(request.known + request.slack for request in requests) + drafts + 1
+        """Whether there is room if every draft is accepted. Nobody is preempted for drafts."""
+        capacity, lengths = self._capacity, {each: _longest(each, drafts) for each in requests}
         return (
-            len(requests) * (drafts + 1) <= self._most_tokens
-            and longest <= self._capacity.max_model_len
-            and sum(self._missing_blocks(each, drafts) for each in requests) <= self._pool.free
+            len(lengths) * (drafts + 1) <= min(MAX_SPECULATIVE_TOKENS, capacity.max_batch_tokens)
+            and max(lengths.values()) < capacity.max_model_len
+            and self._kv.can_grow(lengths)
         )
-
-    def _missing_blocks(self, request: Request, drafts: int) -> int:
-        last = request.computed + request.slack + drafts
-        return max(0, last // self._capacity.block_size + 1 - len(request.blocks))
 
     def _speed(self, requests: list[Request], drafts: int) -> float:
         """Tokens to expect in the time of a plain step."""
@@ -101,3 +96,8 @@ class Speculation:
         if len(requests) * (1 + drafts) > MAX_SPECULATIVE_TOKENS // 2:
             cost += costs.large_step
         return sum(request.acceptance.expected_tokens(drafts) for request in requests) / cost
+
+
+def _longest(request: Request, drafts: int) -> int:
+    """How many tokens have KV after this step, if all its drafts and those in flight hold."""
+    return request.known + request.slack + drafts

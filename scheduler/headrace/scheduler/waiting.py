@@ -39,13 +39,9 @@ class WaitingQueue:
         self.remove(first)
         if first is not oldest:
             self._overtakes += 1
-            if self._overtakes == MAX_OVERTAKES:
-                self._overtakes = 0
-                self._promote(oldest)
+            if self._overtakes % MAX_OVERTAKES == 0:
+                self.remove(oldest)
+                # The new rank is for good, or it would be the first to be preempted once it ran.
+                oldest.rank = (-math.inf, oldest.arrival)
+                self.push(oldest)
         return first
-
-    def _promote(self, request: Request) -> None:
-        """For life, or the request would be the first to be preempted once it ran."""
-        self.remove(request)
-        request.rank = (-math.inf, request.arrival)
-        self.push(request)

@@ -71,7 +71,7 @@ class FakeWorker:
         self._random = rng
         self._acceptance = rng.choice([0.2, 0.7, 0.95])
         self._haste = rng.choice([0, 0.3, 0.8])  # of transfers
-        self._batches: deque[list[Transfer]] = deque()
+        self._groups: deque[list[Transfer]] = deque()
         self._transfers_done = 0
         self._host: dict[int, list[Slot]] = {}
         self._capacity = capacity
@@ -83,7 +83,7 @@ class FakeWorker:
     def run(self, plan: Plan) -> Result:
         self._check_shape(plan)
         if plan.transfers:
-            self._batches.append(plan.transfers)
+            self._groups.append(plan.transfers)
         self._transfer(at_least_to=plan.after_transfers)
         for join in plan.joins:
             self._join(join, start=plan.starts[plan.rows.index(join.row)])
@@ -97,13 +97,13 @@ class FakeWorker:
 
     @property
     def has_transfers_in_flight(self) -> bool:
-        return bool(self._batches)
+        return bool(self._groups)
 
     def _transfer(self, at_least_to: int) -> None:
         while self._transfers_done < at_least_to or (
-            self._batches and self._random.random() < self._haste
+            self._groups and self._random.random() < self._haste
         ):
-            for each in self._batches.popleft():
+            for each in self._groups.popleft():
                 assert 0 <= each.host_block < self._capacity.host_blocks, "outside the host's pool"
                 if each.to_host:
                     self._host[each.host_block] = [*self._kv[each.block]]

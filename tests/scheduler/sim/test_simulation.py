@@ -7,12 +7,13 @@ from itertools import product
 
 import pytest
 
+from headrace.scheduler import speculation
 from headrace.scheduler.core import Scheduler
-from headrace.scheduler.kv import host_cache, prefix_cache
+from headrace.scheduler.kv import keys, manager
 from headrace.scheduler.kv.host_cache import HostCache
+from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.kv.pool import BlockPool
-from headrace.scheduler.kv.prefix_cache import PrefixCache
-from headrace.scheduler.request import Request
+from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
 from headrace.wire.plan import Transfer
@@ -23,7 +24,7 @@ SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
 
 @pytest.fixture(autouse=True)
 def restore_in_pieces_of_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(host_cache, "_RESTORES_AT_ONCE", 2)
+    monkeypatch.setattr(manager, "_RESTORES_AT_ONCE", 2)
 
 
 def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
@@ -48,29 +49,30 @@ def test_a_seed_replays_exactly() -> None:
 
 
 def ignore_the_salt(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(prefix_cache, "_root_key", lambda salt: b"")
+    patch.setattr(keys, "_root_key", lambda salt: b"")
 
 
 def key_blocks_without_their_prefix(patch: pytest.MonkeyPatch) -> None:
-    def keys(self: PrefixCache, request: Request, start: int, stop: int) -> list[bytes]:
-        size, salt = self._block_size, request.cache_salt.encode()
+    def own_tokens(request: Request, size: int, start: int, stop: int) -> list[bytes]:
+        salt = request.cache_salt.encode()
         return [
             salt + request.tokens[i * size : (i + 1) * size].tobytes() for i in range(start, stop)
         ]
 
-    patch.setattr(PrefixCache, "_keys", keys)
+    patch.setattr(manager, "block_keys", own_tokens)
 
 
 def publish_blocks_that_are_not_planned_yet(patch: pytest.MonkeyPatch) -> None:
-    publish = PrefixCache.publish
+    publish = KvManager.publish
 
-    def publish_early(self: PrefixCache, request: Request) -> None:
+    def publish_early(self: KvManager, request: Request) -> None:
         computed = request.computed
-        request.computed = max(computed, request.prompt_len)
+        if request.state is State.RUNNING:
+            request.computed = max(computed, request.prompt_len)
         publish(self, request)
         request.computed = computed
 
-    patch.setattr(PrefixCache, "publish", publish_early)
+    patch.setattr(KvManager, "publish", publish_early)
 
 
 def leave_evicted_blocks_in_the_cache(patch: pytest.MonkeyPatch) -> None:
@@ -85,7 +87,7 @@ def leak_a_block_on_preemption(patch: pytest.MonkeyPatch) -> None:
     preempt = Scheduler._preempt
 
     def preempt_and_leak(self: Scheduler, request: Request) -> None:
-        self._pool.share(request.blocks[-1:])
+        self._kv._pool.share(request.blocks[-1:])
         preempt(self, request)
 
     patch.setattr(Scheduler, "_preempt", preempt_and_leak)
@@ -99,8 +101,7 @@ def count_rejected_drafts_as_computed(patch: pytest.MonkeyPatch) -> None:
 
 
 def allocate_as_if_no_draft_were_in_flight(patch: pytest.MonkeyPatch) -> None:
-    missing = Speculation._missing_blocks
-    patch.setattr(Speculation, "_missing_blocks", lambda self, r, n: missing(self, r, n - r.slack))
+    patch.setattr(speculation, "_longest", lambda request, drafts: request.known + drafts)
 
 
 def reuse_a_block_that_is_being_saved(patch: pytest.MonkeyPatch) -> None:
@@ -115,10 +116,10 @@ def forget_transfers(patch: pytest.MonkeyPatch, to_host: bool) -> None:
     copy = HostCache._copy
 
     def copy_unnoticed(self: HostCache, transfer: Transfer) -> None:
-        before = self._last_batch_of[transfer.block]
+        before = self._last_group_of[transfer.block]
         copy(self, transfer)
         if transfer.to_host == to_host:
-            self._last_batch_of[transfer.block] = before
+            self._last_group_of[transfer.block] = before
 
     patch.setattr(HostCache, "_copy", copy_unnoticed)
 

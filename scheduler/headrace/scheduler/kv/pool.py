@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 from headrace.wire.plan import RESERVED_BLOCK
 
@@ -9,9 +10,9 @@ from headrace.wire.plan import RESERVED_BLOCK
 class BlockPool:
     """A block is held by requests, or free. A free block stays cached until its space is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_evict: Callable[[bytes, int], None]) -> None:
         self.size = size
-        self.on_evict: Callable[[bytes, int], None] | None = None  # gets the key and the block
+        self._on_evict = on_evict  # gets the key and the block
         self._holders = [0] * (size + 1)
         self._blank = deque(range(size, RESERVED_BLOCK, -1))  # free and not cached; a stack
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -23,7 +24,7 @@ class BlockPool:
         return len(self._blank) + len(self._evictable)
 
     def allocate(self, sparing: int = 0) -> int:
-        """It evicts, if it can, before it takes one of the last `sparing` blank blocks."""
+        """Evicts a block, if it can, rather than take one of the last `sparing` blank ones."""
         evicts = len(self._blank) <= sparing and self._evictable
         block = self._evict() if evicts else self._blank.pop()
         self._holders[block] = 1
@@ -61,13 +62,8 @@ class BlockPool:
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The cached blocks of these keys, up to the first that is missing."""
-        blocks = []
-        for key in keys:
-            block = self._block_by_key.get(key)
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+        blocks = (self._block_by_key.get(key, 0) for key in keys)  # block 0 is never lent
+        return list(takewhile(bool, blocks))
 
     def forget(self, keys: list[bytes]) -> None:
         """Takes these blocks out of the cache, unsaved. Whoever holds one keeps it."""
@@ -79,7 +75,7 @@ class BlockPool:
                 self._blank.append(block)
 
     def evict_ahead(self, blank: int, most: int) -> None:
-        """Evicts towards so many blank blocks. These are the last blank ones to be allocated."""
+        """Evicts until `blank` blocks are blank. They are lent last, as their saves take time."""
         for _ in range(min(most, blank - len(self._blank), len(self._evictable))):
             self._blank.appendleft(self._evict())
 
@@ -87,6 +83,5 @@ class BlockPool:
         block, _ = self._evictable.popitem(last=False)
         key = self._key_by_block.pop(block)
         del self._block_by_key[key]
-        if self.on_evict:
-            self.on_evict(key, block)
+        self._on_evict(key, block)
         return block
