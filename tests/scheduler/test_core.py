@@ -9,7 +9,7 @@ from headrace.scheduler.core import Scheduler
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.waiting import MAX_OVERTAKES
 from headrace.wire.messages import Ending, Events, Load, Submit
-from headrace.wire.plan import Plan, Sampling
+from headrace.wire.plan import NOT_FINITE, Plan, Result, Sampling
 from tests.scheduler.driving import DRAWN, answer, capacity, submit
 
 
@@ -183,6 +183,18 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix() -> None:
     prompts = [used_again, left_alone, used_again, newcomer, used_again, left_alone]
     hits = [cached_tokens(scheduler, submit(id, p, max_tokens=1)) for id, p in enumerate(prompts)]
     assert hits == [0, 0, 8, 0, 8, 4]
+
+
+def test_an_overflow_empties_its_cached_prefix_once_and_not_again_when_it_fails() -> None:
+    scheduler = Scheduler(capacity())
+    scheduler.add(submit(1, range(9)))
+    plan(scheduler)
+    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == []
+    scheduler.add(submit(2, range(9), max_tokens=1, priority=-1))
+    assert step(scheduler).started == {2: 0}
+    assert plan(scheduler).counts == [9]  # the second try reads nothing from the cache
+    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == [1]
+    assert cached_tokens(scheduler, submit(3, range(9))) == 8
 
 
 def test_a_request_that_could_never_finish_is_a_bug_in_the_server() -> None:

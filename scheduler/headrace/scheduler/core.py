@@ -235,10 +235,10 @@ class Scheduler:
         overflows can spoil the cached prefix before it, and the prompt next to it in the step.
         """
         self._end(request)
-        self._kv.forget(request)
-        if request.isolated:
+        if request.isolated:  # it shared nothing, so what is cached under its keys is others'
             events.failed.append(request.id)
         else:
+            self._kv.forget(request)
             self._enqueue(request.isolated_copy())
 
     def _preempt(self, request: Request) -> None:

@@ -5,7 +5,7 @@ the whole prefix. So a row that reads a stale, foreign or unwritten slot is caug
 Transfers happen at any time that the contract allows.
 
 The token OVERFLOW spreads as NaN does: to its whole chunk, to the chunk before it in the step, and
-to all that is computed from those.
+to all that is computed from those. Now and then a rejected draft overflows too.
 """
 
 import random
@@ -131,6 +131,9 @@ class FakeWorker:
             for position in range(row.computed, start + 1 + row.drafts):
                 self._store(row, position, REJECTED)
             result.counts.append(1 + row.accepted)
+            if row.accepted < row.drafts and self._random.random() < 0.03:
+                index, offset = divmod(row.computed - 1, self._capacity.block_size)
+                self._kv[row.blocks[index]][offset], result.tokens[-1] = SPOILED, NOT_FINITE
         return result
 
     def _compute(self, plan: Plan) -> Result:

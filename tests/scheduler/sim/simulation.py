@@ -7,10 +7,19 @@ import random
 from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
-from headrace.wire.plan import TOKEN_TYPECODE, Capacity, DraftCosts, Logprobs, Plan, Sampling
+from headrace.wire.plan import (
+    NOT_FINITE,
+    TOKEN_TYPECODE,
+    Capacity,
+    DraftCosts,
+    Logprobs,
+    Plan,
+    Sampling,
+)
 from tests.scheduler.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
 
 SALTS = ["", "tenant"]
@@ -122,7 +131,12 @@ class Simulation:
             if self.random.random() < 0.5:
                 self.deliver(Events(started=self.scheduler.take_started()))
         elif self.in_flight:
-            self.deliver(self.scheduler.commit(self.worker.run(self.in_flight.popleft())))
+            result = self.worker.run(self.in_flight.popleft())
+            runs = zip(result.counts, accumulate(result.counts), strict=True)
+            self.seen["overflow behind drafts"] += any(
+                count > 1 and result.tokens[end - 1] == NOT_FINITE for count, end in runs
+            )
+            self.deliver(self.scheduler.commit(result))
         else:
             assert not self.live, "a request waits while the worker has nothing to do"
 

@@ -40,7 +40,8 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
     hard_cases += ["accepted", "rejected", "restored", "failed"]
     assert [case for case in hard_cases if seeds_with[case] < SEEDS / 10] == []
-    rare_cases = product(["abort", "preemption"], ["behind drafts", "amid transfers"])
+    rare_cases = [*product(["abort", "preemption"], ["behind drafts", "amid transfers"])]
+    rare_cases.append(("overflow", "behind drafts"))
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
 
 
