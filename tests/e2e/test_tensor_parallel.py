@@ -18,8 +18,9 @@ def test_smollm2_on_three_ranks_with_preemption_speculation_and_offload(real):
     with Served(real_checkpoint(), tensor_parallel=3, speculate="ngram", **flags) as server:
         calls = [server.stub.Generate.future(request) for request in requests]
         ours = [call.result().token_ids for call in calls]
-        for name in ("num_preemptions", "spec_decode_num_accepted_tokens", "host_cache_hits"):
+        for name in ("num_preemptions", "spec_decode_num_accepted_tokens"):
             assert server.metric(f"{name}_total") > 0
+        assert server.metric("host_cache_moved_bytes_total", direction="to_device") > 0
     assert ours == [real.stub.Generate(request).token_ids for request in requests]
 
 
