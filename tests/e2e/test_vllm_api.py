@@ -76,6 +76,7 @@ def with_a_field_from_the_future():
         (request(ids=[2**31]), "INVALID_ARGUMENT", "below 2**31"),
         (request(top_k=2**31), "INVALID_ARGUMENT", "below 2**31"),
         (request(stop_token_ids=[2**31]), "INVALID_ARGUMENT", "below 2**31"),
+        (request(stop=[""] * 100_000), "INVALID_ARGUMENT", "stop has too many entries"),
         (request(ids=[]), "INVALID_ARGUMENT", "empty"),
         (request(top_p=float("nan")), "INVALID_ARGUMENT", "top_p"),
         (request(max_tokens=0), "INVALID_ARGUMENT", "max_tokens"),

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from google.protobuf.wrappers_pb2 import BytesValue
+from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from headrace.server.refusal import Refusal
 from headrace.server.requests import gate, lanes
@@ -55,6 +56,24 @@ def test_the_largest_valid_requests_pass_without_a_walk_in_python(monkeypatch):
     # Ids may be sent one by one instead of packed.
     check_request(Encoded(api.GenerateRequest, field(2, b"\x08\x05" * 131_072)))
     check_request(Encoded(api.DetokenizeRequest, b"\x08\x05" * 131_072))
+    check_request(Encoded(vllm.GenerateRequest, field(2, b"\x10\x05" * 131_072)))
+
+
+def test_an_ordinary_request_is_checked_with_one_parse(monkeypatch):
+    parsed, parse = [], Encoded.parse
+    monkeypatch.setattr(Encoded, "parse", lambda self: parsed.append(self) or parse(self))
+    request = api.GenerateRequest(token_ids={"ids": range(512)}, sampling={"temperature": 0})
+    check_request(Encoded(api.GenerateRequest, request.SerializeToString()))
+    assert len(parsed) == 1
+
+
+def test_an_unknown_field_is_found_though_the_known_ones_grow_by_as_much():
+    # Packing adds a byte to a lone id, and this request has two such lists.
+    data = field(2, b"\x08\x05") + field(5, b"\x20\x05")
+    assert api.GenerateRequest.FromString(data).ByteSize() == len(data) + 2
+    check_request(Encoded(api.GenerateRequest, data))
+    with pytest.raises(Refusal, match="does not know field 15"):
+        check_request(Encoded(api.GenerateRequest, data + b"\x78\x01"))
 
 
 def test_damaged_bytes_are_refused_or_parse():

@@ -57,12 +57,12 @@ class Dispatcher:
     def _handler(self, servicer: Servicer, rpc: MethodDescriptor) -> Callable[..., Any]:
         method, request_type = getattr(servicer, rpc.name), GetMessageClass(rpc.input_type)
         # vLLM's service refuses unknown fields itself, and with another status.
-        check = check_request if servicer.descriptor is SERVICE else Encoded.parse
+        allow_unknown = servicer.descriptor is not SERVICE
 
         async def serve(data: bytes, call: Call) -> Any:
             if self._tokens:
                 self._tokens.check(call.headers.get("authorization", ""))
-            check(request := Encoded(request_type, data))
+            check_request(request := Encoded(request_type, data), allow_unknown)
             try:
                 return await method(request, call)
             finally:

@@ -13,7 +13,6 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.struct_pb2 import Struct
 
 from headrace.server.refusal import invalid
-from headrace.v1 import inference_pb2 as api
 
 # Both exceed the gate's limits, so a request that is only a little too large gets its message.
 _MAX_ENTRIES = 8192
@@ -21,7 +20,7 @@ _MAX_STRUCT_BYTES = 512 << 10
 # Parsing this much takes a few milliseconds, whatever is in it.
 _HARMLESS_BYTES = 64 << 10
 # A token id takes four bytes when parsed, and some writers send each as an entry of its own.
-_ID_LISTS = (api.TokenIds.DESCRIPTOR, api.DetokenizeRequest.DESCRIPTOR)
+_ID_LISTS = ("TokenIds", "DetokenizeRequest", "TokenizedInput")  # the last is vLLM's
 
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -45,7 +44,7 @@ def check_outline(data: bytes, described: Descriptor) -> None:
 
 def _entries(data: memoryview, described: Descriptor, path: str) -> Iterator[tuple[str, int]]:
     """The name of each entry, with its size if it is a Struct. A list's entries are not opened."""
-    if described in _ID_LISTS:
+    if described.name in _ID_LISTS:
         return
     for number, payload in _fields(data):
         field = described.fields_by_number.get(number)

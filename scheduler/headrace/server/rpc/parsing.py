@@ -11,14 +11,16 @@ from headrace.server.requests.lanes import Encoded
 from headrace.server.rpc.outline import check_outline
 
 
-def check_request(request: Encoded[Any]) -> None:
+def check_request(request: Encoded[Any], allow_unknown: bool = False) -> None:
     """Refuses a request that is malformed, has far too many parts, or has a field unknown to us."""
     check_outline(request.data, request.message_type.DESCRIPTOR)
-    # This test runs in C. Only a request that is refused pays for a walk in Python.
     message = request.parse()
-    size = message.ByteSize()
+    if allow_unknown:
+        return
+    # This test runs in C, and most requests serialize back to the very bytes that came.
     message.DiscardUnknownFields()
-    if message.ByteSize() != size:
+    known = message.SerializeToString()
+    if known != request.data and len(known) != request.parse().ByteSize():
         name, number = next(_unknown_fields(request.parse()))
         raise invalid(f"this server does not know field {number} of {name}")
 
