@@ -90,6 +90,23 @@ async def opened(tokenizer, **options):
     writer.close()
 
 
+def test_the_engine_does_not_wait_for_the_detokenizer(tokenizer, monkeypatch):
+    order, send, prepare = [], Engine._send, tokenizer.new_detokenizer
+    monkeypatch.setattr(Engine, "_send", lambda *args: order.append("send") or send(*args))
+    monkeypatch.setattr(
+        tokenizer, "new_detokenizer", lambda ids: order.append("prepare") or prepare(ids)
+    )
+
+    async def run():
+        async with opened(tokenizer) as server:
+            asked = server.ask(PlainCaller(), token_ids={"ids": [70]})
+            await server.receive()
+            assert order == ["send", "prepare"]
+            asked.cancel()
+
+    asyncio.run(run())
+
+
 def test_a_request_is_admitted_answered_and_accounted_for(tokenizer, caplog):
     caplog.set_level(logging.INFO, "headrace")
     prompt, tokens = tokenizer.encode("the"), tokenizer.encode(" mill stood")

@@ -64,6 +64,15 @@ def test_a_character_that_the_prompt_leaves_unfinished_does_not_stain_the_answer
     assert joined(decoder.new_detokenizer(half), []) == ""
 
 
+def test_a_byte_level_prompt_that_ends_in_ascii_is_read_no_further_back(monkeypatch):
+    backend = Backend.from_file(str(real_checkpoint() / "tokenizer.json"))
+    decoder, ids, read = decoder_of(backend), backend.encode("the old mill stood").ids, []
+    spell = decoder._spell
+    monkeypatch.setattr(decoder, "_spell", lambda token: read.append(token) or spell(token))
+    decoder.new_detokenizer(ids)
+    assert read == ids[-1:]
+
+
 def byte_tokens(data):
     return [PIECES.index(f"<0x{byte:02X}>") for byte in data]
 

@@ -1,12 +1,14 @@
 """The server's end of the link to the scheduler: requests go in, tokens come out."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable
 from typing import cast
 
 from headrace.server.refusal import Refusal, Status, unavailable
 from headrace.server.requests.accounting import Ledger
+from headrace.server.requests.gate import Admitted
 from headrace.server.requests.generation import Generation
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import Abort, Events, Load, Report, SchedulerMessage, Submit
@@ -25,16 +27,17 @@ class Engine(asyncio.Protocol):
         self.live: dict[int, Generation] = {}
         self.silent_s = 0.0  # a watchdog adds to this, and each message resets it
         self.closed_because: str | None = None
+        self._ids = itertools.count(1)
         self._ledger = ledger
         self._on_failure = on_failure
         self._reader: FrameReader[SchedulerMessage] = FrameReader(SchedulerMessage)
 
-    def submit(self, generation: Generation) -> None:
-        """Every call of this is followed by one of `release`."""
-        id, request = generation.id, generation.request
+    def submit(self, request: Admitted) -> int:
+        """Returns an id. Put its Generation in `live` before any await, and `release` it later."""
+        id = next(self._ids)
         prompt, priority, salt = request.prompt, request.priority, request.cache_salt
         self._send(Submit(id, prompt, request.max_tokens, request.sampling, priority, salt))
-        self.live[id] = generation
+        return id
 
     def release(self, generation: Generation) -> None:
         """Stops computing a request, unless it has ended already."""

@@ -56,8 +56,9 @@ class Frontend:
         if caller.expires_within(0):
             raise Refusal(Status.DEADLINE_EXCEEDED, "the deadline passed before the start")
         self._check_room()
-        generation = Generation(admitted, gate.tokenizer, caller.arrived_at, stream)
-        self._engine.submit(generation)
+        id = self._engine.submit(admitted)  # first, so that the engine works while we prepare
+        generation = Generation(id, admitted, gate.tokenizer, caller.arrived_at, stream)
+        self._engine.live[id] = generation
         patience_s = caller.arrived_at + self.settings.queue_timeout_s - time.monotonic()
         timer = asyncio.get_running_loop().call_later(patience_s, self._time_out, generation)
         try:

@@ -2,7 +2,6 @@
 
 import array
 import asyncio
-import itertools
 from collections.abc import Sequence
 
 from headrace.server.refusal import Refusal
@@ -16,16 +15,15 @@ from headrace.wire.plan import TOKEN_TYPECODE, Logprobs
 FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
 # Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
 _MAX_TOKENS_IN_CHUNK = 1024
-_ids = itertools.count(1)
 
 
 class Generation:
     """Stops are decided as each token arrives, whether or not the caller has read it."""
 
     def __init__(
-        self, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
+        self, id: int, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
     ) -> None:
-        self.id = next(_ids)
+        self.id = id
         self.request = request
         self.arrived_at = arrived_at  # the three times below count from this
         self.queue_s: float | None = None  # None until it first runs

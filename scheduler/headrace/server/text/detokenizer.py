@@ -47,6 +47,8 @@ class TextDecoder:
         detokenizer: Detokenizer
         if self._byte_level:
             detokenizer = ByteDetokenizer(self._token_bytes)
+            if before and (end := self._token_bytes(before[-1])) and end[-1:].isascii():
+                return detokenizer  # no character is left unfinished
         else:
             kind = FallbackDetokenizer if self._byte_fallback else ContextDetokenizer
             detokenizer = kind(self._join, self._spell)
