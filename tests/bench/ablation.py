@@ -17,8 +17,8 @@ from headrace.worker.backends.plain.attention import plain_mixers
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.batch import Kind
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.decoder import Decoder
 from headrace.worker.tools.rig import Rig, Step
+from tests.worker.model.compiled import compiled_decoder
 
 # Each workload's step, halfway through its answer.
 STEPS = {
@@ -27,14 +27,6 @@ STEPS = {
     "E": Step(1, 8224),
     "G": Step(64, 4288, shared=4096),
 }
-
-compiled_layer = torch.compile(Decoder.apply_layer, fullgraph=True)
-
-
-class CompiledDecoder(Decoder):
-    def apply_layer(self, *arguments):
-        # Given all the weights, it would compile each layer anew.
-        compiled_layer(Decoder(None, None, self.ops, self.mixers), *arguments)
 
 
 def open_rig(folder, block_size=16):
@@ -63,7 +55,7 @@ def ablate(rig):
                 forward.capture(Kind.SHARED, step.rows)
             if compiled:
                 torch.compiler.reset()
-                forward.decoder = CompiledDecoder(rig.spec, forward.decoder.weights, ops, attention)
+                forward.decoder = compiled_decoder(forward.decoder)
             return rig.seconds(step, repeats=15 if graphs else 5)
 
         report(name, seconds_of)
