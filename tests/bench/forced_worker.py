@@ -44,7 +44,7 @@ def main():
             _scripts["random"] = torch.randint_like(tables.tokens[0], _RANDOM_IDS)
             _scripts["rows"] = torch.zeros_like(tables.tokens)
         if join.tokens in whole:
-            tables._device.upload(_scripts["rows"][join.row], whole[join.tokens])
+            tables.device.upload(_scripts["rows"][join.row], whole[join.tokens])
         else:
             _scripts["rows"][join.row] = _scripts["random"]
 

@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.wire.plan import Join, Plan, Sampling
-from headrace.worker.base.packed import FP8_MAX, Packing
-from headrace.worker.base.rounding import round_to_nearest, to_fp8
+from headrace.worker.base.packed import FP8_MAX, Packing, round_to_nearest, to_fp8
 from tests import packers
 from tests.checkpoints import edit_tensors, tiny_checkpoint
 from tests.gpu.cases import SETTINGS, SHAPE, VOCAB, Case

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import Matvec, default_schedule
-from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 from tests.checkpoints import real_checkpoint
 from tests.gpu.cases import Case

@@ -3,8 +3,7 @@ import torch
 
 from headrace.worker.backends.plain import ops as plain
 from headrace.worker.backends.plain.attention import rotate_and_store
-from headrace.worker.base.packed import FP8_MAX
-from headrace.worker.base.rounding import to_fp8
+from headrace.worker.base.packed import FP8_MAX, to_fp8
 from headrace.worker.kernels import fused
 from headrace.worker.model.rope import Rope, rope_table
 from tests.worker.kernels.twins import (

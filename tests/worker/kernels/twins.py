@@ -6,9 +6,8 @@ import torch
 
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.packed import FP8, Packing, Quantized
-from headrace.worker.model.product import Epilogue
 from headrace.worker.model.rope import Rope
-from headrace.worker.model.specs import AttentionSpec
+from headrace.worker.model.specs import AttentionSpec, Epilogue
 from headrace.worker.model.weights import Linear, Norm
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.

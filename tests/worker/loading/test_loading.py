@@ -9,10 +9,9 @@ from safetensors.torch import load_file
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.plain.device import CpuDevice
-from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.checkpoint import Checkpoint, Reader
 from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import Filler
-from headrace.worker.loading.reader import Reader
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.worker.engine import Engine
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.worker.base.batch import Batch, Kind, offsets
-from headrace.worker.base.limits import Limits
+from headrace.worker.base.batch import Batch, Kind, Limits, offsets
 from headrace.worker.kernels.attention.work import _count_parts
 from headrace.worker.step.sharing import shared_prefixes, with_sharing
 from tests.checkpoints import tiny_checkpoint

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 from headrace.cli import main
 from headrace.worker.backends.plain.device import CpuDevice
-from headrace.worker.base.packed import Packing
-from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.base.packed import Packing, round_to_nearest
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights

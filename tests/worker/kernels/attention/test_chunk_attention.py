@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from headrace.worker.backends.plain.attention import PlainAttention
-from headrace.worker.base.batch import Batch, Kind, offsets
-from headrace.worker.base.limits import Limits
-from headrace.worker.base.rounding import to_fp8
+from headrace.worker.base.batch import Batch, Kind, Limits, offsets
+from headrace.worker.base.packed import to_fp8
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.work import plan_chunks
 from tests.worker.kernels.twins import (
     assert_rows_close,
@@ -44,7 +44,7 @@ def check(device, spec, block_size, sm_count, counts, lengths):
     for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
         kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
 
-    kernel = ChunkAttention(spec, limits, device, sm_count, prefixes=False)
+    kernel = ChunkAttention(Heads(spec, limits, device, sm_count), prefixes=False)
     kernel.prepare(plan_chunks(batch, kernel.most_queries, spec.window))
     first, second = poison(device, 2, tokens + 1, heads * dim)
     for out in (first, second):

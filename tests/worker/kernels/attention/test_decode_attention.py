@@ -4,12 +4,11 @@ import torch
 from msgspec.structs import replace
 
 from headrace.worker.backends.plain.attention import PlainAttention, rotate_and_store
-from headrace.worker.base.batch import Batch, Kind, SharedPrefix, offsets
-from headrace.worker.base.limits import Limits
-from headrace.worker.base.rounding import to_fp8
+from headrace.worker.base.batch import Batch, Kind, Limits, SharedPrefix, offsets
+from headrace.worker.base.packed import to_fp8
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
-from headrace.worker.model.rope import rope_table
 from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
@@ -44,10 +43,11 @@ class Case:
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
         self.twin = PlainAttention(spec, limits, device)
-        self.rope = rope_table(spec.rope, dim, 8200, device.torch)
+        served = Heads(spec, limits, device, sm_count)
+        self.rope = served.rope
         self.norms = (random_norm(device, dim), random_norm(device, dim)) if qk_norm else None
-        self.kernel = DecodeAttention(spec, limits, device, self.rope, sm_count)
-        self.rotate = Rotate(spec, limits, self.rope)
+        self.kernel = DecodeAttention(served)
+        self.rotate = Rotate(served)
 
     def batch(self, lengths, shared):
         lengths, size = np.array(lengths, np.int32), self.block_size

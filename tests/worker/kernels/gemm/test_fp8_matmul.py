@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from headrace.worker.backends.plain import ops as plain
-from headrace.worker.base.packed import FP8_MAX, Packing
-from headrace.worker.base.rounding import to_fp8
+from headrace.worker.base.packed import FP8_MAX, Packing, to_fp8
 from headrace.worker.kernels.gemm import fp8_matmul
 from headrace.worker.model.weights import Linear
 from tests.worker.kernels.twins import (

@@ -2,7 +2,7 @@ import pytest
 
 from headrace.worker.base.packed import Packing
 from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, fitted_tilings
-from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.specs import Epilogue, Product
 from tests.worker.kernels.twins import check_product
 
 pytestmark = pytest.mark.hopper

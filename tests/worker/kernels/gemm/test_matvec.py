@@ -9,7 +9,7 @@ from headrace.worker.kernels.gemm.matvec import (
     default_schedule,
     splits_that_fit,
 )
-from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 from tests.worker.kernels.twins import (
     PACKINGS,

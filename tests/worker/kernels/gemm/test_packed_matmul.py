@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from headrace.worker.backends.cuda.ops import CudaOps
-from headrace.worker.backends.cuda.tuning import products
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.packed import Packing
 from headrace.worker.kernels.gemm import packed_matmul
@@ -83,7 +82,8 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
         return residual, qkv, ops.norm_swiglu(x, layer.ffn.norm, layer.ffn.gate_up)
 
     matvecs = {
-        (each, 8): Matvec(each, 8, default_schedule(each, 8), 2) for each in products(spec)[:3]
+        (each, 8): Matvec(each, 8, default_schedule(each, 8), 2)
+        for each in spec.distinct_products[:3]
     }
     for x in (random(device, 3, 128), random(device, 20, 128)):
         exact = outputs(PlainOps(), loaded[0].layers[0], x.float())

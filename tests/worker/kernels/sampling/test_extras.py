@@ -8,7 +8,7 @@ import torch
 
 from headrace.wire.plan import Join, Plan, Sampling
 from headrace.worker.backends.plain import sampling as twin
-from headrace.worker.base.limits import Limits
+from headrace.worker.base.batch import Limits
 from headrace.worker.kernels.sampling.logprobs import logprobs
 from headrace.worker.kernels.sampling.penalties import penalize
 from headrace.worker.step.tables import Tables

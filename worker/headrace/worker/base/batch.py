@@ -1,6 +1,7 @@
-"""A step's runs as flat host arrays, padded to a size that has a graph."""
+"""A step's runs as flat host arrays, and the limits that every batch stays within."""
 
 import enum
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK
 
 Ints = NDArray[np.int32]
@@ -15,6 +17,20 @@ Ints = NDArray[np.int32]
 # The columns of a token's place: its row in the tables, its position, and its slot in the pool.
 ROW, POSITION, SLOT = range(3)
 PLACE_FIELDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The settings that size static buffers, with every default decided."""
+
+    max_model_len: int
+    max_running: int  # rows in a step; with speculation each draft counts as one
+    max_batch_tokens: int
+    block_size: int
+
+    @property
+    def blocks_per_row(self) -> int:
+        return ceil_div(self.max_model_len, self.block_size)
 
 
 class Kind(enum.Enum):
@@ -56,15 +72,17 @@ class Batch(Struct, frozen=True):
     def tokens(self) -> int:
         return len(self.places)
 
-    def padded(self, tokens: int, spare_row: int, block_size: int) -> "Batch":
+    def for_graph(self, tokens: int, spare_row: int, block_size: int) -> "Batch":
         """Padding is more runs, of the spare row in the reserved block: no kernel can tell."""
-        extra = tokens - self.tokens
-        counts = np.ones(extra, np.int32) if self.kind.only_decodes else _one_run(extra)
+        if not (extra := tokens - self.tokens):
+            return replace(self, graphed=True)
+        counts = np.ones(extra, np.int32) if self.kind.only_decodes else np.array([extra], np.int32)
         block_ends = offsets((counts + block_size - 1) // block_size)[1:]
         place = np.array([spare_row, 0, RESERVED_BLOCK * block_size], np.int32)
-        reserved = np.full(block_ends.max(initial=0), RESERVED_BLOCK, np.int32)
+        reserved = np.full(block_ends[-1], RESERVED_BLOCK, np.int32)
         return replace(
             self,
+            graphed=True,
             decodes=tokens if self.kind.only_decodes else self.decodes,
             counts=np.concatenate([self.counts, counts]),
             lengths=np.concatenate([self.lengths, counts]),
@@ -90,7 +108,3 @@ def expand(sizes: Ints) -> tuple[Ints, Ints]:
     """For each element of these consecutive pieces: its piece, and its index there."""
     pieces = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
     return pieces, np.arange(len(pieces), dtype=np.int32) - offsets(sizes)[pieces]
-
-
-def _one_run(tokens: int) -> Ints:
-    return np.array([tokens] if tokens else [], np.int32)

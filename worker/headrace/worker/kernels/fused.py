@@ -7,41 +7,39 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
 from headrace.worker.base import batch
 from headrace.worker.kernels.runtime.fp8 import as_bytes, narrow, widen
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import Norm, QkNorms
 
 _ROW = tl.constexpr(batch.ROW)
 _POSITION = tl.constexpr(batch.POSITION)
 _SLOT = tl.constexpr(batch.SLOT)
 _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
 _SWIGLU_COLUMNS = 1024
-_padded = triton.next_power_of_2
 
 
 def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor) -> None:
-    shape = table.shape[1], out.shape[1], _padded(out.shape[1])
-    embed_kernel[(len(out),)](embedding, table, places, out, scale, *shape)
+    embed_kernel[(len(out),)](embedding, table, places, out, scale, table.shape[1], out.shape[1])
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, size = torch.empty_like(x), x.shape[1]
-    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size, _padded(size))
+    rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size)
     return out
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    swiglu_kernel[(tokens * triton.cdiv(size, _SWIGLU_COLUMNS),)](
-        gate_up, out, size, _SWIGLU_COLUMNS
-    )
+    programs = tokens * triton.cdiv(size, _SWIGLU_COLUMNS)
+    swiglu_kernel[(programs,)](gate_up, out, size, _SWIGLU_COLUMNS)
     return out
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, rope: Tensor, places: Tensor, kv: Tensor
+    qkv: Tensor, qk_norms: QkNorms, rope: Tensor, places: Tensor, kv: Tensor
 ) -> Tensor:
     """Writes K and V to their slots, and leaves them in `qkv` as they are stored. Rotates Q in
     place and returns it, as [tokens, heads, dim].
@@ -49,10 +47,8 @@ def rotate_and_store(
     _, _, kv_heads, block_size, dim = kv.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
-    shape = heads, _padded(heads), kv_heads, _padded(kv_heads), dim // 2, _padded(dim // 2)
-    rotate_and_store_kernel[(len(qkv),)](
-        qkv, rope, places, as_bytes(kv), *norms, block_size, *shape
-    )
+    shape = block_size, heads, kv_heads, dim // 2
+    rotate_and_store_kernel[(len(qkv),)](qkv, rope, places, as_bytes(kv), *norms, *shape)
     return qkv.view(len(qkv), -1, dim)[:, :heads]
 
 
@@ -65,9 +61,8 @@ def embed_kernel(
     SCALE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
-    index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, next_power_of_2(SIZE))
     place = places + index * _PLACE_FIELDS
     row, position = tl.load(place + _ROW).to(tl.int64), tl.load(place + _POSITION)
     token = tl.load(table + row * TABLE_WIDTH + position).to(tl.int64)
@@ -77,14 +72,9 @@ def embed_kernel(
 
 @triton.jit
 def rms_norm_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    EPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
-    first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, PADDED)
+    first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, next_power_of_2(SIZE))
     vector = tl.load(x + first + columns, columns < SIZE, other=0).to(tl.float32)
     weights = tl.load(weight + columns, columns < SIZE).to(tl.float32)
     scale = tl.rsqrt(tl.sum(vector * vector) / SIZE + EPS)
@@ -114,24 +104,21 @@ def rotate_and_store_kernel(
     EPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    PADDED_KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     place = places + index * _PLACE_FIELDS
     angles = rope + tl.load(place + _POSITION).to(tl.int64) * 2 * HALF
     slot = tl.load(place + _SLOT).to(tl.int64)
-    features = tl.arange(0, PADDED_HALF)[None, :]
+    features = tl.arange(0, next_power_of_2(HALF))[None, :]
     token = qkv + index * (HEADS + 2 * KV_HEADS) * 2 * HALF + features
 
-    heads = tl.arange(0, PADDED_HEADS)[:, None]
+    heads = tl.arange(0, next_power_of_2(HEADS))[:, None]
     queries = token + heads * 2 * HALF
     _rotate(queries, (heads < HEADS) & (features < HALF), features, angles, q_norm, EPS, HALF)
 
-    kv_heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
+    kv_heads = tl.arange(0, next_power_of_2(KV_HEADS))[:, None]
     present = (kv_heads < KV_HEADS) & (features < HALF)
     keys = token + (HEADS + kv_heads) * 2 * HALF
     stored = (slot // BLOCK_SIZE * 2 * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE

@@ -1,6 +1,6 @@
 """Makes a model's tensors, empty. They keep their addresses when they are filled."""
 
-from collections import Counter
+import logging
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
@@ -9,9 +9,10 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT, Packed
-from headrace.worker.model.product import Product
-from headrace.worker.model.specs import LayerSpec, ModelSpec
+from headrace.worker.model.specs import LayerSpec, ModelSpec, Product
 from headrace.worker.model.weights import AttentionWeights, Layer, Linear, MlpWeights, Norm, Weights
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,24 @@ class Departures:
     reordered: Set[tuple[int, str]] = frozenset()  # by GPTQ's activation order
 
 
+def check_weights_fit(spec: ModelSpec, device: Device, dtype: torch.dtype) -> None:
+    needed, spare = weight_bytes(spec, device, dtype), device.spare_bytes()
+    if needed > spare:
+        raise StartupError(
+            f"the weights take {needed / 2**30:.1f} GiB, "
+            f"but {device.name} has {max(spare, 0) / 2**30:.1f} GiB for the worker"
+        )
+    form = str(spec.packing or dtype).removeprefix("torch.")
+    if spec.packing and not device.keeps_packed:
+        form = f"widened {form}"
+    log.info("loading %.2f GiB of %s weights onto %s", needed / 2**30, form, device.name)
+
+
 def weight_bytes(spec: ModelSpec, device: Device, dtype: torch.dtype) -> int:
     spec = spec if device.keeps_packed else replace(spec, packing=None)
-    counts = [
-        (each, n) for layer, n in Counter(spec.layers).items() for each in spec.products(layer)
-    ]
-    counts.append((spec.head, 1 if spec.tied_head else 2))
-    return sum(count * product.weight_bytes(dtype.itemsize) for product, count in counts)
+    products = [each for layer in spec.layers for each in spec.products(layer)]
+    products += [spec.head] * (1 if spec.tied_head else 2)  # the embedding is as large
+    return sum(each.weight_bytes(dtype.itemsize) for each in products)
 
 
 def allocate(
@@ -61,9 +73,8 @@ def allocate(
         )
         dim, eps = of.mixer.head_dim, of.mixer.qk_norm_eps
         qk_norms = None if eps is None else (norm(dim, eps), norm(dim, eps))
-        return Layer(
-            of, AttentionWeights(norm(), qkv, qk_norms, out), MlpWeights(norm(), gate_up, down)
-        )
+        mixer = AttentionWeights(norm(), qkv, qk_norms, out)
+        return Layer(of, mixer, MlpWeights(norm(), gate_up, down))
 
     embedding = empty(spec.vocab_size, spec.hidden_size)
     head = embedding if spec.tied_head and not departures.untied else empty(*embedding.shape)

@@ -7,14 +7,12 @@ from torch import Tensor
 
 from headrace.wire.errors import StartupError
 from headrace.worker.base.device import Device
-from headrace.worker.base.packed import Packed, Quantized
-from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.base.packed import Packed, Quantized, round_to_nearest
 from headrace.worker.loading.allocate import Departures, allocate
-from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.checkpoint import FLOATS, Checkpoint, Reader, Span
 from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
 from headrace.worker.loading.layouts import StoredMatrix
-from headrace.worker.loading.parts import Part, layer_parts, names_of, parts
-from headrace.worker.loading.reader import FLOATS, Reader, Span
+from headrace.worker.loading.sharding import Part, layer_parts, names_of, parts, stacked_rows
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Linear, Norm, Weights
 
@@ -42,7 +40,7 @@ class Filler:
     def __init__(self, reader: Reader, spec: ModelSpec) -> None:
         self._reader, self._checkpoint, self._spec = reader, reader.checkpoint, spec
         self._names = names = names_of(spec)
-        self._parts = [layer_parts(spec, names, index) for index in range(len(spec.layers))]
+        self._parts = layer_parts(spec)
         self._tables = [names.embedding, names.head]
         if spec.tied_head:  # either may be left out
             stored = [each for each in self._tables if f"{each}.weight" in self._checkpoint]
@@ -57,10 +55,8 @@ class Filler:
                         unquantized.add((index, name))
                     elif StoredMatrix(self._reader, stored, *each[0]).order() is not None:
                         reordered.add((index, name))
-        if unquantized:
-            log.info(
-                "%d matrices are stored unquantized, and take general kernels", len(unquantized)
-            )
+        if count := len(unquantized):
+            log.info("%d matrices are stored unquantized, and take general kernels", count)
         # As in transformers, a head that was saved and differs wins over the config's tie.
         tables = [f"{module}.weight" for module in self._tables]
         untied = self._spec.tied_head and len(tables) == 2 and not self._checkpoint.equal(*tables)
@@ -77,10 +73,8 @@ class Filler:
                 self._linear(linear, self._parts[index][name])
             for name, norm in layer.norms.items():
                 self._norm(norm, *names.modules(index, name))
-            for norm, fed in [
-                (layer.mixer.norm, layer.mixer.qkv),
-                (layer.ffn.norm, layer.ffn.gate_up),
-            ]:
+            mixer, ffn = layer.mixer, layer.ffn
+            for norm, fed in [(mixer.norm, mixer.qkv), (ffn.norm, ffn.gate_up)]:
                 if fed.order is not None:
                     norm.weight.copy_(norm.weight[fed.order])
         self._reader.check_finite()
@@ -90,38 +84,28 @@ class Filler:
 
     def _check_unread(self) -> None:
         names, checkpoint = self._names, self._checkpoint
-        ours = tuple(
-            f"{each}." for each in (names.embedding, names.layers, names.final_norm, names.head)
-        )
+        ours = f"{names.embedding}.", f"{names.layers}.", f"{names.final_norm}.", f"{names.head}."
         unused = sorted(name for name in checkpoint.unread if not name.endswith(_UNNEEDED))
-        if strangers := [name for name in unused if name.startswith(ours)]:
-            raise checkpoint.fault(
-                strangers[0], "has no place in the model that config.json describes"
-            )
-        if unused:
-            log.warning(
-                "%d tensors outside the decoder are unused, such as %r", len(unused), unused[0]
-            )
+        if stranger := next((name for name in unused if name.startswith(ours)), None):
+            raise checkpoint.fault(stranger, "has no place in the model that config.json describes")
+        if count := len(unused):
+            log.warning("%d tensors outside the decoder are unused, such as %r", count, unused[0])
 
     def _norm(self, norm: Norm, module: str) -> None:
         self._reader.fill(norm.weight, f"{module}.weight", tuple(norm.weight.shape))
 
     def _linear(self, linear: Linear, stacked: list[Part]) -> None:
-        weight, stored, start = linear.weight, self._spec.stored, 0
+        weight, stored = linear.weight, self._spec.stored
         dense = not self._spec.packing or (stored and all(map(self._is_dense, stacked)))
-        for part in stacked:
-            rows, start = slice(start, start + part.outputs.size), start + part.outputs.size
+        for part, rows in stacked_rows(stacked):
             if isinstance(weight, Packed):
                 self._packed(weight, rows, part)
             elif dense:
                 self._dense(weight[rows], part)
             else:
                 widened, inputs = self._quantized(part).dense(), part.inputs
-                weight[rows] = (
-                    widened[:, inputs.of(inputs.whole)]
-                    if widened.shape[1] > inputs.size
-                    else widened
-                )
+                is_whole = widened.shape[1] > inputs.size
+                weight[rows] = widened[:, inputs.of(inputs.whole)] if is_whole else widened
             name, shape = f"{part.module}.bias", (part.outputs.whole,)
             if linear.bias is not None:
                 self._reader.fill(linear.bias[rows], name, shape, part.outputs)
@@ -130,10 +114,7 @@ class Filler:
                 raise self._checkpoint.fault(name, "has no place in this family of models")
 
     def _dense(self, target: Tensor, part: Part) -> None:
-        module, outputs, inputs = part
-        self._reader.fill(
-            target, f"{module}.weight", (outputs.whole, inputs.whole), outputs, inputs
-        )
+        self._reader.fill(target, f"{part.module}.weight", part.shape, part.outputs, part.inputs)
 
     def _packed(self, target: Packed, rows: slice, part: Part) -> None:
         matrix = self._quantized(part)
@@ -154,7 +135,7 @@ class Filler:
         if self._spec.stored:
             return StoredMatrix(self._reader, self._spec.stored, *part).read()
         assert self._spec.packing
-        name, shape = f"{part.module}.weight", (part.outputs.whole, part.inputs.whole)
+        name, shape = f"{part.module}.weight", part.shape
         # As it is stored, so that the device widens it and the host copies half as much.
         dtype = FLOATS.get(self._checkpoint.stored_as(name), torch.float32)
         weight = self._reader.tensor(name, shape, dtype, part.outputs, Span.all(shape[1]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.worker.base.packed import Packed
-from headrace.worker.loading.reader import Reader
+from headrace.worker.loading.checkpoint import Reader
 from headrace.worker.model.specs import Names
 from headrace.worker.model.weights import Layer, Linear
 

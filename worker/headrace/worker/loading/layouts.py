@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.errors import StartupError
 from headrace.worker.base.packed import FP8, DiskFormat, Layout, Quantized
-from headrace.worker.loading.reader import Reader, Span
+from headrace.worker.loading.checkpoint import Reader, Span
 
 # Where each of 8 neighbouring columns is in AWQ's word.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -30,13 +29,9 @@ class StoredMatrix:
         return replace(matrix, codes=matrix.codes[:, order], order=order)
 
     def _read(self) -> Quantized:
-        match self.stored.layout:
-            case Layout.AWQ:
-                return self._awq()
-            case Layout.GPTQ | Layout.GPTQ_V2:
-                return self._gptq()
-            case Layout.PACKED_ROWS | Layout.BYTES:
-                return self._by_rows()
+        if self._is_by_rows:
+            return self._by_rows()
+        return self._awq() if self.stored.layout is Layout.AWQ else self._gptq()
 
     def _awq(self) -> Quantized:
         def fields(kind: str, rows: int) -> Tensor:
@@ -48,10 +43,8 @@ class StoredMatrix:
         return Quantized(self.stored.packing, codes, scales, zeros)
 
     def _gptq(self) -> Quantized:
-        bits = self.stored.packing.bits
-        codes = self._tensor(
-            "qweight", torch.int32, self.inputs.whole * bits // 32, self.outputs.whole
-        )
+        bits, outputs = self.stored.packing.bits, self.outputs.whole
+        codes = self._tensor("qweight", torch.int32, self.inputs.whole * bits // 32, outputs)
         words = self._words("qzeros", self._groups, self.outputs.whole)
         if self.stored.layout is Layout.GPTQ_V2:
             zeros = _split(words, bits)
@@ -67,9 +60,8 @@ class StoredMatrix:
         packing = self.stored.packing
         middle = 0 if packing.fp8 else 1 << packing.bits - 1  # signed integers are shifted up
         if self.stored.layout is Layout.PACKED_ROWS:
-            codes = _split(
-                self._words("weight_packed", self.outputs.whole, self.inputs.whole), packing.bits
-            )
+            words = self._words("weight_packed", self.outputs.whole, self.inputs.whole)
+            codes = _split(words, packing.bits)
         else:
             dtype = FP8 if packing.fp8 else torch.int8
             codes = self._tensor("weight", dtype, self.outputs.whole, self.inputs.whole)
@@ -101,13 +93,14 @@ class StoredMatrix:
         kind, inputs = "weight_g_idx" if self._is_by_rows else "g_idx", self.inputs.whole
         if self.stored.layout is Layout.AWQ or not self._has(kind):
             return None
-        groups = self.reader.tensor(f"{self.module}.{kind}", (inputs,), torch.int32)
+        name = f"{self.module}.{kind}"
+        groups = self.reader.tensor(name, (inputs,), torch.int32)
         in_order = torch.arange(inputs).to(groups) // (self.stored.packing.group or inputs)
         if torch.equal(groups, in_order):
             return None
         ascending, order = groups.sort(stable=True)
         if not torch.equal(ascending, in_order):
-            raise self._damaged(kind, "does not give each group its size")
+            raise self.reader.checkpoint.fault(name, "does not give each group its size")
         return order
 
     def _words(self, kind: str, rows: int, fields: int) -> Tensor:
@@ -123,9 +116,6 @@ class StoredMatrix:
 
     def _shape(self, kind: str) -> tuple[int, ...]:
         return self.reader.checkpoint.shape(f"{self.module}.{kind}")
-
-    def _damaged(self, kind: str, fault: str) -> StartupError:
-        return self.reader.checkpoint.fault(f"{self.module}.{kind}", fault)
 
     @property
     def _is_by_rows(self) -> bool:

@@ -48,4 +48,4 @@ class Decoder:
 
     def _update(self, layer: Layer, mixed: Tensor, hidden: Tensor) -> None:
         self.ops.linear_add(mixed, layer.mixer.out, hidden)
-        self.ops.mlp_add(hidden, layer.ffn.norm, layer.ffn.gate_up, layer.ffn.down, hidden)
+        self.ops.mlp_add(hidden, layer.ffn, hidden)

@@ -14,7 +14,7 @@ SCALINGS = ("default", "linear", "llama3", "yarn")
 class Rope(Struct, frozen=True, kw_only=True):
     """Fields are named as in config.json."""
 
-    rope_type: str
+    rope_type: str = "default"
     rope_theta: float
     original_max_position_embeddings: int
     factor: float = 1.0
@@ -74,14 +74,10 @@ def merge_rope(*sections: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_rope(fields: dict[str, Any], theta: float, context_len: int) -> Rope:
-    defaults = {
-        "rope_type": "default",
-        "rope_theta": theta,
-        "original_max_position_embeddings": context_len,
-    }
+    unscaled = Rope(rope_theta=theta, original_max_position_embeddings=context_len)
     if "long_factor" in fields:  # which Phi-3's configs have also called "su" and "yarn"
         fields = {"rope_type": "longrope"}
-    rope = msgspec.convert(defaults | fields, Rope)
+    rope = msgspec.convert(msgspec.structs.asdict(unscaled) | fields, Rope)
     if rope.rope_type not in SCALINGS:
         raise ValueError(
             f"RoPE scaling {rope.rope_type!r} is not supported; these are: {', '.join(SCALINGS)}"

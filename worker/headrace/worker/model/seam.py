@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headrace.worker.base.batch import Batch
 from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import Linear, Norm
+from headrace.worker.model.weights import Linear, MlpWeights, Norm, QkNorms
 
 
 class Ops(Protocol):
@@ -23,9 +23,7 @@ class Ops(Protocol):
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None: ...
 
-    def mlp_add(
-        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
-    ) -> None:
+    def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
         """`residual` may be `x`."""
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
@@ -55,9 +53,7 @@ class Attention(Protocol):
     def prepare(self, batch: Batch) -> None:
         """Once a step, outside the graph."""
 
-    def attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         """Norms and rotates Q and K, stores K and V, and attends. May overwrite `qkv`.
 
         `kv` is one layer's pool: [blocks, 2, kv_heads, block_size, head_dim].

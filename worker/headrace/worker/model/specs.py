@@ -1,12 +1,52 @@
 """A model as data. Loading, sharding, the KV pools and the kernels all follow from these specs."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from headrace.worker.base.packed import DiskFormat, Packing
-from headrace.worker.model.product import Epilogue, Product
 from headrace.worker.model.rope import Rope
+
+
+class Epilogue(enum.Enum):
+    """What becomes of the sums. All but ADD also apply RMSNorm to the inputs first."""
+
+    STORE = enum.auto()
+    SWIGLU = enum.auto()
+    ADD = enum.auto()  # to the residual
+    LOGITS = enum.auto()  # stored in float32
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix multiplication of the model, with what is fused into it."""
+
+    name: str
+    epilogue: Epilogue
+    outputs: int
+    inputs: int
+    norm_eps: float = 0.0
+    bias: bool = False
+    packing: Packing | None = None
+    scale: float = 1.0  # multiplies the result of ADD or LOGITS, in float32
+    stacked: tuple[int, ...] = ()  # the outputs of each matrix, if several are merged
+
+    def weight_bytes(self, dense_itemsize: int) -> int:
+        if self.packing:
+            return self.packing.bytes(self.outputs, self.inputs)
+        return self.outputs * self.inputs * dense_itemsize
+
+    @property
+    def defines(self) -> dict[str, int | float | str]:
+        """For product.cuh."""
+        return {
+            "EPILOGUE": self.epilogue.name,
+            "INPUTS": self.inputs,
+            "NORM_EPS": self.norm_eps,
+            "BIAS": int(self.bias),
+            "OUT_SCALE": self.scale,
+        }
 
 
 class KvSpec(NamedTuple):
@@ -44,9 +84,8 @@ class MlpSpec:
     size: int
 
     def products(self, hidden: int) -> list[Product]:
-        gate_up = Product(
-            "gate_up", Epilogue.SWIGLU, 2 * self.size, hidden, stacked=(self.size,) * 2
-        )
+        halves = self.size, self.size
+        gate_up = Product("gate_up", Epilogue.SWIGLU, sum(halves), hidden, stacked=halves)
         return [gate_up, Product("down", Epilogue.ADD, hidden, self.size)]
 
 
@@ -88,16 +127,20 @@ class ModelSpec:
         return Product("head", Epilogue.LOGITS, *sizes, self.norm_eps, scale=self.logit_scale)
 
     def products(self, layer: LayerSpec) -> list[Product]:
-        return [
-            replace(
-                each,
-                norm_eps=self.norm_eps,
-                packing=self.packing,
-                scale=layer.residual_scale if each.epilogue is Epilogue.ADD else 1.0,
-            )
-            for part in (layer.mixer, layer.ffn)
-            for each in part.products(self.hidden_size)
-        ]
+        scales = {Epilogue.ADD: layer.residual_scale}
+        parts = layer.mixer.products(self.hidden_size) + layer.ffn.products(self.hidden_size)
+        served = (replace(each, norm_eps=self.norm_eps, packing=self.packing) for each in parts)
+        return [replace(each, scale=scales.get(each.epilogue, 1.0)) for each in served]
+
+    @property
+    def distinct_products(self) -> list[Product]:
+        """With the head. Where layers differ, later products of one name get a number."""
+        products = (each for layer in dict.fromkeys(self.layers) for each in self.products(layer))
+        named: dict[str, Product] = {}
+        for each in [*dict.fromkeys(products), self.head]:
+            name = f"{each.name}_{len(named)}" if each.name in named else each.name
+            named[name] = replace(each, name=name)
+        return list(named.values())
 
     def with_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> "ModelSpec":
         changed = {layer: change(layer) for layer in set(self.layers)}

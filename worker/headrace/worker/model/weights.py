@@ -16,6 +16,9 @@ class Norm:
     eps: float
 
 
+QkNorms = tuple[Norm, Norm] | None  # for each head of Q, and of K
+
+
 @dataclass(frozen=True)
 class Linear:
     weight: Tensor | Packed  # [outputs, inputs]
@@ -37,7 +40,7 @@ class Linear:
 class AttentionWeights:
     norm: Norm
     qkv: Linear  # the rows of Q, then K, then V
-    qk_norms: tuple[Norm, Norm] | None
+    qk_norms: QkNorms
     out: Linear
 
 

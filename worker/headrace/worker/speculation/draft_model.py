@@ -5,12 +5,12 @@ token. Its KV is made only when drafts are wanted, so it costs a busy server not
 """
 
 import numpy as np
-from torch import Tensor
 
 from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
 from headrace.worker.base.batch import Kind
 from headrace.worker.base.draws import FILTERS
 from headrace.worker.speculation.placing import Placer
+from headrace.worker.speculation.verifier import Drafter
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.sampler import Sampler
 
@@ -19,7 +19,7 @@ _WIDTH = 2
 _UP_TO_DATE = np.iinfo(np.int32).max
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     def __init__(self, forward: Forward, sampler: Sampler) -> None:
         self.forward = forward
         self.needs_positions = not forward.decoder.mixers.follow_places
@@ -50,9 +50,6 @@ class ModelDrafter:
                 self.forward.graphs.run(self._pass, len(plan.rows), extras)
         computed[plan.rows] = _UP_TO_DATE
         return True
-
-    def inside_graph(self, places: Tensor, table: Tensor) -> None:
-        pass
 
     def _catch_up(self, plan: Plan) -> bool:
         """By one token budget at most, so that no step takes much longer than a full one."""

@@ -4,27 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.wire.plan import Plan
-from headrace.worker.base.batch import POSITION, ROW
+from headrace.worker.base.batch import POSITION, ROW, Limits
 from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
+from headrace.worker.speculation.verifier import Drafter
 
 _COMPARED = 6  # tokens
 
 
-class NgramDrafter:
-    needs_positions = False
-
+class NgramDrafter(Drafter):
     def __init__(self, device: Device, limits: Limits) -> None:
         self._positions = torch.arange(limits.max_model_len, dtype=torch.int32, device=device.torch)
         # A token outweighs all that are before it, and the position only breaks ties.
         self._weights = limits.max_model_len << torch.arange(_COMPARED).to(self._positions)
-
-    def capture_all(self) -> None:
-        pass
-
-    def before_step(self, plan: Plan) -> bool:
-        return True
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         rows, last = places[:, :1, ROW].long(), places[:, :1, POSITION].long()

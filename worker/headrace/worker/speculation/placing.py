@@ -49,12 +49,9 @@ class Placer:
 
     def settle(self, rows: int, width: int, drawing: int) -> None:
         """The device's half of `stage`."""
-        forward, choices = self._forward, self._choices[: rows * width]
+        inputs, choices = self._forward.inputs, self._choices[: rows * width]
         back = self._rejected.index_select(0, choices[:, 0])
-        places, draws = (
-            forward.inputs.places[: rows * width],
-            forward.inputs.draws[: rows * drawing],
-        )
+        places, draws = inputs.places[: rows * width], inputs.draws[: rows * drawing]
         places[:, POSITION].sub_(back)
         places[:, SLOT] = choices[:, 1:].gather(1, back[:, None])[:, 0]
         draws[:, NEXT_POSITION].view(rows, drawing).sub_(back[::width, None])

@@ -6,34 +6,30 @@ The tokens are those that plain steps give, greedy or sampled, whatever the draf
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.wire.plan import (
-    DRAFT_COUNTS,
-    MAX_SPECULATIVE_ROWS,
-    MAX_SPECULATIVE_TOKENS,
-    Plan,
-    Result,
-)
+from headrace.wire import plan as wire
+from headrace.wire.plan import Plan, Result
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.speculation.placing import Placer
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.sampler import Sampler
 
 
-class Drafter(Protocol):
-    """Writes drafts into the token table, behind each row's last token, by either of two ways."""
+class Drafter:
+    """Writes drafts into the token table behind each row's last token, in either of two hooks."""
 
-    needs_positions: bool  # on the host
+    needs_positions = False  # the true ones, on the host
 
-    def capture_all(self) -> None: ...
+    def capture_all(self) -> None:
+        """Its own graphs, if it has any."""
 
     def before_step(self, plan: Plan) -> bool:
         """Sees every plan. False if it cannot draft yet: what the table holds then stands in."""
+        return True
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         """`places` is [rows, 1 + drafts, PLACE_FIELDS]."""
@@ -43,14 +39,13 @@ class Verifier:
     def __init__(self, forward: Forward, sampler: Sampler, drafter: Drafter) -> None:
         self.drafter = drafter
         self._forward, self._sampler, self._placer = forward, sampler, Placer(forward)
-        self._drafted = sampler.drawn.new_zeros(MAX_SPECULATIVE_TOKENS)
-        self._accepted = forward.tables.rejected.new_zeros(MAX_SPECULATIVE_ROWS)
+        self._drafted = sampler.drawn.new_zeros(wire.MAX_SPECULATIVE_TOKENS)
+        self._accepted = forward.tables.rejected.new_zeros(wire.MAX_SPECULATIVE_ROWS)
 
     def compute(self, plan: Plan) -> Callable[[], Result] | None:
         forward = self._forward
-        if any(plan.slacks) and (
-            self.drafter.needs_positions or not forward.decoder.mixers.follow_places
-        ):
+        follows = forward.decoder.mixers.follow_places and not self.drafter.needs_positions
+        if any(plan.slacks) and not follows:
             plan = self._wait_for_positions(plan)
         ready = self.drafter.before_step(plan)
         if not plan.slacks:
@@ -59,37 +54,29 @@ class Verifier:
         self._placer.stage(plan, 0, width, drawing=width)
         with forward.device.span("verify"):
             forward.graphs.run(self._forward_drafts, rows, width)
-            read = self._sampler.sample(
-                [row for row in plan.rows for _ in range(width)], rows * width
-            )
+            drawing = [row for row in plan.rows for _ in range(width)]
+            read = self._sampler.sample(drawing, len(drawing))
             forward.graphs.run(self._accept, rows, width)
         accepted = forward.device.download(self._accepted[:rows])
 
         def result() -> Result:
             drawn, counts = read(), [1 + count for count in accepted.tolist()]
             held = [run * width + at for run, count in enumerate(counts) for at in range(count)]
-            return Result(
-                tokens=[drawn.tokens[draw] for draw in held],
-                counts=counts,
-                logprobs={
-                    at: drawn.logprobs[draw]
-                    for at, draw in enumerate(held)
-                    if draw in drawn.logprobs
-                },
-                bytes_read=forward.bytes_read(sum(plan.starts)),
-                catching_up=not ready,
-            )
+            tokens, asked = [drawn.tokens[draw] for draw in held], drawn.logprobs
+            logprobs = {at: asked[draw] for at, draw in enumerate(held) if draw in asked}
+            bytes_read = forward.bytes_read(sum(plan.starts))
+            return Result(tokens, counts, logprobs, bytes_read=bytes_read, catching_up=not ready)
 
         return result
 
     def capture_all(self) -> None:
         self.drafter.capture_all()
         graphs = self._forward.graphs
-        shapes = [
+        shapes = [  # largest first, so that the smaller graphs reuse its memory
             (rows, 1 + drafts)
-            for rows in range(MAX_SPECULATIVE_ROWS, 0, -1)  # the smaller reuse the larger's memory
-            for drafts in DRAFT_COUNTS
-            if rows * (1 + drafts) <= MAX_SPECULATIVE_TOKENS
+            for rows in range(wire.MAX_SPECULATIVE_ROWS, 0, -1)
+            for drafts in wire.DRAFT_COUNTS
+            if rows * (1 + drafts) <= wire.MAX_SPECULATIVE_TOKENS
         ]
         for tokens in {rows * width for rows, width in shapes} - set(graphs.row_sizes):
             self._sampler.capture(tokens)
@@ -115,8 +102,7 @@ class Verifier:
 
     def _accept(self, rows: int, width: int) -> None:
         forward, tokens, accepted = self._forward, rows * width, self._accepted[:rows]
-        drafted, drawn = (
-            each[:tokens].view(rows, -1) for each in (self._drafted, self._sampler.drawn)
-        )
+        drafted = self._drafted[:tokens].view(rows, -1)
+        drawn = self._sampler.drawn[:tokens].view(rows, -1)
         torch.sum((drafted[:, 1:] == drawn[:, :-1]).cumprod(dim=1), dim=1, out=accepted)
         forward.tables.rejected[forward.inputs.places[:tokens:width, ROW]] = width - 1 - accepted

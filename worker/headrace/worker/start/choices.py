@@ -10,10 +10,10 @@ import torch
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
-from headrace.worker.backends.parallel.group import claim_cores, claim_gpu
+from headrace.worker.backends.parallel.group import claim_gpu
 from headrace.worker.backends.plain.device import CpuDevice
+from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
 from headrace.worker.base.packed import Packing
 from headrace.worker.loading.config import read_spec
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
@@ -35,9 +35,8 @@ def served_spec(folder: Path, settings: EngineSettings) -> ModelSpec:
 
     def served(mixer: AttentionSpec) -> AttentionSpec:
         matters = mixer.window and mixer.window < (settings.max_model_len or spec.context_len)
-        return replace(
-            mixer, window=mixer.window if matters else None, fp8_kv=settings.kv_cache_dtype == "fp8"
-        )
+        window = mixer.window if matters else None
+        return replace(mixer, window=window, fp8_kv=settings.kv_cache_dtype == "fp8")
 
     return spec.with_mixers(served)
 
@@ -72,7 +71,8 @@ def open_device(settings: EngineSettings, rank: int = 0) -> Device:
     if settings.device != "cpu" and settings.tensor_parallel > 1 and not settings.share_gpu:
         claim_gpu(rank, settings.tensor_parallel)
     if settings.device == "cpu" or (settings.device == "auto" and not _sees_gpu()):
-        claim_cores(settings.tensor_parallel)
+        if settings.tensor_parallel > 1:  # the ranks share the cores
+            torch.set_num_threads(max(1, torch.get_num_threads() // settings.tensor_parallel))
         return CpuDevice()
     require_gpu("--device cuda")
     from headrace.worker.backends.cuda.device import CudaDevice
@@ -99,19 +99,16 @@ def choose_dtype(settings: EngineSettings, spec: ModelSpec, device: Device) -> t
 
 
 def decide_limits(settings: EngineSettings, spec: ModelSpec, device: Device) -> Limits:
-    max_model_len = settings.max_model_len or spec.context_len
-    if max_model_len > (most := spec.longest_context):
-        raise StartupError(
-            f"--max-model-len {max_model_len} is beyond the model's context of {most}"
-        )
-    batch_tokens = settings.max_batch_tokens or max(
-        device.default_batch_tokens, settings.max_running or 0
-    )
+    length = settings.max_model_len or spec.context_len
+    if length > (most := spec.longest_context):
+        raise StartupError(f"--max-model-len {length} is beyond the model's context of {most}")
+    usual_tokens = max(device.default_batch_tokens, settings.max_running or 0)
+    batch_tokens = settings.max_batch_tokens or usual_tokens
     max_running = settings.max_running or min(device.default_running, batch_tokens)
     if max_running > batch_tokens:
         raise StartupError(f"--max-running {max_running} exceeds --max-batch-tokens {batch_tokens}")
     return Limits(
-        max_model_len=max_model_len,
+        max_model_len=length,
         max_running=max_running,
         max_batch_tokens=batch_tokens,
         block_size=settings.block_size,

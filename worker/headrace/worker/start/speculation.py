@@ -8,7 +8,7 @@ from msgspec import structs
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import MAX_SPECULATIVE_TOKENS, DraftCosts
 from headrace.wire.settings import NGRAM, EngineSettings
-from headrace.worker.base.limits import Limits
+from headrace.worker.base.batch import Limits
 from headrace.worker.base.packed import Packed
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.speculation.draft_model import ModelDrafter
@@ -48,12 +48,9 @@ def with_room_for_drafts(limits: Limits) -> Limits:
 
 def verifier(served: Runner, draft: Runner | None = None) -> Verifier:
     forward = served.forward
-    drafter = (
-        ModelDrafter(draft.forward, draft.sampler)
-        if draft
-        else NgramDrafter(forward.device, forward.limits)
-    )
-    return Verifier(forward, served.sampler, drafter)
+    if draft:
+        return Verifier(forward, served.sampler, ModelDrafter(draft.forward, draft.sampler))
+    return Verifier(forward, served.sampler, NgramDrafter(forward.device, forward.limits))
 
 
 def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:

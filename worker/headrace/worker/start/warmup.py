@@ -1,9 +1,53 @@
-"""Runs the worst case before the worker says that it is ready, so nothing grows afterwards."""
+"""Runs the worst case, sizes the pools and captures the graphs, so nothing grows afterwards."""
+
+import logging
+import time
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.errors import StartupError
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
-from headrace.worker.step.prompt_logprobs import PROMPT_ROWS_AT_ONCE
+from headrace.wire.settings import EngineSettings
+from headrace.worker.base.batch import Limits
+from headrace.worker.base.device import Device
+from headrace.worker.start import choices, speculation
+from headrace.worker.step.forward import Forward
+from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.runner import Runner
+from headrace.worker.step.sampler import PROMPT_TOKENS_AT_ONCE, Sampler
+
+log = logging.getLogger(__name__)
+
+
+def warm_up(
+    forwards: list[Forward], settings: EngineSettings, offered: Limits
+) -> tuple[Runner, int]:
+    """The served model is first, then any draft model. The pools get what memory is left."""
+    log.info("warming up")
+    began, served, device = time.perf_counter(), forwards[0], forwards[0].device
+    # On the CPU, memory is not what limits the pool, and the longest row would take minutes.
+    longest = served.limits.max_model_len - 1
+    if device.torch.type == "cpu":
+        longest = min(longest, offered.block_size)
+    runners = [Runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
+    for runner in runners:
+        run_worst_case(runner, settings.max_logprobs, longest)
+    for rows in reversed(served.graphs.row_sizes):  # these read no KV, and take much memory
+        runners[0].sampler.capture(rows)
+    block_bytes = sum(each.pools.block_bytes for each in forwards)
+    kv_blocks = _count_blocks(settings, offered, device, block_bytes)
+    for each in forwards:
+        each.pools.allocate(kv_blocks)
+    host_pool = HostPool(device, served.pools, settings) if settings.kv_offload_gib else None
+    served.capture_all()  # which also runs every kernel once
+    if verifier := speculation.verifier(*runners) if settings.speculate else None:
+        verifier.capture_all()
+    if not choices.uses_graphs(settings):
+        served.graphs.clear()
+    device.synchronize()
+    seconds, gib = time.perf_counter() - began, kv_blocks * block_bytes / 2**30
+    tokens = kv_blocks * offered.block_size
+    log.info("warm after %.1f s; the KV pool holds %d tokens in %.2f GiB", seconds, tokens, gib)
+    return Runner(served, runners[0].sampler, verifier, host_pool), kv_blocks
 
 
 def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
@@ -25,7 +69,7 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
         counts.append(1 + extra)
         spare_tokens -= extra
     _run(runner, costly, counts, first_length=longest)
-    scored = min(PROMPT_ROWS_AT_ONCE + 1, counts[0])
+    scored = min(PROMPT_TOKENS_AT_ONCE + 1, counts[0])
     _run(runner, Sampling(prompt_logprobs=True), [scored], scored)
     # PyTorch picks other kernels for one row, and FlashInfer compiles another for a history.
     _run(runner, costly, [1], min(2, longest))
@@ -33,17 +77,28 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
 
 def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: int) -> None:
     """Prompts of token 0, all of whose blocks are the reserved one."""
-    lengths = [first_length, *counts[1:]]
+    lengths, block_size = [first_length, *counts[1:]], runner.forward.limits.block_size
     joins = [
-        Join(
-            row,
-            bytes(4 * n),
-            n,
-            sampling,
-            [RESERVED_BLOCK] * ceil_div(n, runner.forward.limits.block_size),
-        )
+        Join(row, bytes(4 * n), n, sampling, [RESERVED_BLOCK] * ceil_div(n, block_size))
         for row, n in enumerate(lengths)
     ]
     starts = [length - count for length, count in zip(lengths, counts, strict=True)]
     rows = list(range(len(counts)))
     runner.run(Plan(joins, [], [], rows, starts, counts, [True] * len(rows)))()
+
+
+def _count_blocks(
+    settings: EngineSettings, limits: Limits, device: Device, block_bytes: int
+) -> int:
+    if settings.kv_blocks is None:
+        row_bytes = limits.blocks_per_row * block_bytes
+        blocks = device.default_pool_bytes(row_bytes, limits.max_running) // block_bytes
+        if blocks < 1:
+            raise StartupError(
+                "no memory is left for the KV pool: raise --gpu-memory-fraction, "
+                "or lower --max-batch-tokens or --max-running"
+            )
+        return blocks
+    if settings.kv_blocks > (most := device.spare_bytes() // block_bytes - 1):
+        raise StartupError(f"--kv-blocks {settings.kv_blocks}: only {max(most, 0)} fit in memory")
+    return settings.kv_blocks

@@ -1,13 +1,10 @@
 """A model's forward pass over a step's runs: padded to a graph's size, staged and launched."""
 
-from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.wire.plan import Plan
 from headrace.worker.base.batch import Batch, Ints, Kind, empty_batch
-from headrace.worker.base.device import Device
 from headrace.worker.base.draws import INDEX
-from headrace.worker.base.limits import Limits
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.step.graphs import Graphs, round_up
 from headrace.worker.step.inputs import Inputs
@@ -17,12 +14,12 @@ from headrace.worker.step.tables import Tables
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, device: Device, limits: Limits, tables: Tables) -> None:
+    def __init__(self, decoder: Decoder, tables: Tables) -> None:
+        device, limits = tables.device, tables.limits
         self.decoder, self.device, self.limits, self.tables = decoder, device, limits, tables
         self.inputs, self.graphs = Inputs(device, limits), Graphs(device, limits)
-        self.hidden = decoder.weights.embedding.new_zeros(
-            limits.max_batch_tokens, decoder.spec.hidden_size
-        )
+        shape = limits.max_batch_tokens, decoder.spec.hidden_size
+        self.hidden = decoder.weights.embedding.new_zeros(shape)
         self.pools = Pools(decoder.spec, limits.block_size, self.hidden.dtype, device.torch)
         self._weight_bytes = decoder.weights.step_bytes
 
@@ -30,24 +27,19 @@ class Forward:
         """Leaves the final states in `hidden`, and returns the runs without their padding."""
         batch = runs = self.tables.batch(plan)
         draws = self.tables.draws(plan, round_up(sum(plan.samples), self.graphs.row_sizes))
-        if (
-            shares_prefixes
-            and (least_saving := self.decoder.mixers.least_shared_saving) is not None
-        ):
+        least_saving = self.decoder.mixers.least_shared_saving
+        if shares_prefixes and least_saving is not None:
             batch = runs = with_sharing(runs, self.limits, least_saving)
-        kind = runs.kind
-        tokens = round_up(
-            runs.tokens, self.graphs.row_sizes if kind.only_decodes else self.graphs.prefill_sizes
-        )
-        if self.graphs.has(self._launch_graphed, kind, tokens):
-            batch = self._padded(runs, tokens)
+        kind, graphs, sampling = runs.kind, self.graphs, self.tables.sampling
+        sizes = graphs.row_sizes if kind.only_decodes else graphs.prefill_sizes
+        tokens = round_up(runs.tokens, sizes)
+        if graphs.has(self._launch_graphed, kind, tokens):
+            batch = runs.for_graph(tokens, self.tables.spare_row, self.limits.block_size)
         self.stage(batch, draws)
         with self.device.span(kind.value):
             if batch.graphed:
-                self.graphs.run(self._launch_graphed, kind, tokens)
-            elif kind.only_decodes or any(
-                self.tables.sampling[row].prompt_logprobs for row in plan.rows
-            ):
+                graphs.run(self._launch_graphed, kind, tokens)
+            elif kind.only_decodes or any(sampling[row].prompt_logprobs for row in plan.rows):
                 self.launch(batch.tokens)
             else:
                 self.launch(batch.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
@@ -76,14 +68,10 @@ class Forward:
             self.capture(kind, tokens)
 
     def capture(self, kind: Kind, tokens: int) -> None:
-        self.stage(self._padded(empty_batch(kind), tokens), self.tables.draws(Plan(), 0))
+        padding = empty_batch(kind).for_graph(tokens, self.tables.spare_row, self.limits.block_size)
+        self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
 
     def _launch_graphed(self, kind: Kind, tokens: int) -> None:
         """The mixers have the kind from `stage`. Here it only tells graphs apart."""
         self.launch(tokens)
-
-    def _padded(self, batch: Batch, tokens: int) -> Batch:
-        if tokens > batch.tokens:
-            batch = batch.padded(tokens, self.tables.spare_row, self.limits.block_size)
-        return replace(batch, graphed=True)

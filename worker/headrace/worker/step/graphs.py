@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from functools import partial
 
+from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device, Work
-from headrace.worker.base.limits import Limits
 
 
 class Graphs:

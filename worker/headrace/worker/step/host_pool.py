@@ -34,9 +34,8 @@ def check_offload(settings: EngineSettings) -> None:
 class HostPool:
     def __init__(self, device: Device, pools: Pools, settings: EngineSettings) -> None:
         self._device = device
-        self.size = (
-            int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel // pools.block_bytes
-        )
+        own_bytes = int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel
+        self.size = own_bytes // pools.block_bytes
         if not self.size:
             raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
         by_block = [pool.flatten(2).view(torch.uint8).transpose(0, 1) for pool in pools.by_kind]
@@ -59,9 +58,7 @@ class HostPool:
             self._start(plan.transfers, earlier_plans)
 
     def transfers_done(self) -> int:
-        while (
-            (group := self._groups.get(self._done + 1)) and group.done() and group.result().query()
-        ):
+        while (due := self._groups.get(self._done + 1)) and due.done() and due.result().query():
             self._done += 1
             del self._groups[self._done]
         return self._done

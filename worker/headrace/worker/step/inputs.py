@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from headrace.worker.base.batch import PLACE_FIELDS, Ints
+from headrace.worker.base.batch import PLACE_FIELDS, Ints, Limits
 from headrace.worker.base.device import Device
 from headrace.worker.base.draws import DRAW_FIELDS
-from headrace.worker.base.limits import Limits
 
 
 class Inputs:

@@ -29,9 +29,8 @@ class Pools:
         for kind, layers in Counter(self._kinds).items():
             shape = layers, blocks + 1, 2, kind.heads, self._block_size, kind.head_dim
             size, dtype = math.prod(shape), FP8 if kind.fp8 else self._dtype
-            pools[kind] = torch.zeros(size + _SLACK, dtype=dtype, device=self._device)[:size].view(
-                shape
-            )
+            cells = torch.zeros(size + _SLACK, dtype=dtype, device=self._device)
+            pools[kind] = cells[:size].view(shape)
         self.by_kind = list(pools.values())
         unassigned = {kind: iter(pool) for kind, pool in pools.items()}
         self.by_layer: list[Tensor] = [next(unassigned[kind]) for kind in self._kinds]

@@ -14,7 +14,6 @@ from headrace.wire.plan import Plan, Result
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
 from headrace.worker.step.host_pool import HostPool
-from headrace.worker.step.prompt_logprobs import prompt_logprobs
 from headrace.worker.step.sampler import Sampler
 from headrace.worker.step.sharing import kv_tokens_read
 
@@ -54,8 +53,7 @@ class Runner:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))
         batch = forward.run(plan)
         read = self.sampler.sample(rows, round_up(len(rows), forward.graphs.row_sizes))
-        of_prompts = prompt_logprobs(plan, forward.tables, forward.hidden, forward.decoder.logits)
-        of_prompts = {row: forward.device.download(each) for row, each in of_prompts.items()}
+        of_prompts = self.sampler.prompt_logprobs(plan)
         return lambda: replace(
             read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headrace.wire.plan import Logprobs, Plan, Result
 from headrace.worker.base.draws import ALL_EXTRAS, FILTERS, INDEX, LOGPROBS, PENALTIES
 from headrace.worker.step.forward import Forward
+
+# A whole chunk's logits would take gigabytes.
+PROMPT_TOKENS_AT_ONCE = 256
 
 
 class Sampler:
@@ -56,3 +60,19 @@ class Sampler:
         forward.inputs.stage(forward.tables.draws(Plan(), count), np.zeros(0, np.int32))
         for extras in reversed(mixes):
             forward.graphs.capture(self.launch, count, extras)
+
+    def prompt_logprobs(self, plan: Plan) -> dict[int, Tensor]:
+        """By row, of the token after each computed one. Shapes vary, so they have no graph."""
+        forward, tables, by_row, first = self._forward, self._forward.tables, {}, 0
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            if tables.sampling[row].prompt_logprobs and start + 1 < tables.prompt_lens[row]:
+                targets = tables.tokens[row, : tables.prompt_lens[row]][start + 1 :][:count].long()
+                states = forward.hidden[first : first + len(targets)]
+                pieces = (each.split(PROMPT_TOKENS_AT_ONCE) for each in (states, targets))
+                by_row[row] = forward.device.download(torch.cat([*map(self._score, *pieces)]))
+            first += count
+        return by_row
+
+    def _score(self, states: Tensor, targets: Tensor) -> Tensor:
+        logprobs = self._forward.decoder.logits(states).log_softmax(dim=1)
+        return logprobs.gather(1, targets[:, None])[:, 0]

@@ -3,8 +3,16 @@
 import numpy as np
 from msgspec.structs import replace
 
-from headrace.worker.base.batch import POSITION, Batch, Ints, Kind, SharedPrefix, expand, offsets
-from headrace.worker.base.limits import Limits
+from headrace.worker.base.batch import (
+    POSITION,
+    Batch,
+    Ints,
+    Kind,
+    Limits,
+    SharedPrefix,
+    expand,
+    offsets,
+)
 
 _SHORTEST_TOKENS = 256
 # Prompt kernels spread over the card by tokens, so a few tokens behind a long history leave most
@@ -25,11 +33,8 @@ def with_sharing(batch: Batch, limits: Limits, least_saving: int) -> Batch:
     split = _a_run_for_each_token(batch, limits.block_size)
     split = replace(split, shared=shared_prefixes(split, limits.block_size, least_saving))
     # If other runs' prefix is the one that gets shared, each token would read all the history.
-    return (
-        split
-        if split.shared and kv_tokens_read(split) < kv_tokens_read(batch) + 3 * history
-        else batch
-    )
+    pays = split.shared and kv_tokens_read(split) < kv_tokens_read(batch) + 3 * history
+    return split if pays else batch
 
 
 def kv_tokens_read(batch: Batch) -> int:

@@ -13,41 +13,31 @@ import torch
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
-from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind
+from headrace.worker.base import draws as fields
+from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind, Limits
 from headrace.worker.base.device import Device
-from headrace.worker.base.draws import (
-    DRAW_FIELDS,
-    FILTERS,
-    SETTINGS_FIELDS,
-    WHERE_TO_DRAW,
-    extras_of,
-    how_to_draw,
-    row_settings,
-)
-from headrace.worker.base.limits import Limits
 
 
 class Tables:
     def __init__(self, device: Device, limits: Limits) -> None:
-        rows = limits.max_running + 1
+        self.device, self.limits, rows = device, limits, limits.max_running + 1
         self.spare_row = limits.max_running  # padding reads and writes here
         # On the device, because a step reads tokens that the host has not seen yet.
         self.tokens = torch.zeros(
-            (rows, limits.max_model_len), dtype=torch.int32, device=device.torch
+            rows, limits.max_model_len, dtype=torch.int32, device=device.torch
         )
         # How many of each row's last drafts were rejected. The extra cell at the end stays zero.
         self.rejected = self.tokens.new_zeros(rows + 1, dtype=torch.int64)
-        self.settings = self.tokens.new_zeros(rows, SETTINGS_FIELDS)
+        self.settings = self.tokens.new_zeros(rows, fields.SETTINGS_FIELDS)
         self.sampling = [Sampling()] * rows
         self._extras = [0] * rows
         self.prompt_lens = [0] * rows
         self._token_rows = self.tokens.unbind()
-        self._how_to_draw = [how_to_draw(Sampling())] * rows
+        self._how_to_draw = [fields.how_to_draw(Sampling())] * rows
         self._blocks = [array("i") for _ in range(rows)]
         self._blocks[self.spare_row] = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
         self._block_size = limits.block_size
         self._counting = np.arange(max(limits.max_model_len, limits.block_size), dtype=np.int32)
-        self._device = device
 
     def apply(self, plan: Plan) -> None:
         for join in plan.joins:
@@ -84,15 +74,15 @@ class Tables:
 
     def draws(self, plan: Plan, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
-        draws, index = bytearray(), -1
+        draws, index, where = bytearray(), -1, fields.WHERE_TO_DRAW
         runs = zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True)
         for row, start, count, samples in runs:
             index += count
             if samples:
-                draws += WHERE_TO_DRAW.pack(index, row, start + count) + self._how_to_draw[row]
-        padding = WHERE_TO_DRAW.pack(0, self.spare_row, 1) + self._how_to_draw[self.spare_row]
+                draws += where.pack(index, row, start + count) + self._how_to_draw[row]
+        padding = where.pack(0, self.spare_row, 1) + self._how_to_draw[self.spare_row]
         draws += padding * (padded_to - sum(plan.samples))
-        return np.frombuffer(draws, np.int32).reshape(-1, DRAW_FIELDS)
+        return np.frombuffer(draws, np.int32).reshape(-1, fields.DRAW_FIELDS)
 
     def extras(self, rows: list[int]) -> int:
         """All that any of these rows needs."""
@@ -110,14 +100,14 @@ class Tables:
 
     def _join(self, join: Join) -> None:
         row = join.row
-        self._device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
-        stale, self._extras[row] = self._extras[row], extras_of(join.sampling)
-        if (stale | self._extras[row]) & ~FILTERS:  # else no kernel will read them
-            settings = row_settings(join.sampling, join.prompt_len)
-            self._device.upload(self.settings[row], np.frombuffer(settings, np.int32))
+        self.device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
+        stale, self._extras[row] = self._extras[row], fields.extras_of(join.sampling)
+        if (stale | self._extras[row]) & ~fields.FILTERS:  # else no kernel will read them
+            settings = fields.row_settings(join.sampling, join.prompt_len)
+            self.device.upload(self.settings[row], np.frombuffer(settings, np.int32))
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
-        self._how_to_draw[row] = how_to_draw(join.sampling)
+        self._how_to_draw[row] = fields.how_to_draw(join.sampling)
         self._blocks[row] = array("i", join.blocks)
 
 

@@ -10,7 +10,6 @@ import triton.language as tl
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
-from headrace.worker.backends.cuda.tuning import products
 from headrace.worker.tools.breakdown import Breakdown, Interval, attribute
 from headrace.worker.tools.rig import Rig, Step
 
@@ -38,14 +37,13 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
     known_bytes = {
         f"{kernel}_{each.name}": each.weight_bytes(weights.embedding.itemsize)
         for kernel in ("matvec", "matmul")
-        for each in products(spec)
+        for each in spec.distinct_products
     }
     if not step.shared and step.new_tokens == 1:
         known_bytes["decode_attention"] = (step_bytes - weights.step_bytes) // len(spec.layers)
     keys = step.context - (step.new_tokens - 1) / 2  # that a new token attends to, on average
-    per_token = sum(
-        each.outputs * each.inputs for layer in spec.layers for each in spec.products(layer)
-    )
+    matrices = [each for layer in spec.layers for each in spec.products(layer)]
+    per_token = sum(each.outputs * each.inputs for each in matrices)
     attention = sum(2 * keys * each.mixer.heads * each.mixer.head_dim for each in spec.layers)
     per_row = step.new_tokens * (per_token + attention) + spec.vocab_size * spec.hidden_size
     return Breakdown(

@@ -82,10 +82,8 @@ class Rig:
             joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks))
         self.forward.tables.apply(Plan(joins))
         rows, start = step.rows, step.context - step.new_tokens
-        counts = [step.new_tokens] * rows
-        return Plan(
-            rows=[*range(rows)], starts=[start] * rows, counts=counts, samples=[True] * rows
-        )
+        starts, counts = [start] * rows, [step.new_tokens] * rows
+        return Plan(rows=[*range(rows)], starts=starts, counts=counts, samples=[True] * rows)
 
     def _check(self, step: Step, blocks: int) -> None:
         capacity = self._capacity

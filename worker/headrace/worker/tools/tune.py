@@ -13,21 +13,10 @@ from msgspec.structs import replace
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
-from headrace.worker.backends.cuda.tuning import (
-    Tuning,
-    default_tuning,
-    products,
-    tuning_path,
-    write_tuning,
-)
-from headrace.worker.kernels.gemm.matvec import (
-    TOKEN_SIZES,
-    Schedule,
-    default_schedule,
-    schedule_for,
-    splits_that_fit,
-)
-from headrace.worker.model.product import Product
+from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, tuning_path, write_tuning
+from headrace.worker.kernels.gemm import matvec
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
+from headrace.worker.model.specs import Product
 from headrace.worker.tools.rig import Rig, Step
 
 _CONTEXT = 512
@@ -60,14 +49,14 @@ class Tuner:
 
     def search(self) -> Tuning:
         for tokens in TOKEN_SIZES:
-            for product in products(self._rig.spec):
+            for product in self._rig.spec.distinct_products:
                 self._search_product(product, tokens)
         parts = [replace(self.best, attention_part_tokens=size) for size in (64, 128, 256, 1024)]
         self._try("attention", 1, [*parts, replace(self.best, attention="flashinfer")])
         return self.best
 
     def _search_product(self, product: Product, tokens: int) -> None:
-        if default_schedule(product, tokens) is None:
+        if not (splits := matvec.splits_that_fit(product, tokens)):
             return
 
         def having(schedule: Schedule | None) -> Tuning:
@@ -75,10 +64,8 @@ class Tuner:
             return replace(self.best, schedules={**self.best.schedules, tokens: chosen})
 
         label = f"{product.name}, {tokens} rows"
-        splits = splits_that_fit(product, tokens)
-        self._try(
-            f"{label}, split", tokens, [having(schedule_for(product, tokens, s)) for s in splits]
-        )
+        by_split = [having(matvec.schedule_for(product, tokens, split)) for split in splits]
+        self._try(f"{label}, split", tokens, by_split)
         for field, values in _CHOICES.items():
             schedule = self.best.schedules[tokens][product.name]
             assert schedule
@@ -87,17 +74,16 @@ class Tuner:
         self._try(f"{label}, general", tokens, [having(None)])
 
     def _try(self, label: str, rows: int, candidates: list[Tuning]) -> None:
-        rig = self._rig
+        rig, tunings = self._rig, [self.best, *candidates]
         with ThreadPoolExecutor() as pool:
-            compiled = list(pool.map(rig.assembly.ops, [self.best, *candidates]))
+            compiled = list(pool.map(rig.assembly.ops, tunings))
         seconds = []
-        for tuning, ops in zip([self.best, *candidates], compiled, strict=True):
+        for tuning, ops in zip(tunings, compiled, strict=True):
             rig.use(ops, rig.assembly.mixers(tuning), rows)
             seconds.append(rig.seconds(Step(rows, self._context)))
         torch.cuda.empty_cache()
         held, *others = seconds
         if min(others) < _MARGIN * held:
             self.best = candidates[others.index(min(others))]
-        self._say(
-            f"{label}: {held * 1e3:.3f} ms against " + " ".join(f"{s * 1e3:.3f}" for s in others)
-        )
+        against = " ".join(f"{each * 1e3:.3f}" for each in others)
+        self._say(f"{label}: {held * 1e3:.3f} ms against {against}")

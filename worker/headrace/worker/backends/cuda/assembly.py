@@ -11,21 +11,13 @@ from headrace.worker.backends.cuda.attention import GeneralAttention, HopperAtte
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Version
-from headrace.worker.backends.cuda.tuning import (
-    Tuning,
-    default_tuning,
-    products,
-    read_tuning,
-    tuning_path,
-)
-from headrace.worker.base.limits import Limits
-from headrace.worker.kernels.attention import heads
+from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tuning, tuning_path
+from headrace.worker.base.batch import Limits
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
-from headrace.worker.model.product import Epilogue, Product
-from headrace.worker.model.rope import rope_table
 from headrace.worker.model.seam import Attention, Mixers
-from headrace.worker.model.specs import AttentionSpec, ModelSpec
+from headrace.worker.model.specs import AttentionSpec, Epilogue, ModelSpec, Product
 
 _HOPPER = (9, 0)
 _ADA = (8, 9)
@@ -61,7 +53,7 @@ class Assembly:
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
             mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
-            return CudaOps({}, fp8_cores=self._fp8_cores), mixers, description
+            return CudaOps({}, fp8_cores=self.device.capability >= _ADA), mixers, description
         path = tuning_path(self.spec, self.device.name)
         tuned = path.exists()
         tuning = read_tuning(self.spec, path) if tuned else default_tuning(self.spec)
@@ -74,7 +66,7 @@ class Assembly:
         ]
         left += [
             f"{each.name} above {max(TOKEN_SIZES)} tokens"
-            for each in products(self.spec)
+            for each in self.spec.distinct_products
             if each.epilogue is not Epilogue.LOGITS
             and not _fitted_matmul(each, self.device.sm_count)
         ]
@@ -93,35 +85,29 @@ class Assembly:
     def ops(self, tuning: Tuning) -> CudaOps:
         sm_count = self.device.sm_count
         with ThreadPoolExecutor() as pool:
-            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products(self.spec))
+            matmuls = pool.map(
+                lambda each: _fitted_matmul(each, sm_count), self.spec.distinct_products
+            )
             compiling = {
                 (each, tokens): pool.submit(cached_matvec, each, tokens, chosen, sm_count)
                 for tokens, schedules in tuning.schedules.items()
-                for each in products(self.spec)
+                for each in self.spec.distinct_products
                 if (chosen := schedules.get(each.name))
             }
         matvecs = {key: each.result() for key, each in compiling.items()}
-        return CudaOps(matvecs, filter(None, matmuls), self._fp8_cores)
+        return CudaOps(matvecs, filter(None, matmuls), self.device.capability >= _ADA)
 
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
-        return Mixers(
-            {each: self._attention(each, "fa3", part_tokens) for each in self.spec.mixers}
-        )
+        specs = self.spec.mixers
+        return Mixers({each: self._attention(each, "fa3", part_tokens) for each in specs})
 
     def _attention(
         self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None
     ) -> Attention:
         """Ours needs `part_tokens`, the shortest part of a history. Else it is FlashInfer's."""
-        limits, device = self.limits, self.device
-        rope = rope_table(spec.rope, spec.head_dim, limits.max_model_len, device.torch)
-        paged = partial(PagedAttention, spec, limits, device, self.dtype)
-        if not (part_tokens and heads.covers(spec)):
-            return GeneralAttention(rope, paged("fa2"), paged(for_chunks))
-        attention = HopperAttention(spec, limits, device, rope, paged(for_chunks))
-        attention.decode.least_tokens = part_tokens
-        return attention
-
-    @property
-    def _fp8_cores(self) -> bool:
-        return self.device.capability >= _ADA
+        heads = Heads(spec, self.limits, self.device, self.device.sm_count)
+        paged = partial(PagedAttention, heads, self.dtype)
+        if part_tokens and heads.have_kernels:
+            return HopperAttention(heads, part_tokens, paged(for_chunks))
+        return GeneralAttention(heads.rope, paged("fa2"), paged(for_chunks))

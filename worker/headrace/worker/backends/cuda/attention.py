@@ -2,17 +2,15 @@
 
 from torch import Tensor
 
-from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.paged import PagedAttention, Planned
 from headrace.worker.base.batch import Batch, Kind
-from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.kernels.fused import rotate_and_store
-from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import QkNorms
 
 
 class GeneralAttention:
@@ -32,9 +30,7 @@ class GeneralAttention:
         parts = (self._decode, slice(0, decodes)), (self._chunks, slice(decodes, len(batch.counts)))
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
-    def attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         q = rotate_and_store(qkv, qk_norms, self._rope, places, kv)
         out = q.new_empty(q.shape)
         for planned in self._planned:
@@ -45,21 +41,13 @@ class GeneralAttention:
 class HopperAttention:
     follows_places = True
 
-    def __init__(
-        self,
-        spec: AttentionSpec,
-        limits: Limits,
-        device: CudaDevice,
-        rope: Tensor,
-        long_chunks: PagedAttention,
-    ) -> None:
-        self.decode = DecodeAttention(spec, limits, device, rope, device.sm_count)
+    def __init__(self, heads: Heads, part_tokens: int, long_chunks: PagedAttention) -> None:
+        self.decode = DecodeAttention(heads, part_tokens)
         # Sharing adds two launches a layer, which take as long as reading about so many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
-        self._rope = rope
-        self._window = spec.window
-        self._rotate = Rotate(spec, limits, rope)
-        self._short_chunks = ChunkAttention(spec, limits, device, device.sm_count, prefixes=False)
+        self._rope, self._window = heads.rope, heads.spec.window
+        self._rotate = Rotate(heads)
+        self._short_chunks = ChunkAttention(heads, prefixes=False)
         self._long_chunks = long_chunks
         self.reads_unwritten_slots = long_chunks.reads_unwritten_slots
         self._kind = Kind.DECODE
@@ -77,9 +65,7 @@ class HopperAttention:
         else:
             self._planned = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
 
-    def attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         _, _, kv_heads, _, dim = kv.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * dim)
         if self._kind in (Kind.DECODE, Kind.SPECULATIVE):

@@ -23,9 +23,7 @@ _RESERVE_BYTES = 3 << 29
 _LOADS_IN_FLIGHT = 2
 # The driver queues so much with the copy itself, and then needs neither pinning nor a wait.
 _INLINE_BYTES = 32 << 10
-_DTYPES = {
-    np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32", "float64")
-}
+_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64")}
 
 
 class CudaTimer:
@@ -65,7 +63,9 @@ class CudaDevice:
         self._timers: deque[CudaTimer] = deque()
         self._side_stream = torch.cuda.Stream()
         torch.cuda.set_stream(torch.cuda.Stream())
-        self._stock_pinned_memory()
+        # Pinning takes milliseconds, so fill each of the allocator's size classes now.
+        stock = [pinned(np.zeros(1 << bits, np.int32)) for bits in range(17) for _ in range(16)]
+        del stock
         # Or cuBLAS may add a split product's parts in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -151,13 +151,8 @@ class CudaDevice:
         allowed = int(total * self._memory_fraction) - torch.cuda.memory_reserved()
         return min(allowed, free) - _RESERVE_BYTES
 
-    def default_pool_bytes(self, bytes_per_row: int) -> int:
+    def default_pool_bytes(self, bytes_per_row: int, rows: int) -> int:
         return self.spare_bytes()
-
-    def _stock_pinned_memory(self) -> None:
-        """Pinning takes milliseconds, so fill each of the allocator's size classes now."""
-        stock = [pinned(np.zeros(1 << bits, np.int32)) for bits in range(17) for _ in range(16)]
-        del stock
 
     @property
     def torch(self) -> torch.device:

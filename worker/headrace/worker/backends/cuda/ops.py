@@ -1,6 +1,7 @@
 """The decoder's steps on a GPU: our matrix kernels where one is given, else general ones."""
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,8 +15,11 @@ from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.sampling.draw import draw_tokens
 from headrace.worker.kernels.sampling.logprobs import logprobs
 from headrace.worker.kernels.sampling.penalties import penalize
-from headrace.worker.model.product import Epilogue, Product
-from headrace.worker.model.weights import Linear, Norm
+from headrace.worker.model.specs import Epilogue, Product
+from headrace.worker.model.weights import Linear, MlpWeights, Norm
+
+# All of a product that a call can tell from its Linear.
+_key = attrgetter("epilogue", "outputs", "inputs", "bias", "scale", "packing")
 
 
 class CudaOps:
@@ -59,9 +63,8 @@ class CudaOps:
         else:
             general.linear(x, linear, residual)
 
-    def mlp_add(
-        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
-    ) -> None:
+    def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
+        norm, gate_up, down = mlp.norm, mlp.gate_up, mlp.down
         first, second = self._for_fp8_cores(x, gate_up), self._for_fp8_cores(x, down)
         if first and second and gate_up.bias is None:
             activated = fp8.rounded_swiglu(fp8.rounded(x, norm, first), first, second)
@@ -88,17 +91,6 @@ class CudaOps:
             return self._matvecs.get((key, tokens))
         matmul = self._matmuls.get(key)
         return matmul if matmul and beats_cublas(matmul.product, len(x)) else None
-
-
-def _key(product: Product) -> tuple[object, ...]:
-    return (
-        product.epilogue,
-        product.outputs,
-        product.inputs,
-        product.bias,
-        product.scale,
-        product.packing,
-    )
 
 
 def _in_order(x: Tensor, linear: Linear) -> Tensor:

@@ -9,11 +9,10 @@ from flashinfer import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRagg
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.worker.backends.cuda.device import CudaDevice, pinned
+from headrace.worker.backends.cuda.device import pinned
 from headrace.worker.base.batch import Batch, offsets
-from headrace.worker.base.limits import Limits
 from headrace.worker.base.packed import FP8
-from headrace.worker.model.specs import AttentionSpec
+from headrace.worker.kernels.attention.heads import Heads
 
 HEAD_SIZES = (64, 128, 256)
 Version = Literal["fa2", "fa3"]
@@ -24,14 +23,8 @@ Planned = Callable[[Tensor, Tensor, Tensor], None]
 class PagedAttention:
     """One plan at a time. FA2 packs a KV head's query heads together, so it serves decoding too."""
 
-    def __init__(
-        self,
-        spec: AttentionSpec,
-        limits: Limits,
-        device: CudaDevice,
-        dtype: torch.dtype,
-        version: Version,
-    ) -> None:
+    def __init__(self, heads: Heads, dtype: torch.dtype, version: Version) -> None:
+        spec, limits, device = heads.spec, heads.limits, heads.device
         dim = next(size for size in HEAD_SIZES if size >= spec.head_dim)
         self._shape = spec.heads, spec.kv_heads, dim, limits.block_size
         self._padding = dim - spec.head_dim
@@ -50,7 +43,7 @@ class PagedAttention:
         self._blocks = torch.zeros(blocks, dtype=torch.int32, device=device.torch)
         # FA2 cuts long histories to fill the card, and keeps partial results for each cut. A
         # graph reserves a tile of 16 rows for each run, and a row for each token.
-        rows = max(17 * limits.max_running, 128 * (2 * device.sm_count // spec.kv_heads + 1))
+        rows = max(17 * limits.max_running, 128 * (2 * heads.sm_count // spec.kv_heads + 1))
         floats = rows * spec.heads * (dim + 2) if version == "fa2" else 1024
         self._workspace = self._blocks.new_zeros(4 * floats, dtype=torch.uint8)
         self._eager = BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=version)

@@ -1,7 +1,6 @@
 """Which kernel runs each step of a model on a card: the defaults, or what `headrace tune` found."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,14 +10,9 @@ from msgspec import Meta, Struct
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
-from headrace.worker.kernels.gemm.matvec import (
-    TOKEN_SIZES,
-    Schedule,
-    default_schedule,
-    splits_that_fit,
-)
-from headrace.worker.model.product import Product
-from headrace.worker.model.specs import ModelSpec
+from headrace.worker.kernels.gemm import matvec
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
+from headrace.worker.model.specs import ModelSpec, Product
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -29,25 +23,11 @@ class Tuning(Struct, frozen=True, kw_only=True):
     attention_part_tokens: Annotated[int, Meta(ge=16, le=1 << 20)] = 64
 
 
-def products(spec: ModelSpec) -> list[Product]:
-    """Each distinct one. Where layers differ, later products of one name get a number."""
-    distinct = dict.fromkeys(
-        each for layer in dict.fromkeys(spec.layers) for each in spec.products(layer)
-    )
-    named: dict[str, Product] = {}
-    for each in [*distinct, spec.head]:
-        name = f"{each.name}_{len(named)}" if each.name in named else each.name
-        named[name] = replace(each, name=name)
-    return list(named.values())
-
-
 def default_tuning(spec: ModelSpec) -> Tuning:
-    return Tuning(
-        schedules={
-            tokens: {each.name: default_schedule(each, tokens) for each in products(spec)}
-            for tokens in TOKEN_SIZES
-        }
-    )
+    def schedules(tokens: int) -> dict[str, Schedule | None]:
+        return {each.name: matvec.default_schedule(each, tokens) for each in spec.distinct_products}
+
+    return Tuning(schedules={tokens: schedules(tokens) for tokens in TOKEN_SIZES})
 
 
 def tuning_path(spec: ModelSpec, card: str) -> Path:
@@ -63,7 +43,7 @@ def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
         for tokens in TOKEN_SIZES:
-            for product in products(spec):
+            for product in spec.distinct_products:
                 _check_schedule(tuning, product, tokens)
     except (UnreadableText, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"{path}: {error}; delete it, or run `headrace tune` again") from error
@@ -79,5 +59,5 @@ def _check_schedule(tuning: Tuning, product: Product, tokens: int) -> None:
     if product.name not in schedules:
         raise ValueError(f"it has no schedule for {product.name} at {tokens} tokens")
     schedule = schedules[product.name]
-    if schedule and schedule.split not in splits_that_fit(product, tokens):
+    if schedule and schedule.split not in matvec.splits_that_fit(product, tokens):
         raise ValueError(f"{product.name} at {tokens} tokens cannot be split {schedule.split} ways")

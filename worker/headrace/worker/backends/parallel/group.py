@@ -21,11 +21,6 @@ def claim_gpu(rank: int, ranks: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[rank:] + cards[:rank])
 
 
-def claim_cores(ranks: int) -> None:
-    if ranks > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-
-
 def join_group(rendezvous: str, rank: int, settings: EngineSettings, device: Device) -> None:
     # Both libraries listen without authentication, by default on the machine's own address.
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

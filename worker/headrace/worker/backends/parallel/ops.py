@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.seam import Ops
-from headrace.worker.model.weights import Linear, Norm
+from headrace.worker.model.weights import Linear, MlpWeights, Norm
 
 
 class ParallelOps:
@@ -35,14 +35,13 @@ class ParallelOps:
         with _summed_into(residual) as update:
             self._own.linear_add(x, self._biased_once(linear), update)
 
-    def mlp_add(
-        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
-    ) -> None:
-        if down.order is not None:
-            self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
+    def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
+        if mlp.down.order is not None:
+            self.linear_add(self.norm_swiglu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
             return
+        own = MlpWeights(mlp.norm, mlp.gate_up, self._biased_once(mlp.down))
         with _summed_into(residual) as update:
-            self._own.mlp_add(x, norm, gate_up, self._biased_once(down), update)
+            self._own.mlp_add(x, own, update)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self._side_by_side(self._own.logits(x, norm, head))

@@ -8,19 +8,17 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import RESERVED_BLOCK
 from headrace.worker.backends.plain.ops import rms_norm
-from headrace.worker.base.batch import POSITION, SLOT, Batch, Kind, offsets
+from headrace.worker.base.batch import POSITION, SLOT, Batch, Kind, Limits, offsets
 from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
-from headrace.worker.base.packed import FP8
-from headrace.worker.base.rounding import to_fp8
+from headrace.worker.base.packed import FP8, to_fp8
 from headrace.worker.model.rope import rope_table
 from headrace.worker.model.seam import Mixers
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import QkNorms
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, rope: Tensor, places: Tensor, kv: Tensor
+    qkv: Tensor, qk_norms: QkNorms, rope: Tensor, places: Tensor, kv: Tensor
 ) -> Tensor:
     """Writes each token's K and V to its slot, and returns Q as [tokens, heads, head_dim]."""
     _, _, kv_heads, block_size, head_dim = kv.shape
@@ -63,9 +61,7 @@ class PlainAttention:
         self._groups = [self._describe(batch, runs) for runs in groups]
         self._speculative = batch.kind is Kind.SPECULATIVE
 
-    def attend(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         if self._speculative:
             self._groups = [
                 (tokens, tables, self._visible(places[tokens, POSITION], tables))

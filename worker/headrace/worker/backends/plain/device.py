@@ -88,8 +88,9 @@ class CpuDevice:
     def spare_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
 
-    def default_pool_bytes(self, bytes_per_row: int) -> int:
-        return min(max(_MODEST_POOL_BYTES, bytes_per_row), self.spare_bytes() // 2)
+    def default_pool_bytes(self, bytes_per_row: int, rows: int) -> int:
+        modest = min(max(_MODEST_POOL_BYTES, bytes_per_row), rows * bytes_per_row)
+        return min(modest, self.spare_bytes() // 2)
 
     @property
     def torch(self) -> torch.device:

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from headrace.worker.backends.plain import sampling
 from headrace.worker.base.batch import POSITION, ROW
-from headrace.worker.model.weights import Linear, Norm
+from headrace.worker.model.weights import Linear, MlpWeights, Norm
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -32,10 +32,8 @@ class PlainOps:
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         residual.add_(F.linear(x, linear.dense, linear.bias), alpha=linear.scale)
 
-    def mlp_add(
-        self, x: Tensor, norm: Norm, gate_up: Linear, down: Linear, residual: Tensor
-    ) -> None:
-        self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
+    def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
+        self.linear_add(self.norm_swiglu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.norm_linear(x, norm, head).float() * head.scale

@@ -23,10 +23,8 @@ def penalize(logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> 
         if not own[fields.EXTRAS] & fields.PENALTIES:
             continue
         said, repetition = table[row, :length].long(), floats[fields.REPETITION]
-        seen, counts = (
-            scores[said],
-            said[own[fields.PROMPT_LEN] :].bincount(minlength=len(scores))[said],
-        )
+        generated = said[own[fields.PROMPT_LEN] :]
+        seen, counts = scores[said], generated.bincount(minlength=len(scores))[said]
         changed = torch.where(seen > 0, seen / repetition, seen * repetition)
         changed -= floats[fields.FREQUENCY] * counts + floats[fields.PRESENCE] * (counts > 0)
         scores[said] = changed.clamp(-fields.LARGEST, fields.LARGEST).where(seen.isfinite(), seen)

@@ -46,10 +46,6 @@ DEVICE void for_each_item(const int* work, Work take) {
   }
 }
 
-DEVICE uint4 widened(u32 a, u32 b) {
-  return {fp8_pair<0, 1>(a), fp8_pair<2, 3>(a), fp8_pair<0, 1>(b), fp8_pair<2, 3>(b)};
-}
-
 // A warp fetches 16 tokens of each tile, in pieces of 16 bytes. Those past the end become zeros.
 DEVICE void fill_ring(Shared& shared, const int* work, const Stored* kv) {
   constexpr int ROUNDS = (8 * DIM / PIECE + 31) / 32;  // for 8 tokens' keys
@@ -81,8 +77,8 @@ DEVICE void fill_ring(Shared& shared, const int* work, const Stored* kv) {
         });
         barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
         for_each_piece([&](int i, const Stored*, bool, uint4* row, int place) {
-          row[place] = widened(bytes[i].x, bytes[i].y);
-          row[place ^ 1] = widened(bytes[i].z, bytes[i].w);
+          row[place] = fp8_eight(bytes[i].x, bytes[i].y);
+          row[place ^ 1] = fp8_eight(bytes[i].z, bytes[i].w);
         });
         barrier_arrive(&shared.filled[at.stage], 0);
       } else {

@@ -4,26 +4,20 @@ import torch
 from torch import Tensor
 
 from headrace.worker.base.batch import Ints
-from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
-from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.specs import AttentionSpec
 
 _GROUPS = 2
 
 
 class ChunkAttention:
-    def __init__(
-        self, spec: AttentionSpec, limits: Limits, device: Device, sm_count: int, prefixes: bool
-    ) -> None:
+    def __init__(self, heads: Heads, prefixes: bool) -> None:
+        self._heads, spec, limits = heads, heads.spec, heads.limits
         self.most_queries = _GROUPS * warpgroup.ROWS // (spec.heads // spec.kv_heads)
-        self._device = device
-        self._sm_count = sm_count
         defines = {
-            **head_defines(spec, limits),
+            **heads.defines,
             **warpgroup.product_defines(columns=64),
             "PREFIX": int(prefixes),
             "GROUPS": _GROUPS,
@@ -33,16 +27,16 @@ class ChunkAttention:
         self._kernel = Kernel("chunk_attention.cu", name, defines, threads, warpgroup.SHARED_BYTES)
 
         runs = limits.max_running + 1  # and padding
-        items = limits.max_batch_tokens // self.most_queries + runs + sm_count
+        items = limits.max_batch_tokens // self.most_queries + runs + heads.sm_count
         tables = runs * (limits.blocks_per_row + 2) + limits.max_batch_tokens
         words = 1 + items * CHUNK_ITEM_FIELDS + tables
-        self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
+        self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)
 
     def prepare(self, work: Ints) -> None:
-        self._device.upload(self._work, work)
+        self._heads.device.upload(self._work, work)
 
     def attend(
         self, qkv: Tensor, kv: Tensor, out: Tensor, log_masses: Tensor | None = None
     ) -> None:
         """Q is already rotated, and K and V are stored."""
-        self._kernel.launch(self._sm_count, self._work, qkv, kv, out, log_masses)
+        self._kernel.launch(self._heads.sm_count, self._work, qkv, kv, out, log_masses)

@@ -7,14 +7,11 @@ from torch import Tensor
 
 from headrace.wire.plan import MAX_DRAFTS
 from headrace.worker.base.batch import Batch, Kind
-from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
-from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, plan_decodes
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import QkNorms
 
 _THREADS = 128
 # Up to so many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
@@ -22,36 +19,34 @@ _FEW_RUNS = 16
 
 
 class DecodeAttention:
-    def __init__(
-        self, spec: AttentionSpec, limits: Limits, device: Device, rope: Tensor, sm_count: int
-    ) -> None:
-        self.least_tokens = 64  # in a part of a run
-        self._device = device
-        self._rope = rope
-        self._sm_count = sm_count
-        self._kv_heads = spec.kv_heads
-        self._window = spec.window
-        self.can_share = spec.window is None  # a window is another stretch for each run
-        self._max_running = runs = limits.max_running
-        self._wave = max(1, sm_count // spec.kv_heads)  # items that give each SM one block
-        self._prefixes = ChunkAttention(spec, limits, device, sm_count, prefixes=True)
-        self._fused, self._unfused = (_compile(spec, limits, fused) for fused in (True, False))
-        self._speculative = cache(partial(_compile, spec, limits, True, MAX_DRAFTS))
+    def __init__(self, heads: Heads, least_tokens: int = 64) -> None:
+        """`least_tokens` is the shortest part that a history is cut into."""
+        self._heads, spec, limits = heads, heads.spec, heads.limits
+        self._rope, self._least_tokens = heads.rope, least_tokens
+        self.can_share = (
+            spec.window is None
+        )  # with a window, each run sees other tokens of a prefix
+        self._wave = max(1, heads.sm_count // spec.kv_heads)  # items that give each SM one block
+        self._prefixes = ChunkAttention(heads, prefixes=True)
+        self._fused, self._unfused = (_compile(heads, fused) for fused in (True, False))
+        self._speculative = cache(partial(_compile, heads, True, MAX_DRAFTS))
 
+        runs = limits.max_running
         items = runs + 2 * self._wave
         words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
         slots = items + runs + self._wave * self._prefixes.most_queries
-        self._work = torch.zeros(words, dtype=torch.int32, device=device.torch)
+        self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)
         self._tickets = self._work.new_zeros(runs, spec.kv_heads)
-        self._means = rope.new_zeros(slots, spec.heads, spec.head_dim)
-        self._log_masses = rope.new_zeros(slots, spec.heads)
+        self._means = heads.rope.new_zeros(slots, spec.heads, spec.head_dim)
+        self._log_masses = heads.rope.new_zeros(slots, spec.heads)
         self._grid = 0
         self._may_share = False
         self._width = 0  # unless the batch is speculative
 
     def prepare(self, batch: Batch) -> None:
+        heads, most_readers = self._heads, self._prefixes.most_queries
         # A graph keeps the grids that it was captured with, so they follow from its shape alone.
-        runs = min(batch.tokens, self._max_running) if batch.graphed else batch.decodes
+        runs = min(batch.tokens, heads.limits.max_running) if batch.graphed else batch.decodes
         self._width = batch.width if batch.kind is Kind.SPECULATIVE else 0
         few = runs <= _FEW_RUNS
         items = self._wave if few else 2 * self._wave
@@ -59,19 +54,14 @@ class DecodeAttention:
         graph_shares = batch.graphed and batch.kind in (Kind.SHARED, Kind.MIXED)
         self._may_share = self.can_share and (graph_shares or bool(batch.shared))
         own, shared = plan_decodes(
-            batch, items, self.least_tokens, self._wave, self._prefixes.most_queries, self._window
+            batch, items, self._least_tokens, self._wave, most_readers, heads.spec.window
         )
-        self._device.upload(self._work, own)
+        heads.device.upload(self._work, own)
         if self._may_share:
             self._prefixes.prepare(shared)
 
     def rotate_store_and_attend(
-        self,
-        qkv: Tensor,
-        qk_norms: tuple[Norm, Norm] | None,
-        places: Tensor,
-        kv: Tensor,
-        out: Tensor,
+        self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor, out: Tensor
     ) -> None:
         norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
         kernel = self._speculative() if self._width else self._fused
@@ -86,13 +76,14 @@ class DecodeAttention:
     def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
         partial_results = self._means, self._log_masses, self._tickets
         # An SM left without a block would get two of the next kernel, and of every one after it.
-        blocks = max(self._grid * self._kv_heads, self._sm_count)
+        blocks = max(self._grid * self._heads.spec.kv_heads, self._heads.sm_count)
         kernel.launch(blocks, self._work, *inputs, *partial_results, out, self._width)
 
 
-def _compile(spec: AttentionSpec, limits: Limits, fused: bool, drafts: int = 0) -> Kernel:
+def _compile(heads: Heads, fused: bool, drafts: int = 0) -> Kernel:
+    spec = heads.spec
     ring, stored_bytes = (5, 1) if spec.fp8_kv else (3, 2)
-    defines = {**head_defines(spec, limits), "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
+    defines = {**heads.defines, "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
     # Each warp's ring of keys and values, and the new vectors.
     shared_bytes = 4 * ring * 2 * 16 * (spec.head_dim * stored_bytes + 16)
     shared_bytes += (11 + 2 * drafts) * (spec.head_dim * 2 + 16)

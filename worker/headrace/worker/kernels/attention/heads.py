@@ -1,29 +1,49 @@
 """What the attention kernels know of a model's heads. heads.cuh is the other half."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 
-from headrace.worker.base.batch import PLACE_FIELDS, POSITION, SLOT
-from headrace.worker.base.limits import Limits
+from torch import Tensor
+
+from headrace.worker.base.batch import PLACE_FIELDS, POSITION, SLOT, Limits
+from headrace.worker.base.device import Device
 from headrace.worker.kernels.runtime.nvrtc import Defines
+from headrace.worker.model.rope import rope_table
 from headrace.worker.model.specs import AttentionSpec
 
 
-def covers(spec: AttentionSpec) -> bool:
-    return spec.head_dim in (64, 96, 128) and spec.heads // spec.kv_heads <= 8
+@dataclass(frozen=True)
+class Heads:
+    """One kind of attention layer, as it is served on a card."""
 
+    spec: AttentionSpec
+    limits: Limits
+    device: Device
+    sm_count: int
 
-def head_defines(spec: AttentionSpec, limits: Limits) -> Defines:
-    return {
-        "KV_HEADS": spec.kv_heads,
-        "GROUP": spec.heads // spec.kv_heads,
-        "DIM": spec.head_dim,
-        "SCALE": math.log2(math.e) * spec.scale,
-        "WINDOW": spec.window or 0,
-        "QK_NORM": int(spec.qk_norm_eps is not None),
-        "NORM_EPS": spec.qk_norm_eps or 0,
-        "FP8": int(spec.fp8_kv),
-        "BLOCK_SIZE": limits.block_size,
-        "PLACE_FIELDS": PLACE_FIELDS,
-        "POSITION": POSITION,
-        "SLOT": SLOT,
-    }
+    @property
+    def have_kernels(self) -> bool:
+        return self.spec.head_dim in (64, 96, 128) and self.spec.heads // self.spec.kv_heads <= 8
+
+    @cached_property
+    def rope(self) -> Tensor:
+        spec, positions = self.spec, self.limits.max_model_len
+        return rope_table(spec.rope, spec.head_dim, positions, self.device.torch)
+
+    @property
+    def defines(self) -> Defines:
+        return {
+            "KV_HEADS": self.spec.kv_heads,
+            "GROUP": self.spec.heads // self.spec.kv_heads,
+            "DIM": self.spec.head_dim,
+            "SCALE": math.log2(math.e) * self.spec.scale,
+            "WINDOW": self.spec.window or 0,
+            "QK_NORM": int(self.spec.qk_norm_eps is not None),
+            "NORM_EPS": self.spec.qk_norm_eps or 0,
+            "FP8": int(self.spec.fp8_kv),
+            "BLOCK_SIZE": self.limits.block_size,
+            "PLACE_FIELDS": PLACE_FIELDS,
+            "POSITION": POSITION,
+            "SLOT": SLOT,
+        }

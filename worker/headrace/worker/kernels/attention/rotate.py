@@ -2,23 +2,19 @@
 
 from torch import Tensor
 
-from headrace.worker.base.limits import Limits
-from headrace.worker.kernels.attention.heads import head_defines
+from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.weights import QkNorms
 
 _THREADS = 512
 
 
 class Rotate:
-    def __init__(self, spec: AttentionSpec, limits: Limits, rope: Tensor) -> None:
-        self._rope = rope
-        defines = {**head_defines(spec, limits), "THREADS": _THREADS}
+    def __init__(self, heads: Heads) -> None:
+        self._rope = heads.rope
+        defines = {**heads.defines, "THREADS": _THREADS}
         self._kernel = Kernel("rotate.cu", "rotate_and_store", defines, _THREADS, 0)
 
-    def __call__(
-        self, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, places: Tensor, kv: Tensor
-    ) -> None:
+    def __call__(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> None:
         norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
         self._kernel.launch(len(qkv), qkv, *norms, self._rope, places, kv)

@@ -33,9 +33,8 @@ def plan_chunks(batch: Batch, most_queries: int, window: int | None) -> Ints:
         for position in range(length - count, length, most_queries):
             queries = min(most_queries, length - position)
             start = max(position + 1 - window, 0) // _TILE * _TILE if window else 0
-            items.append(
-                (blocks_at - block_offsets[0], start, position + queries, token, queries, 0)
-            )
+            at = blocks_at - block_offsets[0]
+            items.append((at, start, position + queries, token, queries, 0))
             token += queries
     return _chunk_work(items, [batch.blocks[block_offsets[0] :]])
 

@@ -31,13 +31,8 @@ class Rounded(NamedTuple):
     scales: Tensor  # float32 [groups, tokens]
 
 
-def rounded(x: Tensor, norm: Norm | None, into: Packed) -> Rounded:
-    """x, or its RMSNorm, as an input of that matrix."""
-    return _round(x, into, norm=norm)
-
-
 def rounded_swiglu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
-    return _round(_product(x, gate_up), into, gated=True, row_scales=_row_scales(gate_up))
+    return rounded(_product(x, gate_up), None, into, gate_up)
 
 
 def linear(x: Rounded, layer: Linear, out: Tensor, add: bool) -> Tensor:
@@ -45,31 +40,17 @@ def linear(x: Rounded, layer: Linear, out: Tensor, add: bool) -> Tensor:
     return finish(_product(x, layer.weight)[None], _row_scales(layer.weight), layer, out, add)
 
 
-def _round(
-    x: Tensor,
-    into: Packed,
-    norm: Norm | None = None,
-    gated: bool = False,
-    row_scales: Tensor | None = None,
-) -> Rounded:
+def rounded(x: Tensor, norm: Norm | None, into: Packed, gate_up: Packed | None = None) -> Rounded:
+    """As an input of `into`: x, its RMSNorm, or its SwiGLU if it is the product with `gate_up`."""
     tokens, inputs, columns = len(x), into.shape[1], tile_columns(into)
     padded, groups = triton.cdiv(tokens, _ALIGNMENT) * _ALIGNMENT, inputs // columns
     codes = x.new_empty(padded, inputs, dtype=FP8)
     scales = x.new_empty(groups, padded, dtype=torch.float32)
     at_once = triton.next_power_of_2(groups) if norm else _GROUPS_AT_ONCE
     norming = (norm.weight, norm.eps) if norm else (None, None)
-    round_groups[tokens, triton.cdiv(groups, at_once)](
-        x,
-        *norming,
-        gated,
-        row_scales,
-        fp8.as_bytes(codes),
-        scales,
-        padded,
-        inputs,
-        columns,
-        at_once,
-    )
+    gating = (True, _row_scales(gate_up)) if gate_up else (False, None)
+    launch = round_groups[tokens, triton.cdiv(groups, at_once)]
+    launch(x, *norming, *gating, fp8.as_bytes(codes), scales, padded, inputs, columns, at_once)
     return Rounded(tokens, codes, scales)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
-from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 # Each of these batches gets the tiles that suit it best, and others choose among those.

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.base.packed import UNIT, Packed, Packing
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.product import Epilogue, Product
+from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 TOKEN_SIZES = (8, 16)
@@ -106,14 +106,11 @@ class Matvec:
 
     def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
         """`x` and `out` are contiguous."""
-        matrix = linear.weight
-        weight, scales = (
-            (matrix.codes, matrix.scales) if isinstance(matrix, Packed) else (matrix, None)
-        )
-        inputs = x, norm.weight if norm else None, weight, linear.bias
-        self._kernel.launch(
-            self._blocks, *inputs, out, _turns(x.device), len(x), scales, cluster=self._split
-        )
+        weight, scales = linear.weight, None
+        if isinstance(weight, Packed):
+            scales, weight = weight.scales, weight.codes
+        arguments = x, norm.weight if norm else None, weight, linear.bias, out, _turns(x.device)
+        self._kernel.launch(self._blocks, *arguments, len(x), scales, cluster=self._split)
         return out
 
 

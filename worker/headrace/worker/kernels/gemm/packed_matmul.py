@@ -67,10 +67,8 @@ def finish(
 ) -> Tensor:
     """Stores or adds the sum of [parts, tokens, outputs], scaled and with its bias."""
     count, tokens, outputs = parts.shape
-    grid = tokens, triton.cdiv(outputs, _ADDED_CELLS)
-    add_parts[grid](
-        parts, row_scales, layer.bias, out, add, layer.scale, outputs, count, _ADDED_CELLS
-    )
+    launch = add_parts[tokens, triton.cdiv(outputs, _ADDED_CELLS)]
+    launch(parts, row_scales, layer.bias, out, add, layer.scale, outputs, count, _ADDED_CELLS)
     return out
 
 
@@ -138,16 +136,8 @@ def packed_matmul(
         sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
 
     lines = out + (part * token_count + all_tokens).to(tl.int64)[None, :] * OUTPUTS
-    _finish(
-        sums,
-        bias,
-        lines,
-        all_rows[:, None],
-        (all_tokens < token_count)[None, :],
-        ADD,
-        SCALE,
-        OUTPUTS,
-    )
+    outputs, present = all_rows[:, None], (all_tokens < token_count)[None, :]
+    _finish(sums, bias, lines, outputs, present, ADD, SCALE, OUTPUTS)
 
 
 @triton.jit
@@ -227,11 +217,8 @@ def _weights(
     if BITS == 8:
         fields = tl.load(codes + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :])
     else:
-        start = (
-            codes
-            + rows[:, None] * (INPUTS // 32 * BITS)
-            + first // COLUMNS * (COLUMNS // 32 * BITS)
-        )
+        lines = codes + rows[:, None] * (INPUTS // 32 * BITS)
+        start = lines + first // COLUMNS * (COLUMNS // 32 * BITS)
         if BITS == 3:
             low, top = tl.arange(0, COLUMNS // 16)[None, :], tl.arange(0, COLUMNS // 32)[None, :]
             fields = _fields(tl.load(start + low + low // 2), 2)

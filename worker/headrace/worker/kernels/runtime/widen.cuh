@@ -11,6 +11,9 @@ DEVICE u32 fp8_pair(u32 word) {
   const u32 with_signs = pick_bytes(word, 0, 0x8080 | FIRST * 0x11 | SECOND * 0x1100);
   return multiply(with_signs << 4 & 0x87f087f0, FP8_RESCALE);
 }
+DEVICE uint4 fp8_eight(u32 a, u32 b) {
+  return {fp8_pair<0, 1>(a), fp8_pair<2, 3>(a), fp8_pair<0, 1>(b), fp8_pair<2, 3>(b)};
+}
 
 // Bytes do not fit BF16's 7 bits, so they go through the last 8 of a float.
 template <int FIRST>
@@ -27,8 +30,7 @@ template <int WIDTH, bool FLOATING>
 DEVICE uint4 widen(const char* unit, int t, u32 word) {
   if constexpr (WIDTH == 8) {
     const uint2 b = ((const uint2*)unit)[t];
-    if (FLOATING)
-      return {fp8_pair<0, 1>(b.x), fp8_pair<2, 3>(b.x), fp8_pair<0, 1>(b.y), fp8_pair<2, 3>(b.y)};
+    if (FLOATING) return fp8_eight(b.x, b.y);
     return {int8_pair<0>(b.x, word), int8_pair<2>(b.x, word), int8_pair<0>(b.y, word),
             int8_pair<2>(b.y, word)};
   } else {

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
 from headrace.wire.plan import NOT_FINITE
 from headrace.worker.kernels.sampling import records
@@ -31,7 +32,7 @@ _NOT_FINITE = tl.constexpr(NOT_FINITE)
 def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, CHUNK.value)
-    grid, shape = (chunks, rows), (vocab, chunks, 1 << (chunks - 1).bit_length())
+    grid, shape = (chunks, rows), (vocab, chunks)
     maxima = search = limits = None
     if filtered:
         maxima = logits.new_empty(rows, chunks)
@@ -39,15 +40,14 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
         piece_maxima = logits.new_empty(rows, chunks * CHUNK.value // PIECE.value)
         limits, shortlists = out.new_empty(rows), out.new_empty(rows, _SHORTLIST.value)
         sampler_maxima[grid](logits, maxima, piece_maxima, search, *shape)
-        sampler_shortlist[1, rows](
-            logits, draws, piece_maxima, shortlists, limits, *shape, num_warps=8
-        )
+        shortlisting = piece_maxima, shortlists, limits
+        sampler_shortlist[1, rows](logits, draws, *shortlisting, *shape, num_warps=8)
         searchers = min(chunks, max(4, _SEARCHERS // rows))
         for level in range(_LEVELS.value):
             sampler_histogram[searchers, rows](logits, draws, maxima, search, limits, level, *shape)
     scores, tokens = logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
     sampler_candidates[grid](logits, draws, maxima, search, limits, scores, tokens, *shape)
-    sampler_pick[(rows,)](scores, tokens, draws, table, out, table.shape[1], *shape)
+    sampler_pick[(rows,)](scores, tokens, draws, table, out, table.shape[1], chunks)
 
 
 @triton.jit
@@ -58,7 +58,6 @@ def sampler_maxima(
     search: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1)
     PIECES: tl.constexpr = CHUNK // PIECE
@@ -78,7 +77,6 @@ def sampler_shortlist(
     limits: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
     """Stores the bits of the row's widest gap, or -1 to leave that to the histograms."""
     row = tl.program_id(1)
@@ -86,7 +84,7 @@ def sampler_shortlist(
     top_k, top_p, limit = tl.load(draw + records.TOP_K), load_float(draw + records.TOP_P), -1
     if (top_k > 0) & (top_k <= _SHORTLIST):
         PIECES: tl.constexpr = CHUNKS * CHUNK // PIECE
-        pieces = tl.arange(0, PADDED * CHUNK // PIECE)
+        pieces = tl.arange(0, next_power_of_2(CHUNKS) * CHUNK // PIECE)
         tops = tl.load(piece_maxima + row * PIECES + pieces, pieces < PIECES, other=-float("inf"))
         best = tl.max(tops)
         least = _bits(best - tops)
@@ -102,9 +100,8 @@ def sampler_shortlist(
             gaps = best - tl.load(line + tokens, tokens < VOCAB, other=-float("inf"))
             limit = _reach(_bits(gaps), 1.0, top_k)
             if top_p < 1:
-                weights = tl.where(
-                    _bits(gaps) <= limit, tl.exp(-gaps * load_float(draw + records.SCALE)), 0
-                )
+                kept = _bits(gaps) <= limit
+                weights = tl.where(kept, tl.exp(-gaps * load_float(draw + records.SCALE)), 0)
                 limit = tl.minimum(limit, _reach(_bits(gaps), weights, top_p * tl.sum(weights)))
     tl.store(limits + row, limit)
 
@@ -129,13 +126,12 @@ def sampler_histogram(
     level: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
     searcher, row = tl.program_id(0), tl.program_id(1)
     if tl.load(limits + row) >= 0:
         return
     draw, record = draws + row * records.DRAW_FIELDS, search + (row * _LEVELS + level) * _RECORD
-    tops = _chunk_maxima(maxima, CHUNKS, PADDED)
+    tops = _chunk_maxima(maxima, CHUNKS)
     best = tl.max(tops)
     by_count = level < _DIGITS
     found, sought, limit = _progress(draw, record, level)
@@ -153,7 +149,11 @@ def sampler_histogram(
     )
     # Soon few chunks can hold a gap with the bits found so far. The searchers share those out.
     least = _bits(best - tops)
-    live = (tl.arange(0, PADDED) < CHUNKS) & (least <= limit) & (least >> shift >> 4 <= found)
+    live = (
+        (tl.arange(0, next_power_of_2(CHUNKS)) < CHUNKS)
+        & (least <= limit)
+        & (least >> shift >> 4 <= found)
+    )
     live_so_far = tl.cumsum(live.to(tl.int32), 0)
     for turn in range(searcher, tl.where(wanted, tl.max(live_so_far), 0), tl.num_programs(0)):
         gaps = best - chunk_logits(logits, tl.sum((live_so_far <= turn).to(tl.int32)), VOCAB)
@@ -176,7 +176,6 @@ def sampler_candidates(
     best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1)
     draw = draws + row * records.DRAW_FIELDS
@@ -184,7 +183,7 @@ def sampler_candidates(
     spoiled = tl.min((scores < float("inf")).to(tl.int32)) == 0  # tl.max would skip a NaN
     alive = True
     if search is not None:
-        best = tl.max(_chunk_maxima(maxima, CHUNKS, PADDED))
+        best = tl.max(_chunk_maxima(maxima, CHUNKS))
         found, _, limit = _progress(draw, search + (row + 1) * _LEVELS * _RECORD, _LEVELS)
         limit = tl.where(load_float(draw + records.TOP_P) < 1, tl.minimum(found, limit), limit)
         shortlisted = tl.load(limits + row)
@@ -209,11 +208,9 @@ def sampler_pick(
     table: tl.tensor,
     out: tl.tensor,
     TABLE_WIDTH: tl.constexpr,
-    VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
-    row, chunks = tl.program_id(0), tl.arange(0, PADDED)
+    row, chunks = tl.program_id(0), tl.arange(0, next_power_of_2(CHUNKS))
     candidates = tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, other=-float("inf"))
     winners = tl.load(tokens + row * CHUNKS + chunks, chunks < CHUNKS, other=0)
     score, chunk = tl.max(candidates, 0, return_indices=True)
@@ -233,9 +230,8 @@ def _progress(draw: tl.tensor, record: tl.tensor, level: tl.tensor) -> tl.tensor
     found = tl.load(before + _FOUND, started, other=0)
     sought = tl.load(before + _SOUGHT, started, other=0)
     limit = tl.load(before + _LIMIT, started, other=_INFINITY_BITS)
-    nucleus = (tl.sum(bins).to(tl.float64) * load_float(draw + records.TOP_P).to(tl.float64)).to(
-        tl.int64
-    )
+    mass = tl.sum(bins).to(tl.float64)
+    nucleus = (mass * load_float(draw + records.TOP_P).to(tl.float64)).to(tl.int64)
     sought = tl.where(level == 1, tl.load(draw + records.TOP_K), sought)
     sought = tl.where(level == _DIGITS + 1, tl.maximum(nucleus, 1), sought)
     passed = tl.cumsum(bins, 0) < sought
@@ -245,8 +241,8 @@ def _progress(draw: tl.tensor, record: tl.tensor, level: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _chunk_maxima(maxima: tl.tensor, CHUNKS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    row, chunks = maxima + tl.program_id(1) * CHUNKS, tl.arange(0, PADDED)
+def _chunk_maxima(maxima: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
+    row, chunks = maxima + tl.program_id(1) * CHUNKS, tl.arange(0, next_power_of_2(CHUNKS))
     return tl.load(row + chunks, chunks < CHUNKS, other=-float("inf"))
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker.kernels.sampling import records
-from headrace.worker.kernels.sampling.records import CHUNK, PIECE
+from headrace.worker.kernels.sampling.records import CHUNK, LARGEST, PIECE
 
 
 def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out: Tensor) -> None:
@@ -19,8 +19,7 @@ def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out
     maxima, masses = logits.new_empty(2, rows, pieces)
     inputs = logits, draws, settings, maxima, masses
     logprobs_pieces[chunks, rows](*inputs, vocab, pieces)
-    shape = out.stride(0), vocab, pieces, triton.next_power_of_2(pieces)
-    logprobs_top[1, rows](*inputs, drawn, out, *shape)
+    logprobs_top[1, rows](*inputs, drawn, out, out.stride(0), vocab, pieces)
 
 
 @triton.jit
@@ -41,9 +40,7 @@ def logprobs_pieces(
     cells = tl.program_id(1) * PIECES + chunk * (CHUNK // PIECE) + tl.arange(0, CHUNK // PIECE)
     tl.store(maxima + cells, tops)
     # Pieces past the vocabulary hold only -inf.
-    tl.store(
-        masses + cells, tl.sum(tl.exp(pieces - tl.maximum(tops, -records.LARGEST)[:, None]), 1)
-    )
+    tl.store(masses + cells, tl.sum(tl.exp(pieces - tl.maximum(tops, -LARGEST)[:, None]), 1))
 
 
 @triton.jit
@@ -58,16 +55,12 @@ def logprobs_top(
     OUT_WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     PIECES: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
     draw, own = tl.program_id(1), _own_settings(draws, settings)
     if tl.load(own + records.EXTRAS) & records.LOGPROBS == 0:
         return
-    pieces, line, report = (
-        tl.arange(0, PADDED),
-        logits + draw.to(tl.int64) * VOCAB,
-        out + draw * OUT_WIDTH,
-    )
+    pieces = tl.arange(0, triton.next_power_of_2(PIECES))
+    line, report = logits + draw.to(tl.int64) * VOCAB, out + draw * OUT_WIDTH
     tops = tl.load(maxima + draw * PIECES + pieces, pieces < PIECES, other=-float("inf"))
     best, sums = tl.max(tops), tl.load(masses + draw * PIECES + pieces, pieces < PIECES, other=0)
     log_mass = tl.log(tl.sum(sums * tl.exp(tops - best)))

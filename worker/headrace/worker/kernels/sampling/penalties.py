@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.wire.plan import MAX_STOP_IDS
 from headrace.worker.kernels.sampling import records
+from headrace.worker.kernels.sampling.records import load_float
 
 _PROGRAMS = 8  # for each draw
 _TOKENS = tl.constexpr(512)  # at once
@@ -45,9 +46,8 @@ def penalties_walk(
         return
     if not APPLIES:
         stops = tl.arange(0, _MAX_STOP_IDS)
-        banned = (stops < tl.load(own + records.STOP_COUNT)) & (
-            length < tl.load(own + records.BANNED_UNTIL)
-        )
+        banned = stops < tl.load(own + records.STOP_COUNT)
+        banned &= length < tl.load(own + records.BANNED_UNTIL)
         tl.store(logits + line + tl.load(own + records.STOP_IDS + stops), -float("inf"), banned)
     for first in range(program * _TOKENS, length, tl.num_programs(0) * _TOKENS):
         positions = first + tl.arange(0, _TOKENS)
@@ -56,20 +56,15 @@ def penalties_walk(
         if APPLIES:
             count = tl.atomic_xchg(counts + cells, tl.zeros_like(positions), said, sem="relaxed")
             taken = said & (count > 0)
-            seen, repetition = (
-                tl.load(logits + cells, taken, other=0),
-                records.load_float(own + records.REPETITION),
-            )
+            seen = tl.load(logits + cells, taken, other=0)
+            repetition = load_float(own + records.REPETITION)
             changed = tl.where(seen > 0, seen / repetition, seen * repetition)
-            changed -= records.load_float(own + records.FREQUENCY) * (count >> 1) + tl.where(
-                count > 1, records.load_float(own + records.PRESENCE), 0.0
-            )
+            by_frequency = load_float(own + records.FREQUENCY) * (count >> 1)
+            changed -= by_frequency + tl.where(count > 1, load_float(own + records.PRESENCE), 0.0)
             changed = tl.clamp(changed, -records.LARGEST, records.LARGEST)
             tl.store(logits + cells, changed, taken & (tl.abs(seen) < float("inf")))
         else:
-            generated, ones = (
-                positions >= tl.load(own + records.PROMPT_LEN),
-                tl.zeros_like(positions) + 1,
-            )
+            generated = positions >= tl.load(own + records.PROMPT_LEN)
+            ones = tl.zeros_like(positions) + 1
             tl.atomic_add(counts + cells, 2 * ones, said & generated, sem="relaxed")
             tl.atomic_or(counts + cells, ones, said & ~generated, sem="relaxed")

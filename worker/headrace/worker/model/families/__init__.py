@@ -17,7 +17,6 @@ class Family(Protocol):
 def find(model_type: str) -> Family:
     known = [module.name for module in pkgutil.iter_modules(__path__)]
     if model_type not in known:
-        raise ValueError(
-            f"model_type {model_type!r} is not supported; these are: {', '.join(known)}"
-        )
+        choices = ", ".join(known)
+        raise ValueError(f"model_type {model_type!r} is not supported; these are: {choices}")
     return cast(Family, import_module(f"{__name__}.{model_type}"))

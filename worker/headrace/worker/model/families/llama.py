@@ -56,10 +56,8 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     if others := set(config.layer_types) - {"sliding_attention" if window else "full_attention"}:
         raise ValueError(f"layer_types with {min(others)!r:.80} is not supported")
     heads, context_len = config.num_attention_heads, config.max_position_embeddings
-    kv_heads, dim = (
-        config.num_key_value_heads or heads,
-        config.head_dim or config.hidden_size // heads,
-    )
+    kv_heads = config.num_key_value_heads or heads
+    dim = config.head_dim or config.hidden_size // heads
     if heads % kv_heads or not dim:
         raise ValueError(f"num_key_value_heads {kv_heads} does not divide {heads} heads of {dim}")
     rope = read_rope(rope_fields, config.rope_theta, context_len)
@@ -70,13 +68,13 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     attention = AttentionSpec(
         heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, rope=rope, window=window
     )
+    layer = LayerSpec(attention, MlpSpec(config.intermediate_size))
     return ModelSpec(
         family=config.model_type,
         architecture=next(iter(config.architectures), config.model_type),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        layers=(LayerSpec(attention, MlpSpec(config.intermediate_size)),)
-        * config.num_hidden_layers,
+        layers=(layer,) * config.num_hidden_layers,
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
         context_len=context_len,

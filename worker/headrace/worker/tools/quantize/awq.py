@@ -7,8 +7,7 @@ makes that input is scaled down by as much, so that but for rounding the layer i
 import torch
 from torch import Tensor
 
-from headrace.worker.base.packed import Packing, Quantized
-from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.base.packed import Packing, Quantized, round_to_nearest
 from headrace.worker.model.weights import Layer
 from headrace.worker.tools.quantize.calibration import Inputs
 
@@ -20,15 +19,11 @@ def quantize_layer(
     layer: Layer, inputs: dict[str, Inputs], packing: Packing
 ) -> dict[str, Quantized]:
     """Rescales `layer` in place. Its norms and bias are saved with the matrices returned."""
-    scales = rescale(layer, inputs, packing)
-    return {
-        name: _round_with_clipping(
-            layer.linears[name].dense,
-            inputs[name].products / scales[name].outer(scales[name]),
-            packing,
-        )
-        for name in layer.linears
-    }
+    matrices = {}
+    for name, scales in rescale(layer, inputs, packing).items():
+        products = inputs[name].products / scales.outer(scales)
+        matrices[name] = _round_with_clipping(layer.linears[name].dense, products, packing)
+    return matrices
 
 
 def rescale(layer: Layer, inputs: dict[str, Inputs], packing: Packing) -> dict[str, Tensor]:

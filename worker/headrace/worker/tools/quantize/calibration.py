@@ -1,18 +1,20 @@
 """Runs a model over calibration text, a layer at a time, and notes what each matrix is given."""
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from headrace.wire.plan import Join, Plan, Sampling
 from headrace.worker.backends.plain.attention import plain_mixers
 from headrace.worker.backends.plain.ops import PlainOps, rms_norm
+from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
-from headrace.worker.base.limits import Limits
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Layer, Linear, Norm, Weights
@@ -22,7 +24,7 @@ from headrace.worker.step.runner import Runner
 from headrace.worker.step.sampler import Sampler
 from headrace.worker.step.tables import Tables
 
-WRITTEN_AT_ONCE = 32  # passages
+_WRITTEN_AT_ONCE = 32  # passages
 _BLOCK_SIZE = 16
 
 
@@ -40,23 +42,28 @@ class Calibration:
         self._device, self._length = device, length
         self._limits = Limits(
             max_model_len=length,
-            max_running=WRITTEN_AT_ONCE,
-            max_batch_tokens=max(length, WRITTEN_AT_ONCE),
+            max_running=_WRITTEN_AT_ONCE,
+            max_batch_tokens=max(length, _WRITTEN_AT_ONCE),
             block_size=_BLOCK_SIZE,
         )
         self._decoder = Decoder(spec, weights, PlainOps(), plain_mixers(spec, self._limits, device))
 
-    def write(self, first_tokens: list[int], seed: int, positions: Iterable[int]) -> Tensor:
-        """Passages that the model samples itself. `positions` is range(length - 1), wrapped."""
+    def write(self, count: int) -> Tensor:
+        """Passages that the model samples itself. Each goes on from a random token."""
+        firsts = random.Random(0).choices(range(self._decoder.spec.vocab_size), k=count)
+        starts = range(0, count, _WRITTEN_AT_ONCE)
+        return torch.cat([self._write(firsts[at : at + _WRITTEN_AT_ONCE], at) for at in starts])
+
+    def _write(self, first_tokens: list[int], seed: int) -> Tensor:
         rows, limits = list(range(len(first_tokens))), self._limits
-        forward = Forward(self._decoder, self._device, limits, Tables(self._device, limits))
+        forward = Forward(self._decoder, Tables(self._device, limits))
         forward.pools.allocate(len(rows) * limits.blocks_per_row)
         runner = Runner(forward, Sampler(forward, max_logprobs=0))
         joins = [
             self._join(row, first, Sampling(temperature=1, seed=seed + row))
             for row, first in enumerate(first_tokens)
         ]
-        for position in positions:
+        for position in tqdm(range(self._length - 1), "writing calibration text", unit="step"):
             runs = rows, [position] * len(rows), [1] * len(rows), [True] * len(rows)
             runner.run(Plan([] if position else joins, [], [], *runs))()
         return forward.tables.tokens[: len(rows)]
@@ -71,12 +78,8 @@ class Calibration:
         places = self._device.tensor(batch.places)
         states = decoder.weights.embedding[passages].float() * decoder.spec.embedding_scale
         for layer in map(_float32_copy, decoder.weights.layers):
-            pools = Pools(
-                replace(decoder.spec, layers=(layer.spec,)),
-                _BLOCK_SIZE,
-                torch.float32,
-                places.device,
-            )
+            alone = replace(decoder.spec, layers=(layer.spec,))
+            pools = Pools(alone, _BLOCK_SIZE, torch.float32, places.device)
             pools.allocate(self._limits.blocks_per_row)
             observed = replace(decoder, ops=(ops := _ObservingOps()))
             for hidden in states:
@@ -112,8 +115,8 @@ class _ObservingOps(PlainOps):
         super().linear_add(x, linear, residual)
 
     def _note(self, x: Tensor, linear: Linear) -> None:
-        size = x.shape[1]
-        if id(linear) not in self.inputs:
-            self.inputs[id(linear)] = Inputs(x.new_zeros(size), x.new_zeros(size, size))
-        self.inputs[id(linear)].sizes += x.abs().sum(dim=0)
-        self.inputs[id(linear)].products.addmm_(x.T, x)
+        if (seen := self.inputs.get(id(linear))) is None:
+            size = x.shape[1]
+            seen = self.inputs[id(linear)] = Inputs(x.new_zeros(size), x.new_zeros(size, size))
+        seen.sizes += x.abs().sum(dim=0)
+        seen.products.addmm_(x.T, x)

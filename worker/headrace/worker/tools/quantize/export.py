@@ -18,9 +18,9 @@ from torch import Tensor
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.worker.base.packed import Packing, Quantized
+from headrace.worker.loading.config import FORMAT_KEY, FORMAT_VERSION
 from headrace.worker.loading.layouts import gptq_tensors
-from headrace.worker.loading.parts import layer_parts, names_of
-from headrace.worker.loading.quantization_config import FORMAT_KEY, FORMAT_VERSION
+from headrace.worker.loading.sharding import layer_parts, names_of, stacked_rows
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Layer, Weights
 
@@ -59,6 +59,7 @@ def folder_appearing_whole(path: Path) -> Iterator[Path]:
 class Export:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._folder, self._spec, self._names = folder, spec, names_of(spec)
+        self._parts = layer_parts(spec)
         dtypes = {"float16": torch.float16, "float32": torch.float32}
         self._dtype = dtypes.get(spec.dtype, torch.bfloat16)
         self._weight_map: dict[str, str] = {}
@@ -68,10 +69,9 @@ class Export:
         modules = partial(self._names.modules, index)
         floats = {f"{modules(name)[0]}.weight": norm.weight for name, norm in layer.norms.items()}
         packed = {}
-        for field, parts in layer_parts(self._spec, self._names, index).items():
-            start, bias = 0, layer.linears[field].bias
-            for module, outputs, _ in parts:
-                rows, start = slice(start, start + outputs.size), start + outputs.size
+        for field, parts in self._parts[index].items():
+            bias = layer.linears[field].bias
+            for (module, _, _), rows in stacked_rows(parts):
                 for kind, tensor in gptq_tensors(matrices[field].rows(rows)).items():
                     packed[f"{module}.{kind}"] = tensor
                 if bias is not None:
@@ -83,9 +83,8 @@ class Export:
         floats = {names.embedding: weights.embedding, names.final_norm: weights.final_norm.weight}
         if weights.head.weight is not weights.embedding:
             floats[names.head] = weights.head.dense
-        self._save(
-            len(weights.layers), {f"{name}.weight": each for name, each in floats.items()}, {}
-        )
+        tensors = {f"{module}.weight": each for module, each in floats.items()}
+        self._save(len(weights.layers), tensors, {})
         index = {"metadata": {"total_size": self._bytes}, "weight_map": self._weight_map}
         self._write_json("model.safetensors.index.json", index)
         quantization = {

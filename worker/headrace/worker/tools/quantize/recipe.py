@@ -1,29 +1,27 @@
 """Makes a checkpoint of 4, 3 or 2 bits from one of 16."""
 
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 from headrace.worker.base.device import Device
-from headrace.worker.base.packed import UNIT, Packing, Quantized
-from headrace.worker.base.rounding import round_to_nearest
+from headrace.worker.base.packed import UNIT, Packing, Quantized, round_to_nearest
+from headrace.worker.loading.allocate import check_weights_fit
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
-from headrace.worker.loading.parts import layer_parts, names_of
+from headrace.worker.loading.sharding import layer_parts
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Layer, Weights
-from headrace.worker.start import building, choices
+from headrace.worker.start import choices
 from headrace.worker.tools.quantize.awq import quantize_layer
-from headrace.worker.tools.quantize.calibration import WRITTEN_AT_ONCE, Calibration
+from headrace.worker.tools.quantize.calibration import Calibration
 from headrace.worker.tools.quantize.export import Export, folder_appearing_whole
 
 _GROUPS = (128, 64, 32)  # those that other readers of GPTQ know too
@@ -47,7 +45,7 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
     with folder_appearing_whole(out) as draft:
         device = choices.open_device(settings)
         dtype = choices.choose_dtype(settings, spec, device)
-        building.check_weights_fit(spec, device, dtype)
+        check_weights_fit(spec, device, dtype)
         weights = load_weights(Checkpoint(source), spec, device, dtype)
         export = Export(draft, spec)
         layers = _quantized_layers(spec, weights, device, packing, recipe)
@@ -58,8 +56,7 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
 
 
 def _group_size(spec: ModelSpec) -> int:
-    layers = (layer_parts(spec, names_of(spec), index) for index in range(len(spec.layers)))
-    parts = [part for layer in layers for each in layer.values() for part in each]
+    parts = [part for layer in layer_parts(spec) for each in layer.values() for part in each]
     for module, outputs, inputs in parts:
         if outputs.size % UNIT or inputs.size % UNIT:
             raise StartupError(
@@ -84,7 +81,7 @@ def _quantized_layers(
     length = min(_PASSAGE_TOKENS, spec.context_len, available)
     calibration, count = Calibration(spec, weights, device, length), available // length
     if recipe.text is None:
-        passages = _written(calibration, count, length, spec.vocab_size)
+        passages = calibration.write(count)
     else:  # spread over the whole text
         starts = (index * len(recipe.text) // count for index in range(count))
         passages = torch.tensor([recipe.text[start : start + length] for start in starts])
@@ -92,12 +89,3 @@ def _quantized_layers(
         (layer, quantize_layer(layer, inputs, packing))
         for layer, inputs in calibration.observe(passages)
     )
-
-
-def _written(calibration: Calibration, count: int, length: int, vocab_size: int) -> Tensor:
-    """Each passage goes on from a random token."""
-    firsts, batches = random.Random(0).choices(range(vocab_size), k=count), []
-    for at in range(0, count, WRITTEN_AT_ONCE):
-        positions = tqdm(range(length - 1), "writing calibration text", unit="step")
-        batches.append(calibration.write(firsts[at : at + WRITTEN_AT_ONCE], at, positions))
-    return torch.cat(batches)
