@@ -124,7 +124,7 @@ def test_transfers_of_layers_that_lie_any_distance_apart(device, blocks):
     pool[[1, 2, -1]] = expected = torch.randint_like(pool[:3], 256)
     pairs = [(1, 2, True), (2, 0, True), (blocks - 1, 1, True), (blocks - 1, 0, False)]
     pairs += [(1, 1, False), (2, 2, False), (2, 0, True)]
-    slots = device.host_bytes((3, 2, 8192))
-    device.transfer([Transfer(*each) for each in pairs], pool, slots)
+    on_host = device.host_bytes((3, 2, 8192))
+    device.transfer([Transfer(*each) for each in pairs], pool, on_host)
     assert torch.equal(pool[[2, -1, 1]], expected) and not pool[3:-1].any()
-    assert torch.equal(slots, expected[[0, 2, 0]].cpu())
+    assert torch.equal(on_host, expected[[0, 2, 0]].cpu())

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from headrace.wire.plan import Sampling
-from headrace.worker.backends.parallel.group import join_group
+from headrace.worker.backends.parallel.group import join_ranks
 from headrace.worker.backends.parallel.ops import ParallelOps
 from tests.gpu.cases import SETTINGS, VOCAB, Case
 from tests.worker.engine import random_prompts, relative_error
@@ -42,7 +42,7 @@ def test_nccl_inside_the_graphs(folder, tmp_path, monkeypatch):
     """In a group of one, since NCCL refuses two ranks on a card."""
     case = Case(folder, "auto")
     engine, runner, captured = case.engine, case.engine.runner, []
-    join_group(str(tmp_path / "meeting"), 0, engine.settings, runner.forward.device)
+    join_ranks(str(tmp_path / "meeting"), 0, engine.settings, runner.forward.device)
     # A group of one skips a sum, but launches a kernel for a mean.
     averaging = partial(distributed.all_reduce, op=distributed.ReduceOp.AVG)
     for name, real in [("all_reduce", averaging), ("all_gather", distributed.all_gather)]:

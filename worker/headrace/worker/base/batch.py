@@ -38,7 +38,7 @@ class Kind(enum.Enum):
 
     DECODE = "decode"
     SHARED = "shared"  # decoding rows, some with a prefix in common
-    # Decoding runs, `width` in a row on one history. The device may move them back by `slack`.
+    # Decoding runs, each `width` on one history. The device may move them back by `slack`.
     SPECULATIVE = "speculative"
     PREFILL = "prefill"
     MIXED = "mixed"  # decoding rows, then prompt chunks
@@ -57,7 +57,7 @@ class Batch(Struct, frozen=True):
     """Run i computes counts[i] tokens, and attends to lengths[i] tokens, its own included."""
 
     kind: Kind
-    decodes: int  # so many runs, at the front, are one token over KV that earlier steps wrote
+    decodes: int  # this many runs, at the front, are one token over KV that earlier steps wrote
     counts: Ints
     lengths: Ints
     block_offsets: Ints  # run i reads blocks[block_offsets[i] : block_offsets[i + 1]]
@@ -65,15 +65,15 @@ class Batch(Struct, frozen=True):
     places: Ints  # [tokens, PLACE_FIELDS]
     shared: tuple[SharedPrefix, ...] = ()
     graphed: bool = False
-    width: int = 1
-    slack: Ints | int = 0
+    width: int = 1  # in a speculative batch, the runs on each history
+    slack: Ints | int = 0  # by run: the drafts in flight that it is placed behind
 
     @property
     def tokens(self) -> int:
         return len(self.places)
 
     def for_graph(self, tokens: int, spare_row: int, block_size: int) -> "Batch":
-        """Padding is more runs, of the spare row in the reserved block: no kernel can tell."""
+        """Padded to `tokens` with runs of the spare row, which write to the reserved block."""
         if not (extra := tokens - self.tokens):
             return replace(self, graphed=True)
         counts = np.ones(extra, np.int32) if self.kind.only_decodes else np.array([extra], np.int32)

@@ -38,7 +38,7 @@ class Device(Protocol):
         """A host copy, which may be read once the work queued so far is done."""
 
     def capture(self, launch: Work) -> Work:
-        """Something that repeats `launch` on the same buffers."""
+        """Something that repeats `launch` on the same buffers: on a GPU, a CUDA graph."""
 
     def span(self, name: str) -> AbstractContextManager[Any]:
         """Names the launches inside it, for a profiler."""
@@ -46,8 +46,8 @@ class Device(Protocol):
     def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
         """Host memory that the device can copy to and from by itself."""
 
-    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
-        """In order. Both are [count, layers, bytes]; `slots` is the host's, and contiguous."""
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
+        """Copies in order. Both tensors are [blocks, layers, bytes]; `on_host` is contiguous."""
 
     def mark(self) -> "Mark":
         """The end of the work queued so far."""

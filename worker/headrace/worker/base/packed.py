@@ -27,7 +27,7 @@ class Packing:
         return f"{kind}-g{self.group}" if self.group else kind
 
     def groups(self, inputs: int) -> int:
-        """The last may be short."""
+        """How many scale groups a row has. The last may be short."""
         return ceil_div(inputs, self.group or inputs)
 
     def bytes(self, outputs: int, inputs: int) -> int:
@@ -67,7 +67,7 @@ class Quantized:
         return Quantized(self.packing, codes, scales, zeros, self.order)
 
     def columns(self, which: slice) -> "Quantized":
-        """Whole groups, or part of the only one. Their order still counts all the inputs."""
+        """`which` is whole groups, or part of the only one. `order` still counts all the inputs."""
         size = self.packing.group
         groups = slice(which.start // size, which.stop // size) if size else slice(None)
         codes, scales, zeros = self.codes[:, which], self.scales[:, groups], self.zeros[:, groups]
@@ -125,7 +125,7 @@ class Packed:
 
     @cached_property
     def block_scales(self) -> Tensor | None:
-        """Of FP8, if it can be scaled by blocks. They are ones if each row has a single scale."""
+        """An FP8 matrix's scale for each block, if it has such. Ones if rows have one scale."""
         (outputs, inputs), scales = self.shape, self.scales.view(torch.float32)
         if outputs % BLOCK or inputs % BLOCK or self.packing.group not in (None, BLOCK):
             return None
@@ -158,7 +158,7 @@ def round_to_nearest(weight: Tensor, packing: Packing, reach: Tensor | float = 1
 
 def _representable(scales: Tensor) -> Tensor:
     """Exact both in float16, as files hold them, and in bfloat16, as the kernels use them."""
-    never_less = 1 + 2**-7  # once rounded, which would leave the extremes out of reach
+    never_less = 1 + 2**-7  # a scale that is rounded down would not reach the extremes
     return (scales * never_less).clamp(min=_LEAST_SCALE).half().bfloat16().float()
 
 

@@ -1,4 +1,4 @@
-"""The steps between the matrix products, each as one pass over memory, for any batch and card.
+"""Embedding, RMSNorm, SwiGLU, and RoPE with the KV write: one pass each, for any batch and card.
 
 Arithmetic is in float32. The twins are in backends/plain.
 """

@@ -116,7 +116,7 @@ class Reader:
             self._finite.append((name, _is_finite(target)))
 
     def check_finite(self) -> None:
-        """Of all that has been read."""
+        """Checks every tensor that has been read."""
         for name in sorted({name for name, finite in self._finite if not finite}):
             if not all(map(_is_finite, self.checkpoint.pieces(name, rows=1024))):
                 raise self.checkpoint.fault(name, "is not finite")

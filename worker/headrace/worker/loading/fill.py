@@ -131,12 +131,12 @@ class Filler:
             )
 
     def _quantized(self, part: Part) -> Quantized:
-        """With all its columns, if they have an activation order or are rounded together here."""
+        """The part, but with all columns if they have an activation order or are rounded here."""
         if self._spec.stored:
             return StoredMatrix(self._reader, self._spec.stored, *part).read()
         assert self._spec.packing
         name, shape = f"{part.module}.weight", part.shape
-        # As it is stored, so that the device widens it and the host copies half as much.
+        # Read in its stored format, so that the device widens it and the host copies half as much.
         dtype = FLOATS.get(self._checkpoint.stored_as(name), torch.float32)
         weight = self._reader.tensor(name, shape, dtype, part.outputs, Span.all(shape[1]))
         return round_to_nearest(weight, self._spec.packing)

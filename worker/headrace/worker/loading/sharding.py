@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
-    """Of the served model, and of a draft model if there is one."""
+    """The rank's specs of the served model, and of a draft model if there is one."""
     if ranks == 1:
         return specs
     most = math.gcd(*(_most_ranks(spec, layer) for spec in specs for layer in set(spec.layers)))

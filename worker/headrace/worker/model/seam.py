@@ -27,7 +27,7 @@ class Ops(Protocol):
         """`residual` may be `x`."""
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        """In float32."""
+        """Returns float32."""
 
     # backends/plain/sampling.py defines what these three compute.
 
@@ -43,7 +43,7 @@ class Ops(Protocol):
 
 
 class Attention(Protocol):
-    # Cascade attention pays if it saves reading so many tokens. None: it is not implemented.
+    # Cascade attention pays if it saves reading this many tokens. None: it is not implemented.
     least_shared_saving: int | None
     # It takes a speculative batch's positions from `places`. Otherwise there may be no slack.
     follows_places: bool
@@ -51,7 +51,7 @@ class Attention(Protocol):
     reads_unwritten_slots: bool
 
     def prepare(self, batch: Batch) -> None:
-        """Once a step, outside the graph."""
+        """Plans the step's attention. It runs once a step, outside the graph."""
 
     def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         """Norms and rotates Q and K, stores K and V, and attends. May overwrite `qkv`.

@@ -60,11 +60,11 @@ class KvSpec(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     heads: int
-    kv_heads: int
+    kv_heads: int  # fewer than `heads` with GQA
     head_dim: int
     scale: float  # of the scores
     rope: Rope
-    window: int | None = None  # a token attends to so many, itself included
+    window: int | None = None  # a token attends to this many, itself included
     qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
     qkv_bias: bool = False
     fp8_kv: bool = False
@@ -106,13 +106,13 @@ class ModelSpec:
     norm_eps: float
     tied_head: bool
     context_len: int
-    longest_context: int  # that --max-model-len may ask for
+    longest_context: int  # the most that --max-model-len may ask for
     dtype: str
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     stored: DiskFormat | None = None
     packing: Packing | None = None  # of the layers' matrices as they are served
-    # The vocabulary, the heads and the MLPs above are this rank's part of so many equal ones.
+    # The vocabulary, the heads and the MLPs above are this rank's equal share.
     rank: int = 0
     ranks: int = 1
 

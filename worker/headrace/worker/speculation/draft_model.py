@@ -52,13 +52,13 @@ class ModelDrafter(Drafter):
         return True
 
     def _catch_up(self, plan: Plan) -> bool:
-        """By one token budget at most, so that no step takes much longer than a full one."""
+        """Computes missing KV, at most one token budget of it, so that no step gets much longer."""
         budget = self.forward.limits.max_batch_tokens
         for row, start in zip(plan.rows, plan.starts, strict=True):
             first = int(self._computed[row])
             if count := min(budget, start - 1 - first):
                 chunk = Plan(rows=[row], starts=[first], counts=[count], samples=[False])
-                self.forward.run(chunk, shares_prefixes=False)  # for which it has no graphs
+                self.forward.run(chunk, shares_prefixes=False)  # it has no graphs that share
                 self._computed[row] += count
                 budget -= count
             if first + count < start - 1:

@@ -1,4 +1,4 @@
-"""Prompt lookup: drafts what followed the most similar earlier stretch of a row's own tokens."""
+"""Prompt lookup (n-grams): drafts what followed the most similar earlier stretch of a row."""
 
 import torch
 from torch import Tensor

@@ -25,7 +25,7 @@ class Placer:
         self._choices = rejected.new_zeros(shape, dtype=torch.int32)
 
     def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> None:
-        """So many tokens of each run, from `offset` on. The last `drawing` get the draws."""
+        """Stages `width` tokens of each run, from `offset` on. The last `drawing` get draws."""
         forward, tables = self._forward, self._forward.tables
         rows, slack = (np.array(each, np.int32).repeat(width) for each in (plan.rows, plan.slacks))
         index = np.tile(np.arange(width), len(plan.rows))
@@ -57,6 +57,6 @@ class Placer:
         draws[:, NEXT_POSITION].view(rows, drawing).sub_(back[::width, None])
 
     def stage_padding(self, rows: int, offset: int, width: int, drawing: int) -> None:
-        """For capturing a graph: in the spare row, and the reserved block."""
+        """Stages runs of the spare row in the reserved block, for capturing a graph."""
         spare = [self._forward.tables.spare_row] * rows
         self.stage(Plan(rows=spare, starts=[1] * rows, slacks=[0] * rows), offset, width, drawing)

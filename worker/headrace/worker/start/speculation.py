@@ -54,7 +54,7 @@ def verifier(served: Runner, draft: Runner | None = None) -> Verifier:
 
 
 def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
-    """From sizes, not from a clock, so that the same requests always get the same steps."""
+    """Uses sizes and no clock, so that the same requests always get the same steps."""
     kind = served.device.torch.type
     packed = isinstance(served.decoder.weights.layers[0].mixer.qkv.weight, Packed)
 

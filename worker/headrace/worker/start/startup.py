@@ -10,7 +10,7 @@ import torch
 
 from headrace.wire.plan import Capacity
 from headrace.wire.settings import EngineSettings
-from headrace.worker.backends.parallel.group import join_group
+from headrace.worker.backends.parallel.group import join_ranks
 from headrace.worker.backends.parallel.ops import ParallelOps
 from headrace.worker.backends.plain.attention import plain_mixers
 from headrace.worker.backends.plain.ops import PlainOps
@@ -46,7 +46,7 @@ def start(
     offered = choices.decide_limits(settings, spec, device)
     limits = speculation.with_room_for_drafts(offered) if settings.speculate else offered
     if settings.tensor_parallel > 1:
-        join_group(rendezvous, rank, settings, device)
+        join_ranks(rendezvous, rank, settings, device)
     tables, general = Tables(device, limits), settings.kernels == "general"
     stored = zip(checkpoints, shards, strict=True)
     forwards = [_load_model(*each, tables, dtype, general) for each in stored]

@@ -1,4 +1,4 @@
-"""A model's forward pass over a step's runs: padded to a graph's size, staged and launched."""
+"""The forward pass over a step's batch: padded to a CUDA graph's size, staged, launched."""
 
 from torch import Tensor
 

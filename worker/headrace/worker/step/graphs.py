@@ -26,7 +26,7 @@ class Graphs:
         return (launch, *shape) in self._replays
 
     def run(self, launch: Callable[..., None], *shape: Hashable) -> None:
-        """Eagerly, if graphs are off or warm-up has not come to them."""
+        """Replays the graph, or launches eagerly if graphs are off or not yet captured."""
         (self._replays.get((launch, *shape)) or partial(launch, *shape))()
 
     def clear(self) -> None:

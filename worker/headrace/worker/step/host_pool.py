@@ -18,7 +18,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_offload(settings: EngineSettings) -> None:
-    """For all ranks together, before any has taken its share."""
+    """Checks the memory of all ranks together, before any has taken its share."""
     if not settings.prefix_cache:
         raise StartupError("--kv-offload-gib extends the prefix cache: drop --no-prefix-cache")
     room = psutil.virtual_memory().available
@@ -42,30 +42,30 @@ class HostPool:
         self._pairs = [(each, device.host_bytes((self.size, *each.shape[1:]))) for each in by_block]
         # Queuing a long history's copies takes longer than a step.
         self._copier = ThreadPoolExecutor(1)
-        self._groups: dict[int, Future[Mark]] = {}  # of transfers that may still be running
+        self._copies: dict[int, Future[Mark]] = {}  # by transfer group, while it may be running
         self._started = self._done = 0
 
     @contextmanager
     def around_runs(self, plan: Plan) -> Iterator[None]:
-        """Queuing copies would hold up the launches, so it follows them, unless they need it."""
+        """Queues the plan's copies after its launches, unless those must wait for the copies."""
         earlier_plans, needs_own = self._device.mark(), plan.after_transfers > self._started
         if needs_own:
             self._start(plan.transfers, earlier_plans)
-        if needed := self._groups.get(plan.after_transfers):
+        if needed := self._copies.get(plan.after_transfers):
             needed.result().wait()
         yield
         if plan.transfers and not needs_own:
             self._start(plan.transfers, earlier_plans)
 
     def transfers_done(self) -> int:
-        while (due := self._groups.get(self._done + 1)) and due.done() and due.result().query():
+        while (due := self._copies.get(self._done + 1)) and due.done() and due.result().query():
             self._done += 1
-            del self._groups[self._done]
+            del self._copies[self._done]
         return self._done
 
     def _start(self, transfers: list[Transfer], earlier_plans: Mark) -> None:
         self._started += 1
-        self._groups[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
+        self._copies[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)
 
     def _queue(self, transfers: list[Transfer], earlier_plans: Mark) -> Mark:
         with self._device.aside():

@@ -18,7 +18,7 @@ class Inputs:
         self.places = self._words[self._draw_words :].view(-1, PLACE_FIELDS)
 
     def stage(self, draws: Ints, places: Ints) -> None:
-        """With one copy to the device."""
+        """Uploads both with one copy."""
         words = np.zeros(self._draw_words + places.size, np.int32)
         words[: draws.size] = draws.ravel()
         words[self._draw_words :] = places.ravel()

@@ -13,7 +13,7 @@ _SLACK = 128  # FlashInfer reads past a head whose size it lacks
 
 
 class Pools:
-    """All go by one block table. Until `allocate`, they hold only the reserved block."""
+    """All pools share one block table. Until `allocate`, they hold only the reserved block."""
 
     def __init__(
         self, spec: ModelSpec, block_size: int, dtype: torch.dtype, device: torch.device
@@ -24,7 +24,7 @@ class Pools:
         self.block_bytes = sum(pool.nbytes for pool in self.by_kind)
 
     def allocate(self, blocks: int) -> None:
-        """So many blocks and the reserved one, which must be zeros because padding reads it."""
+        """`blocks` blocks and the reserved one, which must be zeros because padding reads it."""
         pools = {}
         for kind, layers in Counter(self._kinds).items():
             shape = layers, blocks + 1, 2, kind.heads, self._block_size, kind.head_dim

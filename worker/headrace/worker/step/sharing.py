@@ -42,7 +42,7 @@ def kv_tokens_read(batch: Batch) -> int:
 
 
 def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[SharedPrefix, ...]:
-    """Groups of runs, or none if reading each prefix once saves under `least_saving` tokens.
+    """The shared prefixes, or none if reading each once saves under `least_saving` tokens.
 
     Prefixes form a tree; this cuts it at the one depth that saves most. Runs that agree on a block
     have the same tokens before it, but may hold those in different blocks.
@@ -65,11 +65,11 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
         return ()
     runs, blocks = _blocks_at(batch, full_blocks, best_depth)
     distinct, readers = np.unique(blocks, return_counts=True)
-    groups = [runs[blocks == block] for block in distinct[readers > 1]]
+    readerships = [runs[blocks == block] for block in distinct[readers > 1]]
     prefixes = tuple(
-        SharedPrefix(group, tokens)
-        for group in groups
-        if (tokens := _common_blocks(batch, group, full_blocks) * block_size) >= _SHORTEST_TOKENS
+        SharedPrefix(each, tokens)
+        for each in readerships
+        if (tokens := _common_blocks(batch, each, full_blocks) * block_size) >= _SHORTEST_TOKENS
     )
     return prefixes if _saved_tokens(prefixes) >= least_saving else ()
 

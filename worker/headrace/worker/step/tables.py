@@ -85,7 +85,7 @@ class Tables:
         return np.frombuffer(draws, np.int32).reshape(-1, fields.DRAW_FIELDS)
 
     def extras(self, rows: list[int]) -> int:
-        """All that any of these rows needs."""
+        """The sampling extras that any of these rows needs."""
         return reduce(or_, {self._extras[row] for row in rows}, 0)
 
     def _chunk_places(self, row: int, start: int, count: int) -> Ints:

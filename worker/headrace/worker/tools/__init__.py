@@ -1,1 +1,1 @@
-"""`headrace tune` and `headrace profile`: the worker alone, on made-up steps."""
+"""`headrace tune`, `profile` and `quantize`, which run the worker's parts without a server."""

@@ -18,7 +18,7 @@ class Interval(NamedTuple):
 
 
 class KernelTime(NamedTuple):
-    """For one step."""
+    """What one kernel takes in one step."""
 
     name: str
     launches: float

@@ -105,7 +105,7 @@ class Assembly:
     def _attention(
         self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None
     ) -> Attention:
-        """Ours needs `part_tokens`, the shortest part of a history. Else it is FlashInfer's."""
+        """Ours if given `part_tokens`, the shortest part of a history, or else FlashInfer's."""
         heads = Heads(spec, self.limits, self.device, self.device.sm_count)
         paged = partial(PagedAttention, heads, self.dtype)
         if part_tokens and heads.have_kernels:

@@ -43,7 +43,7 @@ class HopperAttention:
 
     def __init__(self, heads: Heads, part_tokens: int, long_chunks: PagedAttention) -> None:
         self.decode = DecodeAttention(heads, part_tokens)
-        # Sharing adds two launches a layer, which take as long as reading about so many tokens.
+        # Sharing adds two launches a layer, which take as long as reading about this many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
         self._rope, self._window = heads.rope, heads.spec.window
         self._rotate = Rotate(heads)

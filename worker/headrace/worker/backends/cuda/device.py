@@ -21,7 +21,7 @@ from headrace.worker.kernels.runtime.nvrtc import checked, current_stream
 # loaded kernels, graphs and their activations.
 _RESERVE_BYTES = 3 << 29
 _LOADS_IN_FLIGHT = 2
-# The driver queues so much with the copy itself, and then needs neither pinning nor a wait.
+# The driver queues this many bytes with the copy itself, and then needs neither pinning nor a wait.
 _INLINE_BYTES = 32 << 10
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64")}
 
@@ -66,7 +66,7 @@ class CudaDevice:
         # Pinning takes milliseconds, so fill each of the allocator's size classes now.
         stock = [pinned(np.zeros(1 << bits, np.int32)) for bits in range(17) for _ in range(16)]
         del stock
-        # Or cuBLAS may add a split product's parts in 16 bits.
+        # Otherwise cuBLAS may add the parts of a split-K product in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
@@ -120,15 +120,15 @@ class CudaDevice:
         weakref.finalize(tensor, driver.cuMemHostUnregister, tensor.data_ptr())
         return tensor
 
-    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
-        """On the copy engines alone. A kernel would take the places of a step's blocks."""
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
+        """Uses the copy engines alone, since a kernel would take multiprocessors from a step."""
         (_, layers, width), stream = blocks.shape, current_stream()
-        first_block, first_slot, pitch = blocks.data_ptr(), slots.data_ptr(), blocks.stride(1)
+        first_block, first_host, pitch = blocks.data_ptr(), on_host.data_ptr(), blocks.stride(1)
         kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
         for each in transfers:
             block = first_block + each.block * width, pitch
-            slot = first_slot + each.host_block * layers * width, width
-            target, source = (slot, block) if each.to_host else (block, slot)
+            host = first_host + each.host_block * layers * width, width
+            target, source = (host, block) if each.to_host else (block, host)
             checked(runtime.cudaMemcpy2DAsync(*target, *source, width, layers, kind, stream))
 
     def mark(self) -> torch.cuda.Event:

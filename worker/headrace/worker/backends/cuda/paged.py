@@ -21,7 +21,7 @@ Planned = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class PagedAttention:
-    """One plan at a time. FA2 packs a KV head's query heads together, so it serves decoding too."""
+    """Holds one plan at a time. FlashAttention-2 packs a GQA group together, so it decodes too."""
 
     def __init__(self, heads: Heads, dtype: torch.dtype, version: Version) -> None:
         spec, limits, device = heads.spec, heads.limits, heads.device
@@ -41,7 +41,7 @@ class PagedAttention:
         self._version = version = "fa2" if spec.fp8_kv else version  # FA3 needs FP8 Q
         blocks = limits.max_running * limits.blocks_per_row + limits.max_batch_tokens
         self._blocks = torch.zeros(blocks, dtype=torch.int32, device=device.torch)
-        # FA2 cuts long histories to fill the card, and keeps partial results for each cut. A
+        # FA2 cuts long histories to fill the card (split-KV), and keeps partials for each cut. A
         # graph reserves a tile of 16 rows for each run, and a row for each token.
         rows = max(17 * limits.max_running, 128 * (2 * heads.sm_count // spec.kv_heads + 1))
         floats = rows * spec.heads * (dim + 2) if version == "fa2" else 1024

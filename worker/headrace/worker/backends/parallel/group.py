@@ -1,4 +1,4 @@
-"""Gives each rank its part of the machine, and connects it to the others."""
+"""Gives each rank its part of the machine, and joins it to the ranks' process group."""
 
 import os
 
@@ -11,7 +11,7 @@ from headrace.worker.base.device import Device
 
 
 def claim_gpu(rank: int, ranks: int) -> None:
-    """Before CUDA starts. The rank's card becomes number 0, in every thread and library."""
+    """Call it before CUDA starts. The rank's card becomes number 0 for every library."""
     if not (count := torch.cuda.device_count()):
         return
     if count < ranks:
@@ -21,7 +21,7 @@ def claim_gpu(rank: int, ranks: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[rank:] + cards[:rank])
 
 
-def join_group(rendezvous: str, rank: int, settings: EngineSettings, device: Device) -> None:
+def join_ranks(rendezvous: str, rank: int, settings: EngineSettings, device: Device) -> None:
     # Both libraries listen without authentication, by default on the machine's own address.
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")

@@ -38,9 +38,9 @@ def rotate_and_store(
 
 
 class PlainAttention:
-    """Gathers blocks and calls PyTorch's attention, on each chunk and on groups of decoding runs.
+    """Gathers blocks and calls PyTorch's attention, on each chunk and on buckets of decoding runs.
 
-    A group is padded to its longest history, so its runs are within a factor of two in length.
+    A bucket is padded to its longest history, so its runs are within a factor of two in length.
     """
 
     least_shared_saving: int | None = None
@@ -51,27 +51,27 @@ class PlainAttention:
         self._spec, self._device, self._block_size = spec, device, limits.block_size
         self._rope = rope_table(spec.rope, spec.head_dim, limits.max_model_len, device.torch)
         # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
-        self._groups: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._buckets: list[tuple[Tensor, Tensor, Tensor]] = []
         self._speculative = False
 
     def prepare(self, batch: Batch) -> None:
         _, octaves = np.frexp(np.diff(batch.block_offsets)[: batch.decodes])
-        groups = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
-        groups += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
-        self._groups = [self._describe(batch, runs) for runs in groups]
+        buckets = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
+        buckets += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
+        self._buckets = [self._describe(batch, runs) for runs in buckets]
         self._speculative = batch.kind is Kind.SPECULATIVE
 
     def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
         if self._speculative:
-            self._groups = [
+            self._buckets = [
                 (tokens, tables, self._visible(places[tokens, POSITION], tables))
-                for tokens, tables, _ in self._groups
+                for tokens, tables, _ in self._buckets
             ]
         return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
 
     def read(self, q: Tensor, kv: Tensor) -> Tensor:
         attended = q.new_empty(q.shape)
-        for tokens, tables, visible in self._groups:
+        for tokens, tables, visible in self._buckets:
             # [runs, blocks, 2, kv_heads, block_size, dim] -> 2 x [runs, kv_heads, keys, dim]
             keys, values = kv[tables].to(q.dtype).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
             queries = q[tokens].transpose(1, 2)

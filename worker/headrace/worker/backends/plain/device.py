@@ -66,12 +66,12 @@ class CpuDevice:
     def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8)
 
-    def transfer(self, transfers: list[Transfer], blocks: Tensor, slots: Tensor) -> None:
+    def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
         for each in transfers:
             if each.to_host:
-                slots[each.host_block] = blocks[each.block]
+                on_host[each.host_block] = blocks[each.block]
             else:
-                blocks[each.block] = slots[each.host_block]
+                blocks[each.block] = on_host[each.host_block]
 
     def mark(self) -> CpuMark:
         return CpuMark()

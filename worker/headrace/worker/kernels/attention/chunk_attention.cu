@@ -1,18 +1,18 @@
-// Attention of many queries over one paged history, once Q is rotated and K and V are stored. The
-// queries are adjacent tokens of a prompt. With PREFIX they are decoding runs that share the
-// history: each gets a partial result, which decode_attention.cu merges with its own tokens'.
+// FlashAttention over a paged history, once Q is rotated and K and V are stored. The queries are
+// adjacent tokens of a prompt (chunked prefill). With PREFIX they are decoding runs that share the
+// history (cascade attention): each gets a partial, which decode_attention.cu merges with its own.
 //
-// Layout. The host cuts the work into items (attention_work.py). A block goes from item to item,
-// for one KV head at a time, with 64 query heads for each of GROUPS warpgroups. One more warpgroup
-// keeps a ring of keys and values full.
+// Layout. The host cuts the work into items (work.py). A block goes from item to item, for one KV
+// head at a time. Each of its WARPGROUPS has 64 rows: the GQA GROUP's query heads of each token.
+// One more warpgroup only keeps a ring of keys and values full (warp specialization).
 //
-// Why it is fast. The tensor cores weigh one tile's values while the next tile's softmax runs, and
-// take turns between the warpgroups. The ring runs on into the next item.
+// Why it is fast. The tensor cores (wgmma) weigh one tile's values while the next tile's softmax
+// runs, and take turns between the warpgroups. The ring runs on into the next item.
 #include "warpgroup.cuh"
 #include "heads.cuh"
 #include "ring.cuh"
 
-constexpr int WARPS = 4 * GROUPS, STEPS = DIM / 16, KEYS = COLUMNS;
+constexpr int WARPS = 4 * WARPGROUPS, STEPS = DIM / 16, KEYS = COLUMNS;
 // A slab is 64 features, the width of a box. If DIM is 96, half of the second one goes unused.
 constexpr int SLABS = (DIM + 63) / 64;
 constexpr u32 INFINITY_BITS = 0x7f800000;
@@ -20,9 +20,10 @@ constexpr u32 INFINITY_BITS = 0x7f800000;
 struct Item {
   int blocks_at;     // in the tables behind the items
   int start, end;    // of the keys: at least one, from a multiple of 8
-  int first, count;  // of the step's tokens; with PREFIX the tables list them, and then their slots
-  int part;          // with PREFIX: of the partial results that each reader gets
+  int first, count;  // of the tokens; with PREFIX the tables list them, then their first partials
+  int part;          // with PREFIX: of the partials that each reader gets
 };
+static_assert(sizeof(Item) == ITEM_FIELDS * sizeof(int), "work.py lays out another record");
 
 using Stage = bf16[2][SLABS][KEYS][64];  // keys, then values, swizzled as boxes are
 using Rows = bf16[16][DIM + 8];  // a warp's queries, and then its results; padded for the banks
@@ -32,7 +33,7 @@ struct Shared {
   Rows rows[WARPS];
   u64 filled[STAGES], emptied[STAGES];
 };
-static_assert(GROUPS == 2 && KEYS == 64 && DIM % 32 == 0 && DIM <= 128);
+static_assert(WARPGROUPS == 2 && KEYS == 64 && DIM % 32 == 0 && DIM <= 128);
 
 // The longest items come first, so going to and fro over the blocks evens them out.
 template <class Work>
@@ -144,7 +145,7 @@ struct Attender {
     pin(scores);
   }
 
-  // Once the tensor cores are done with the previous weights.
+  // Call it once the tensor cores are done with the previous weights.
   DEVICE void take_weights() {
     for (auto& each : weighted) pin(each);
 #pragma unroll
@@ -185,7 +186,7 @@ struct Attender {
       start_weighing(shared.ring[previous]);
       wait_for_products<1>();
       soften(first, is_cut(first));
-      // Long over, but the compiler cannot move the next wait above it, and so above the softmax.
+      // This wait is long over. It keeps the compiler from moving the next one above the softmax.
       barrier_wait(&shared.filled[at.stage], at.parity);
       wait_for_products<0>();
       give_back(previous);
@@ -240,9 +241,9 @@ DEVICE void take_item(Shared& shared, Cursor<STAGES>& at, Item item, int kv_head
   if constexpr (PREFIX) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int row = lane / 4 + 8 * h, slot = tables[item.first + item.count + query(row)];
+      const int row = lane / 4 + 8 * h, partial = tables[item.first + item.count + query(row)];
       if (!present(row)) continue;
-      const u64 result = (slot + item.part) * HEADS + head(row);
+      const u64 result = (partial + item.part) * HEADS + head(row);
       float2* means = (float2*)out + result * DIM / 2 + lane % 4;
 #pragma unroll
       for (int eight = 0; eight < DIM / 8; ++eight) means[4 * eight] = attender.mean(h, eight);
@@ -270,7 +271,7 @@ DEVICE void take_item(Shared& shared, Cursor<STAGES>& at, Item item, int kv_head
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     KERNEL(const int* work, const bf16* qkv, const Stored* kv, void* out, float* log_masses) {
   Shared& shared = *(Shared*)shared_memory();
-  // Not ahead of a product, whose blocks would crowd onto the multiprocessors that are free first.
+  // Without PREFIX a GEMM is next, whose blocks would crowd onto the SMs that are free first.
   if (PREFIX) let_next_kernel_start();
   if (const int stage = threadIdx.x; stage < STAGES)
     barrier_init(&shared.filled[stage], 128), barrier_init(&shared.emptied[stage], WARPS);

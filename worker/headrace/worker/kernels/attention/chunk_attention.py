@@ -9,24 +9,25 @@ from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 
-_GROUPS = 2
+_WARPGROUPS = 2
 
 
 class ChunkAttention:
     def __init__(self, heads: Heads, prefixes: bool) -> None:
         self._heads, spec, limits = heads, heads.spec, heads.limits
-        self.most_queries = _GROUPS * warpgroup.ROWS // (spec.heads // spec.kv_heads)
+        self.most_queries = _WARPGROUPS * warpgroup.ROWS // (spec.heads // spec.kv_heads)
         defines = {
             **heads.defines,
             **warpgroup.product_defines(columns=64),
             "PREFIX": int(prefixes),
-            "GROUPS": _GROUPS,
+            "WARPGROUPS": _WARPGROUPS,
+            "ITEM_FIELDS": CHUNK_ITEM_FIELDS,
         }
         name = "prefix_attention" if prefixes else "chunk_attention"
-        threads = (_GROUPS + 1) * warpgroup.THREADS
+        threads = (_WARPGROUPS + 1) * warpgroup.THREADS
         self._kernel = Kernel("chunk_attention.cu", name, defines, threads, warpgroup.SHARED_BYTES)
 
-        runs = limits.max_running + 1  # and padding
+        runs = limits.max_running + 1  # the padding is one more
         items = limits.max_batch_tokens // self.most_queries + runs + heads.sm_count
         tables = runs * (limits.blocks_per_row + 2) + limits.max_batch_tokens
         words = 1 + items * CHUNK_ITEM_FIELDS + tables

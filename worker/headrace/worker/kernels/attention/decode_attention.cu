@@ -1,4 +1,4 @@
-// Attention of one new token a run over its paged history. If FUSED, it also norms and rotates Q
+// Paged attention of one new token a run (flash-decoding). If FUSED, it also norms and rotates Q
 // and K and stores K and V; otherwise an earlier kernel has done that. The pool is BF16 or FP8.
 // With a WINDOW, only so many of the newest tokens count.
 //
@@ -6,13 +6,13 @@
 // come from `places`: the host knows only a lower bound. A block makes the keys and values of the
 // runs before its own again, so that no block waits for another.
 //
-// Layout. The host cuts the runs into items (attention_work.py). A block takes one item for one KV
-// head, with that head's GROUP query heads as the 8 columns of the tensor core's product. Its warps
+// Layout. The host cuts the runs into items (work.py). A block takes one item for one KV head, with
+// that head's GQA GROUP of query heads as the 8 columns of the tensor core's product. Its warps
 // take turns at tiles of 16 tokens, each through a ring of its own.
 //
-// Why it is fast. Old keys and values do not depend on this step, so the rings fill while the QKV
-// product still runs. A run that is cut into parts needs no second launch: the block that finishes
-// last merges them, in a fixed order.
+// Why it is fast. Old keys and values do not depend on this step, so with PDL the rings fill while
+// the QKV product still runs. A run that is cut into parts (split-KV) needs no second launch: the
+// block that finishes last merges their partials, in a fixed order.
 #include "ptx.cuh"
 #include "heads.cuh"
 
@@ -22,11 +22,12 @@ constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
 constexpr int STEPS = DIM / 16, PADDED = DIM + 8;  // padded against bank conflicts
 
 struct Item {
-  int run, blocks_at, length;  // the run's block table is at work[blocks_at]
-  int start, end;              // of this item's tokens
-  int first_slot, slots;       // the run's partial results, a shared prefix's first
-  int part, parts;             // this item among the run's own
+  int run, blocks_at, length;   // the run's block table is at work[blocks_at]
+  int start, end;               // of this item's tokens
+  int first_partial, partials;  // the run's, with those of a shared prefix first
+  int part, parts;              // this item among the run's own
 };
+static_assert(sizeof(Item) == ITEM_FIELDS * sizeof(int), "work.py lays out another record");
 
 using Tile = Stored[2][TILE][DIM + PIECE];
 struct WarpResult {
@@ -34,7 +35,7 @@ struct WarpResult {
 };
 struct Shared {
   union {
-    Tile ring[RING];
+    Tile ring[STAGES];
     WarpResult result;
   } warps[WARPS];
   bf16 fresh[VECTORS][PADDED];
@@ -154,7 +155,7 @@ struct Attender {
     }
   }
 
-  // To the tile's tokens from `first` up to `end`.
+  // Attends to the tile's tokens from `first` up to `end`.
   DEVICE void attend(const Tile& tile, int first, int end) {
     const int lane = threadIdx.x % 32, g = lane / 4;
     const auto sees = [&](int token) { return token < end && (!WINDOW || token >= first); };
@@ -195,23 +196,23 @@ struct Attender {
   }
 };
 
-// Four features of one head, over all of a run's partial results.
+// Four features of one head, over all of a run's partials.
 DEVICE Mean merge(const float* means, const float* log_masses, const Item& item, int head, int at) {
   constexpr int AT_ONCE = 16;  // loads in flight
   Mean mean;
-  for (int first = 0; first < item.slots; first += AT_ONCE) {
+  for (int first = 0; first < item.partials; first += AT_ONCE) {
     uint4 parts[AT_ONCE];
     u32 logs[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const int row = (item.first_slot + first + i) * HEADS + head;
-      if (first + i >= item.slots) continue;
+      const int row = (item.first_partial + first + i) * HEADS + head;
+      if (first + i >= item.partials) continue;
       parts[i] = load_fresh((const uint4*)(means + u64(row) * DIM + at));
       logs[i] = load_fresh((const u32*)log_masses + row);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
-      if (first + i < item.slots) mean.add(__uint_as_float(logs[i]), 1, (float4&)parts[i]);
+      if (first + i < item.partials) mean.add(__uint_as_float(logs[i]), 1, (float4&)parts[i]);
   }
   return mean;
 }
@@ -238,20 +239,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int* blocks = work + item.blocks_at;
     const int position = item.length - 1, earlier = DRAFTS ? item.run % width : 0;
     const int stored = FUSED ? min(item.end, position - earlier) : item.end;
-    const auto fetch_into = [&](int slot, int first) {
-      if (first < item.end) fetch(ring[slot], kv, blocks, kv_head, first, stored);
+    const auto fetch_into = [&](int stage, int first) {
+      if (first < item.end) fetch(ring[stage], kv, blocks, kv_head, first, stored);
       close_copy_group();
     };
     const int start = item.start + warp * TILE;
 #pragma unroll
-    for (int slot = 0; slot < RING; ++slot) fetch_into(slot, start + slot * WARPS * TILE);
+    for (int stage = 0; stage < STAGES; ++stage) fetch_into(stage, start + stage * WARPS * TILE);
     Stored* new_key = kv + key_offset(blocks, kv_head, position);
     prepare(shared, (const u32*)qkv + u64(item.run) * QKV_WORDS, q_norm, k_norm,
             (const float2*)(rope + u64(position) * DIM), kv_head, earlier);
 
     Attender attender(shared, lane / 4, lane % 4);
-    for (int first = start, slot = 0; first < item.end; first += WARPS * TILE) {
-      wait_for_copy_groups<RING - 1>();
+    for (int first = start, stage = 0; first < item.end; first += WARPS * TILE) {
+      wait_for_copy_groups<STAGES - 1>();
       __syncwarp();
       if (FUSED && position - earlier < min(first + TILE, item.end)) {
         const int which = lane / 16, at = lane % 16 * 8;
@@ -259,30 +260,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
           const int row = position - age - first;
           if (DRAFTS && (row < 0 || row >= TILE)) continue;
           const uint4 piece = (uint4&)shared.fresh[GROUP + 2 * age + which][at];
-          store_8(&ring[slot][which][row][at], piece);
+          store_8(&ring[stage][which][row][at], piece);
           if (age == 0) store_8(&new_key[which * VALUE_OFFSET + at], piece);
         }
         __syncwarp();
       }
-      attender.attend(ring[slot], item.length - WINDOW - first, item.end - first);
+      attender.attend(ring[stage], item.length - WINDOW - first, item.end - first);
       __syncwarp();
-      fetch_into(slot, first + RING * WARPS * TILE);
-      if (++slot == RING) slot = 0;
+      fetch_into(stage, first + STAGES * WARPS * TILE);
+      if (++stage == STAGES) stage = 0;
     }
     attender.store(shared.warps[warp].result, lane / 4, lane % 4);
     __syncthreads();
 
     bf16* attended = out + (u64(item.run) * HEADS + kv_head * GROUP) * DIM;
-    const int slot = item.first_slot + item.slots - item.parts + item.part;
+    const int partial = item.first_partial + item.partials - item.parts + item.part;
     for (int at = 4 * thread; at < GROUP * DIM; at += 4 * THREADS) {
-      const int h = at / DIM, row = slot * HEADS + kv_head * GROUP + h;
+      const int h = at / DIM, row = partial * HEADS + kv_head * GROUP + h;
       Mean mean;
 #pragma unroll
       for (int w = 0; w < WARPS; ++w) {
         const WarpResult& result = shared.warps[w].result;
         mean.add(result.best[h], result.mass[h], (const float4&)result.weighted[h][at % DIM]);
       }
-      if (item.slots == 1) {
+      if (item.partials == 1) {
         (uint2&)attended[at] = mean.packed();
       } else {
         (float4&)means[u64(row) * DIM + at % DIM] = mean.value();
@@ -290,7 +291,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       }
     }
     __syncthreads();
-    if (item.slots == 1) continue;
+    if (item.partials == 1) continue;
     if (item.parts > 1) {
       int* counter = tickets + item.run * KV_HEADS + kv_head;
       if (thread == 0) shared.ticket = take_ticket(counter);

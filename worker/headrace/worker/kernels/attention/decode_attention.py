@@ -34,14 +34,14 @@ class DecodeAttention:
         runs = limits.max_running
         items = runs + 2 * self._wave
         words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
-        slots = items + runs + self._wave * self._prefixes.most_queries
+        partials = items + runs + self._wave * self._prefixes.most_queries
         self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)
         self._tickets = self._work.new_zeros(runs, spec.kv_heads)
-        self._means = heads.rope.new_zeros(slots, spec.heads, spec.head_dim)
-        self._log_masses = heads.rope.new_zeros(slots, spec.heads)
+        self._means = heads.rope.new_zeros(partials, spec.heads, spec.head_dim)
+        self._log_masses = heads.rope.new_zeros(partials, spec.heads)
         self._grid = 0
         self._may_share = False
-        self._width = 0  # unless the batch is speculative
+        self._width = 0  # of a speculative batch; 0 for any other
 
     def prepare(self, batch: Batch) -> None:
         heads, most_readers = self._heads, self._prefixes.most_queries
@@ -74,17 +74,18 @@ class DecodeAttention:
         self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out)
 
     def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
-        partial_results = self._means, self._log_masses, self._tickets
+        partials = self._means, self._log_masses, self._tickets
         # An SM left without a block would get two of the next kernel, and of every one after it.
         blocks = max(self._grid * self._heads.spec.kv_heads, self._heads.sm_count)
-        kernel.launch(blocks, self._work, *inputs, *partial_results, out, self._width)
+        kernel.launch(blocks, self._work, *inputs, *partials, out, self._width)
 
 
 def _compile(heads: Heads, fused: bool, drafts: int = 0) -> Kernel:
     spec = heads.spec
-    ring, stored_bytes = (5, 1) if spec.fp8_kv else (3, 2)
-    defines = {**heads.defines, "RING": ring, "FUSED": int(fused), "DRAFTS": drafts}
+    stages, stored_bytes = (5, 1) if spec.fp8_kv else (3, 2)
+    defines = {**heads.defines, "STAGES": stages, "FUSED": int(fused), "DRAFTS": drafts}
+    defines["ITEM_FIELDS"] = DECODE_ITEM_FIELDS
     # Each warp's ring of keys and values, and the new vectors.
-    shared_bytes = 4 * ring * 2 * 16 * (spec.head_dim * stored_bytes + 16)
+    shared_bytes = 4 * stages * 2 * 16 * (spec.head_dim * stored_bytes + 16)
     shared_bytes += (11 + 2 * drafts) * (spec.head_dim * 2 + 16)
     return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)

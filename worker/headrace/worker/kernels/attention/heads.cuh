@@ -1,5 +1,5 @@
 // What the attention kernels share: a head's vectors, and their place in the pool. Its defines come
-// from heads.py. Include it after ptx.cuh.
+// from heads.py; GROUP is the query heads of one KV head (GQA). Include it after ptx.cuh.
 #pragma once
 #include "widen.cuh"
 

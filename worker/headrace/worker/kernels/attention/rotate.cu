@@ -1,7 +1,7 @@
-// Norms and rotates Q in place, does the same to K, and stores K and V in the pool. A block takes a
-// token, and its warps take turns at the heads.
+// Applies QK-norm and RoPE to Q in place and to K, and stores K and V in the paged pool. A block
+// takes a token, and its warps take turns at the heads.
 //
-// Unlike the Triton kernel in fused.py, it lets the attention kernel behind it start early.
+// Unlike the Triton kernel in fused.py, it lets the attention kernel behind it start early (PDL).
 #include "ptx.cuh"
 #include "heads.cuh"
 

@@ -52,7 +52,7 @@ def plan_decodes(
     At most `items` items and one more for each run; long runs are cut, into `least_tokens` or
     more. Likewise `prefix_items`, and one more for each `most_readers` runs that share a prefix.
     """
-    lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds what is left of it
+    lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds accepted drafts
     starts, prefix_parts = np.zeros_like(lengths), np.zeros_like(lengths)
     if window:
         starts = np.maximum(lengths - window, 0) // _TILE * _TILE
@@ -68,14 +68,14 @@ def plan_decodes(
             starts[runs], prefix_parts[runs] = tokens, count
 
     parts = _count_parts(lengths - starts, items, least_tokens)
-    slots = parts + prefix_parts
-    first_slots = offsets(slots)
+    partials = parts + prefix_parts
+    first_partials = offsets(partials)
     run, part = expand(parts)
     start, end = _cut(starts[run], lengths[run], part, parts[run], _TILE)
     blocks = batch.blocks[: batch.block_offsets[batch.decodes]]
     blocks_at = batch.block_offsets + 1 + len(run) * DECODE_ITEM_FIELDS
-    columns = run, blocks_at[run], lengths[run], start, end, first_slots[run], slots[run]
-    table = np.stack([*columns, part, parts[run]], axis=1)
+    columns = run, blocks_at[run], lengths[run], start, end, first_partials[run], partials[run]
+    table = np.stack([*columns, part, parts[run]], axis=1)  # the Item of decode_attention.cu
     table = table[np.argsort(start - end, kind="stable")]  # the longest first, for a short tail
     own = np.concatenate([[len(table)], table.ravel(), blocks], dtype=np.int32)
 
@@ -88,7 +88,7 @@ def plan_decodes(
         for index, (first, last) in enumerate(np.transpose(bounds).tolist()):
             shared.append((at + 2 * len(runs), first, last, at, len(runs), index))
         history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]
-        tables += [runs, first_slots[runs], history]
+        tables += [runs, first_partials[runs], history]
         at += 2 * len(runs) + len(history)
     return own, _chunk_work(shared, tables)
 
@@ -110,6 +110,6 @@ def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
 
 
 def _cut(start: Ints, end: Ints, part: Ints, parts: Ints, tile: int) -> tuple[Ints, Ints]:
-    tiles = -((start - end) // tile)
+    tiles = (end - start + tile - 1) // tile
     first, last = (start + tiles * index // parts * tile for index in (part, part + 1))
     return first, np.minimum(last, end)

@@ -1,4 +1,4 @@
-"""Large batches on the FP8 tensor cores, which need x in FP8 too.
+"""FP8 GEMM (W8A8) for large batches. The FP8 tensor cores need x in FP8 too.
 
 x gets a scale for every 128 columns of a token, in the same pass as the norm or SwiGLU that makes
 it. cuBLAS takes such scales only beside weights that are scaled by blocks, so the scales of whole
@@ -20,13 +20,13 @@ from headrace.worker.model.weights import Linear, Norm
 
 # Up to here time goes to reading the weights, so rounding x would gain nothing.
 MOST_EXACT_TOKENS = 64
-_ALIGNMENT = 4  # of tokens and of groups, for cuBLAS
+_ALIGNMENT = 4  # of tokens and of scale groups, for cuBLAS
 _GROUPS_AT_ONCE = 16
 _TILE_TOKENS, _TILE_ROWS = 64, 128
 
 
 class Rounded(NamedTuple):
-    tokens: int  # those after them are padding
+    tokens: int  # the rows of `codes` beyond these are padding
     codes: Tensor  # FP8 [tokens, inputs]
     scales: Tensor  # float32 [groups, tokens]
 

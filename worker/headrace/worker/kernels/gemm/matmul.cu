@@ -1,9 +1,10 @@
-// out[tokens, OUTPUTS] = epilogue(x[tokens, INPUTS] weight^T) in BF16, for more tokens than
-// matvec.cu takes. All but the ADD epilogue apply RMSNorm to x first.
+// GEMM: out[tokens, OUTPUTS] = epilogue(x[tokens, INPUTS] weight^T) in BF16, by wgmma, for more
+// tokens than matvec.cu takes. All but the ADD epilogue apply RMSNorm to x first.
 //
-// Layout. A tile is 64 tokens for each of GROUPS warpgroups, by COLUMNS outputs, and a block goes
-// from tile to tile. One more warpgroup keeps a ring in shared memory full, 64 inputs a stage. ADD
-// has too few outputs to fill the card, so there two blocks take one tile, half of its inputs each.
+// Layout. A tile is 64 tokens for each of WARPGROUPS, by COLUMNS outputs, and a block goes from
+// tile to tile. One more warpgroup only keeps a ring in shared memory full by TMA, 64 inputs a
+// stage (warp specialization). ADD has too few outputs to fill the card, so there two blocks take
+// one tile, half of its inputs each (split-K). With PDL, weights arrive before x is ready.
 //
 // Why it is fast. COLUMNS is any multiple of 8, so tiles can be cut to fill the card evenly. x
 // reaches the tensor cores through registers, where it takes the norm's weights and leaves its
@@ -15,7 +16,7 @@
 
 constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
 constexpr int MATRICES = EPILOGUE == SWIGLU ? 2 : 1;  // gate rows, and their up rows
-constexpr int WARPS = 4 * GROUPS, TOKENS = 64 * GROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
+constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * WARPGROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
 constexpr int STEPS = ceil_div(INPUTS / DEPTH, SPLIT), COLUMN_TILES = ceil_div(OUTPUTS, COLUMNS);
 constexpr int BAND = 12;  // tiles of tokens that pass over the weights together, and stay in L2
 static_assert(INPUTS % DEPTH == 0 && OUTPUTS % 8 == 0 && COLUMNS <= OUTPUTS);
@@ -59,7 +60,7 @@ DEVICE void for_each_tile(int tokens, Work work) {
 DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, const TensorMap& weight,
                       int tokens) {
   // Stages whose weights are asked for before x is ready. The first x queues behind them all.
-  const int early = min(GROUPS == 1 ? STAGES : 2, STEPS);
+  const int early = min(WARPGROUPS == 1 ? STAGES : 2, STEPS);
   const int first_input = blockIdx.x % SPLIT * STEPS * DEPTH;
   const int bytes = (min(tokens, TOKENS) + MATRICES * COLUMNS + NORM) * sizeof(Row);
   Cursor<STAGES> at;
@@ -138,7 +139,7 @@ DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, float 
   for (auto& each : sums) pin(each);
 #pragma unroll 1
   for (int pairs = 0; pairs < STEPS / 2; ++pairs) take_stage(even), take_stage(odd);
-  if (STEPS % 2) wait_for_products<0>(), take_stage(even);  // or the compiler would wait for all
+  if (STEPS % 2) wait_for_products<0>(), take_stage(even);  // else ptxas serializes all
   wait_for_products<0>();
   for (auto& each : sums) pin(each);
   give_back();
@@ -211,10 +212,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   if (SPLIT > 1) cluster_barrier();
 
   if (warp >= WARPS) {
-    if constexpr (GROUPS > 1) give_up_registers<40>();
+    if constexpr (WARPGROUPS > 1) give_up_registers<40>();
     if (warp == WARPS && elected()) fill_ring(shared, x, norm, weight, tokens);
   } else {
-    if constexpr (GROUPS > 1) take_registers<232>();
+    if constexpr (WARPGROUPS > 1) take_registers<232>();
     Cursor<STAGES> at;
     for_each_tile(tokens, [&](Tile tile) {
       Sums sums = {};

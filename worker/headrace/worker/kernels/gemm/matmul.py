@@ -13,18 +13,18 @@ from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
-# Each of these batches gets the tiles that suit it best, and others choose among those.
+# Each of these token counts gets the tiles that suit it best, and others choose among those.
 _FITTED_TOKENS = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
-# Beyond, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
+# Beyond this, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
 _MOST_TOKENS_TO_ADD = 64
 _MOST_COLUMNS = {1: 256, 2: 160}  # by matrices: what one instruction takes, and the registers hold
 _DEPTH = 64
-# A multiprocessor's, as measured on an H100.
+# One multiprocessor's rates and overhead, as measured on an H100.
 _PRODUCTS_PER_CYCLE, _BYTES_PER_CYCLE, _CYCLES_BETWEEN_TILES = 2048, 50, 2000
 
 
 class Tiling(NamedTuple):
-    groups: int  # of tokens
+    warpgroups: int  # each takes 64 tokens
     columns: int
 
 
@@ -37,9 +37,9 @@ def fitted_tilings(product: Product, sm_count: int) -> set[Tiling]:
     if product.inputs % _DEPTH or outputs % 8:
         return set()
     widths = range(8, min(outputs, _MOST_COLUMNS[matrices]) + 1, 8)
-    candidates = [Tiling(groups, columns) for groups in (1, 2) for columns in widths]
-    batches = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
-    return {_fastest(product, candidates, tokens, sm_count) for tokens in batches}
+    candidates = [Tiling(count, columns) for count in (1, 2) for columns in widths]
+    sizes = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
+    return {_fastest(product, candidates, tokens, sm_count) for tokens in sizes}
 
 
 def beats_cublas(product: Product, tokens: int) -> bool:
@@ -62,7 +62,7 @@ class Matmul:
         blocks = _shares(self.product, tiling, tokens)
         self._kernels[tiling].launch(
             blocks if split > 1 else min(blocks, self._sm_count),
-            Boxes(x, min(tokens, tiling.groups * warpgroup.ROWS)),
+            Boxes(x, min(tokens, tiling.warpgroups * warpgroup.ROWS)),
             norm.weight if norm else None,
             Boxes(linear.dense, tiling.columns),
             *(linear.bias, out, tokens),
@@ -81,7 +81,7 @@ def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_coun
     """By an estimate, not by a clock, so that the same batch always gives the same bits."""
 
     def cycles(tiling: Tiling) -> tuple[float, Tiling]:
-        rows, columns = tiling.groups * warpgroup.ROWS, tiling.columns * _matrices(product)
+        rows, columns = tiling.warpgroups * warpgroup.ROWS, tiling.columns * _matrices(product)
         per_input = rows * columns / _PRODUCTS_PER_CYCLE, 2 * (rows + columns) / _BYTES_PER_CYCLE
         tile = max(per_input) * product.inputs / _split(product) + _CYCLES_BETWEEN_TILES
         return ceil_div(_shares(product, tiling, tokens), sm_count) * tile, tiling
@@ -94,9 +94,9 @@ def _compile(product: Product, tiling: Tiling) -> Kernel:
         **product.defines,
         **warpgroup.product_defines(tiling.columns),
         "OUTPUTS": product.outputs // _matrices(product),
-        "GROUPS": tiling.groups,
+        "WARPGROUPS": tiling.warpgroups,
     }
-    threads = (tiling.groups + 1) * warpgroup.THREADS
+    threads = (tiling.warpgroups + 1) * warpgroup.THREADS
     return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, warpgroup.SHARED_BYTES)
 
 
@@ -109,6 +109,6 @@ def _split(product: Product) -> int:
 
 
 def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
-    """Tiles, or halves of tiles."""
+    """How many pieces of work the blocks share out: tiles, or with split-K halves of tiles."""
     across = ceil_div(product.outputs, tiling.columns * _matrices(product))
-    return ceil_div(tokens, tiling.groups * warpgroup.ROWS) * across * _split(product)
+    return ceil_div(tokens, tiling.warpgroups * warpgroup.ROWS) * across * _split(product)

@@ -1,13 +1,13 @@
-// out[tokens, outputs] = epilogue(x[tokens, INPUTS] weight[outputs, INPUTS]^T) for up to TOKENS
-// (8 or 16) tokens. All but the ADD epilogue apply RMSNorm to x first. Weights are BF16, or packed
-// in fewer BITS with a scale for each GROUP of columns (0: for each row), and widened in registers.
+// GEMV: out[tokens, outputs] = epilogue(x[tokens, INPUTS] weight[outputs, INPUTS]^T) for up to
+// TOKENS (8 or 16) tokens. All but the ADD epilogue apply RMSNorm to x first. Weights are BF16, or
+// packed in fewer BITS with a scale for each GROUP of columns (0: each row), widened in registers.
 //
 // Layout. Weight rows come in pairs: two neighbours, or a gate row and its up row. A cluster of
-// SPLIT blocks takes a range of pairs, and each of its blocks PASSES slices of the columns. The
-// block keeps a slice of x in registers, dealt to its warps in units of 32 columns, and streams the
-// weights through a ring in shared memory, in tiles of BANDS times 8 rows.
+// SPLIT blocks takes a range of pairs, and each of its blocks PASSES slices of the columns
+// (split-K). The block keeps a slice of x in registers, dealt to its warps in units of 32 columns.
+// It streams the weights by TMA through a ring in shared memory, in tiles of BANDS times 8 rows.
 //
-// Why it is fast. Time goes to reading weights, so memory must never idle. Each multiprocessor
+// Why it is fast. Time goes to reading weights, so memory must never idle. With PDL, each SM
 // holds one block of this kernel and one of the next. They take turns at memory: as this one runs
 // out of weights to ask for, the next fills its ring, which keeps memory busy while x changes
 // hands. Sums are added in a fixed order.
@@ -90,19 +90,19 @@ struct Reader {
     column = 0;
     if ((tile_pair += TILE_PAIRS) >= end_pair) tile_pair = first_pair, ++pass;
   }
-  DEVICE void fetch(Shared& shared, int slot) {
+  DEVICE void fetch(Shared& shared, int stage) {
     if (pass < PASSES && elected()) {
 #pragma unroll
       for (int band = 0, row = warp; band < BANDS; ++band, row += 8) {
-        u64* filled = &shared.filled[slot];
+        u64* filled = &shared.filled[stage];
         barrier_arrive(filled, bytes(row));
-        if (bytes(row)) bulk_copy(shared.ring[slot][row], source(row), bytes(row), filled);
+        if (bytes(row)) bulk_copy(shared.ring[stage][row], source(row), bytes(row), filled);
       }
     }
-    if (PACKED) fetch_scales(shared.scales[slot]);
+    if (PACKED) fetch_scales(shared.scales[stage]);
     advance();
   }
-  // These are too short for bulk copies. Each stage closes one group, even an empty one.
+  // Scales are too short for bulk copies. Each stage closes one copy group, even an empty one.
   DEVICE void fetch_scales(Scales& to) const {
     const int row = threadIdx.x % TILE_ROWS;
     const int first = GROUP ? u32(first_column_of(pass) + column) / GROUP_COLUMNS : 0;
@@ -114,7 +114,7 @@ struct Reader {
     }
     close_copy_group();
   }
-  // What comes after the ring, into L2.
+  // Asks for the weights that come after the ring's, into L2.
   DEVICE void prefetch() const {
     Reader ahead = *this;
     for (int at = 0; at < L2_BYTES; at += sizeof(Stage), ahead.advance())
@@ -263,7 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int pair = first_pair + tile * TILE_PAIRS + pair_in_tile;
     if (pair < end_pair && token < tokens) finish(out, bias, token, pair, sum, scale);
   };
-  int slot = 0, parity = 0, buffer = 0;
+  int stage = 0, parity = 0, buffer = 0;
   int steps_to_handover = max(1, PASSES * tiles * STAGES_PER_TILE - LEAD_STAGES);
 #pragma unroll 1
   for (int pass = 0; pass < PASSES; ++pass) {
@@ -283,7 +283,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
     if (pass == 0) reader.prefetch();
     if (PACKED && pass == 0) wait_for_copy_groups<STAGES - 1>(), __syncthreads();
-    // Among a stage's groups, that of this warp's first unit.
+    // Which of a stage's scale groups holds this warp's first unit.
     const int into_groups = reader.first_column_of(pass) % GROUP_COLUMNS + warp * UNIT;
     const int group = GROUP ? into_groups / GROUP_COLUMNS : 0;
 
@@ -315,21 +315,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       Tile sums;
       auto& by_warp = scratch.by_warp[buffer];
 #pragma unroll
-      for (int stage = 0; stage < STAGES_PER_TILE; ++stage) {
+      for (int step = 0; step < STAGES_PER_TILE; ++step) {
         if (--steps_to_handover == 0 && thread == THREADS - 1) *turn = 0;
-        barrier_wait(&shared.filled[slot], parity);
+        barrier_wait(&shared.filled[stage], parity);
 #pragma unroll
-        for (int i = 0, u = stage * STAGE_UNITS; i < STAGE_UNITS && u < WARP_UNITS; ++i, ++u) {
+        for (int i = 0, u = step * STAGE_UNITS; i < STAGE_UNITS && u < WARP_UNITS; ++i, ++u) {
           const int groups_on = GROUP ? i * WARPS * UNIT / GROUP_COLUMNS : 0;
-          const Scales& scales = shared.scales[PACKED ? slot : 0];
+          const Scales& scales = shared.scales[PACKED ? stage : 0];
           if (holds(u))
-            sums.add(units[u], shared.ring[slot], scales, i * WARPS + warp, group + groups_on);
+            sums.add(units[u], shared.ring[stage], scales, i * WARPS + warp, group + groups_on);
         }
-        if (stage == STAGES_PER_TILE - 1) sums.store(by_warp[warp]);
+        if (step == STAGES_PER_TILE - 1) sums.store(by_warp[warp]);
         if (PACKED) wait_for_copy_groups<STAGES - 2>();  // the next stage's scales
         __syncthreads();
-        reader.fetch(shared, slot);
-        if (++slot == STAGES) slot = 0, parity ^= 1;
+        reader.fetch(shared, stage);
+        if (++stage == STAGES) stage = 0, parity ^= 1;
       }
       if (warp >= BANDS * EIGHTS) continue;
       const float2 sum = total<WARPS>(by_warp, cell);

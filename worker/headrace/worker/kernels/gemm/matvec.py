@@ -25,7 +25,7 @@ _WARPS = 8
 _SHARED_BYTES = 113 << 10
 _REGISTERS_FOR_X = 80
 _MOST_PASSES = 8
-_MOST_WAITING_SUMS = 160  # of a pair of rows over one slice; they wait in shared memory
+_MOST_WAITING_SUMS = 160  # in shared memory; each is of a pair of rows over one slice
 _MOST_TILE_RESULTS = 32  # bands times tokens
 _USUAL_STAGE_UNITS = 5
 _DENSE = Packing(16)
@@ -67,7 +67,7 @@ def default_schedule(product: Product, tokens: int) -> Schedule | None:
 
 
 def schedule_for(product: Product, tokens: int, split: Literal[1, 2, 4, 8]) -> Schedule:
-    """With stages of like size, up to 20 KiB."""
+    """The schedule with that split whose stages are of like size, up to 20 KiB."""
     if product.packing:
         return Schedule(split, _USUAL_STAGE_UNITS, l2_kib=0)
     units = _warp_units(product, split * _passes(product, tokens, split))
@@ -134,7 +134,7 @@ def _slice_units(product: Product, slices: int) -> int:
 
 
 def _aligned_units(product: Product) -> int:
-    """The fewest that fill a multiple of 16 bytes, as bulk copies need."""
+    """The fewest units that fill a multiple of 16 bytes, as bulk copies need."""
     return 4 // math.gcd((product.packing or _DENSE).bits, 4)
 
 

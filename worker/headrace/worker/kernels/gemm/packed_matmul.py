@@ -1,8 +1,8 @@
-"""x times a packed matrix, for any batch and card. The twin is `Quantized.dense` and a product.
+"""Weight-only quantized GEMM, for any batch and card. The twin is `Quantized.dense` and a product.
 
 A program takes a tile of weight rows and of tokens, and walks along the columns. The weights are
 the tensor core's left operand, which it can take from the registers where they were widened. Where
-tiles are too few to fill the card, the columns are cut into parts, added in a fixed order.
+tiles are too few to fill the card, the columns are cut into parts (split-K), added in order.
 """
 
 import math
@@ -22,7 +22,7 @@ from headrace.worker.model.weights import Linear
 class _Tile(NamedTuple):
     rows: int
     tokens: int
-    programs: int  # to aim for, for each tile of tokens
+    programs: int  # how many to aim for, for each tile of tokens
 
 
 # Beyond this, widening each weight again for every tile of tokens costs more than doing it once.
@@ -95,7 +95,7 @@ def _describe(matrix: Packed) -> tuple[int, ...]:
 
 
 def tile_columns(matrix: Packed) -> int:
-    """In a tile, which must lie in one group."""
+    """The columns of a tile, which must lie in one scale group."""
     return math.gcd(BLOCK, matrix.shape[1], matrix.packing.group or BLOCK)
 
 

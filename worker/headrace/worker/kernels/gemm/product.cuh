@@ -1,4 +1,4 @@
-// What the two product kernels share. Its defines come from product.py.
+// What matvec.cu and matmul.cu share. Its defines come from Product in model/specs.py.
 #pragma once
 
 enum Epilogue { STORE, SWIGLU, ADD, LOGITS };

@@ -23,7 +23,7 @@ _BOX_BYTES = 128
 
 
 class Boxes(NamedTuple):
-    """A contiguous 16-bit matrix, which the kernel gets as a TensorMap of warpgroup.cuh."""
+    """A contiguous 16-bit matrix, which the kernel gets as a TMA descriptor (TensorMap)."""
 
     matrix: Tensor
     rows: int  # in a box
@@ -51,11 +51,11 @@ class Kernel:
         self._cubin = _cubin(file, {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes})
 
     def load(self) -> None:
-        """Or the first launch would, and wait for the card."""
+        """Loads the module now. Otherwise the first launch would, and would wait for the card."""
         assert self._function
 
     def launch(self, blocks: int, *arguments: Argument, cluster: int = 1) -> None:
-        """On the current stream. It may start before the previous kernel has ended."""
+        """On the current stream, with PDL: it may start before the previous kernel has ended."""
         dependent, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         ids = driver.CUlaunchAttributeID
         dependent.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -91,7 +91,7 @@ class Kernel:
 
 
 def current_stream() -> int:
-    """As Triton finds it: the public way builds an object, in ten times as long."""
+    """The private call that Triton uses. The public one builds an object, ten times slower."""
     return torch._C._cuda_getCurrentRawStream(0)
 
 

@@ -26,7 +26,12 @@ DEVICE u32 multiprocessor_index() {
   return index;
 }
 
-// Dependent launch. Before it waits, a kernel may read only what this step does not write.
+// Programmatic dependent launch (PDL). Before its wait, a kernel runs beside the previous one, and
+// beside earlier ones too, back to the nearest that waits before it lets the next start. Until then
+// it may read only what none of those writes, and write nothing that they use. matvec.cu and
+// matmul.cu wait first, as in effect does any kernel without PDL, so behind a QKV product attention
+// may read `places` and old KV early. rotate.cu and both attention kernels can release first.
+// Every kernel must wait before it ends, or the next one's wait would not cover the earlier ones.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -94,7 +99,7 @@ DEVICE int take_ticket(int* counter) {
   return ticket;
 }
 
-// Bulk copies, which report to a barrier in shared memory.
+// Bulk copies (TMA), which report to a barrier in shared memory.
 DEVICE void barrier_init(u64* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n"
                "fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)), "r"(arrivals)
@@ -127,7 +132,7 @@ DEVICE void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Copies of a few bytes a thread, awaited in groups. One that is not `valid` writes zeros.
+// cp.async: a few bytes a thread, awaited in groups. One that is not `valid` writes zeros.
 DEVICE void copy_16(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(from), "r"(valid ? 16 : 0)

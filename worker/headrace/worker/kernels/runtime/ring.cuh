@@ -1,4 +1,4 @@
-// A place in a ring of stages, each with barriers that say when it is filled and when emptied.
+// A position in a ring of stages, each with barriers that say when it is filled and when emptied.
 #pragma once
 
 template <int STAGES>

@@ -1,4 +1,4 @@
-// The instructions of a warpgroup, which is four warps, and the copies that feed them.
+// The instructions of a warpgroup, which is four warps (wgmma), and the TMA copies that feed them.
 #pragma once
 #include "ptx.cuh"
 
@@ -32,7 +32,7 @@ DEVICE void copy_box_once(void* to, const TensorMap& map, int row, int column, u
                : "memory");
 }
 
-// Products run in the background, and are awaited in groups.
+// Products run in the background, and are awaited in commit groups.
 DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
@@ -46,7 +46,7 @@ DEVICE void pin(float (&values)[COUNT]) {
   for (float& value : values) asm volatile("" : "+f"(value));
 }
 DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
-// Between seeing other threads' plain writes to shared memory and a product that reads them.
+// Call it between seeing other threads' writes to shared memory and a product that reads them.
 DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // sums[16 x COLUMNS] += a[16x16] times the kth 16 columns of `box`, transposed; UNTRANSPOSED takes
 // its kth 16 rows. Each warp has its own `a` and `sums`, laid out as for `mma`. warpgroup.py spells
@@ -62,7 +62,7 @@ DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, in
                  "n"(int(MANNER != OVERWRITE)), "n"(int(MANNER == UNTRANSPOSED)));
 }
 
-// What ptx.cuh has, reversed or wider.
+// The reverse of ptx.cuh's load_matrices, and wider forms of its add_to and send.
 DEVICE void store_matrices(uint4* row, uint4 m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)

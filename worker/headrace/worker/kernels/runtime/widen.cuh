@@ -1,4 +1,4 @@
-// From the codes of quantization/packed.py to pairs of BF16, by bit operations: the conversion
+// Dequantizes the codes of base/packed.py to pairs of BF16, by bit operations: the conversion
 // instructions are too slow to keep up with memory. Include it after ptx.cuh.
 #pragma once
 

@@ -18,7 +18,7 @@ from headrace.worker.kernels.sampling import records
 from headrace.worker.kernels.sampling.records import CHUNK, PIECE, chunk_logits, load_float
 
 _SEARCHERS = 512  # programs, of all rows together: as many as run at once
-_SHORTLIST = tl.constexpr(64)  # pieces
+_SHORTLIST = tl.constexpr(64)  # the most pieces that one program holds
 _DIGITS = tl.constexpr(8)  # of 4 bits. Levels 0 to 7 search for top-k, and 8 to 15 for top-p.
 _LEVELS = tl.constexpr(16)
 # A level's record: 16 bins, the bits found before it, the weight still sought, and top-k's answer.
@@ -259,7 +259,7 @@ def _noise(draw: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     second = _scramble(tl.load(draw + records.SEED_HIGH).to(tl.uint32) + first)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ first) + second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # Of -log(1 - u), which rounds badly near 0.
+    # The series is that of -log(1 - u), which rounds badly near 0.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))
     return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
 

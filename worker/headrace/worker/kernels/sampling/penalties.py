@@ -1,8 +1,8 @@
 """Repetition, presence and frequency penalties, and `min_tokens`. The twin is in backends/plain.
 
 Programs share out a row's history, and count its tokens with integer atomics. Then they walk it
-again, and whoever takes a token's count changes its logit. So the work grows with the history and
-not with the vocabulary, the grid is fixed for a graph, and the order of the adds cannot matter.
+again, and whoever takes a token's count changes its logit. So only zeroing the counts costs as much
+as the vocabulary, the grid is fixed for a graph, and the order of the adds cannot matter.
 """
 
 import torch
@@ -14,8 +14,8 @@ from headrace.wire.plan import MAX_STOP_IDS
 from headrace.worker.kernels.sampling import records
 from headrace.worker.kernels.sampling.records import load_float
 
-_PROGRAMS = 8  # for each draw
-_TOKENS = tl.constexpr(512)  # at once
+_PROGRAMS = 8  # that share one draw's history
+_TOKENS = tl.constexpr(512)  # that a program takes at once
 _MAX_STOP_IDS = tl.constexpr(MAX_STOP_IDS)
 
 

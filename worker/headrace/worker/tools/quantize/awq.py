@@ -9,14 +9,14 @@ from torch import Tensor
 
 from headrace.worker.base.packed import Packing, Quantized, round_to_nearest
 from headrace.worker.model.weights import Layer
-from headrace.worker.tools.quantize.calibration import Inputs
+from headrace.worker.tools.quantize.calibration import InputSums
 
 _POWERS = [step / 20 for step in range(20)]
 _REACHES = [1 - step / 20 for step in range(11)]
 
 
 def quantize_layer(
-    layer: Layer, inputs: dict[str, Inputs], packing: Packing
+    layer: Layer, inputs: dict[str, InputSums], packing: Packing
 ) -> dict[str, Quantized]:
     """Rescales `layer` in place. Its norms and bias are saved with the matrices returned."""
     matrices = {}
@@ -26,14 +26,14 @@ def quantize_layer(
     return matrices
 
 
-def rescale(layer: Layer, inputs: dict[str, Inputs], packing: Packing) -> dict[str, Tensor]:
+def rescale(layer: Layer, inputs: dict[str, InputSums], packing: Packing) -> dict[str, Tensor]:
     """Returns what each matrix's columns were multiplied by."""
 
     def search(name: str, sizes: Tensor | None = None) -> Tensor:
         weight, seen = layer.linears[name].dense, inputs[name]
         return _best_scales(weight, seen.sizes if sizes is None else sizes, seen.products, packing)
 
-    # The query heads of a group read the same values, so they must share their scales.
+    # The query heads of one KV head read the same values, so they must share their scales.
     by_head = inputs["out"].sizes.view(layer.spec.mixer.kv_heads, -1, layer.spec.mixer.head_dim)
     shared = by_head.mean(dim=1, keepdim=True).expand_as(by_head)
     scales = {"out": search("out", shared.flatten())}
@@ -67,7 +67,7 @@ def _best_scales(weight: Tensor, sizes: Tensor, products: Tensor, packing: Packi
 
 
 def _round_with_clipping(weight: Tensor, products: Tensor, packing: Packing) -> Quantized:
-    """Giving up a group's extremes makes its steps finer. Each group gives up what pays."""
+    """Clipping a scale group's extremes makes its steps finer. Each clips as far as pays."""
     groups = packing.groups(weight.shape[1])
     within = products.unflatten(1, (groups, -1)).unflatten(0, (groups, -1))
     within = within.diagonal(dim1=0, dim2=2).movedim(2, 0)  # [groups, columns, columns]

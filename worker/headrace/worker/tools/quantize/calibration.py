@@ -29,8 +29,8 @@ _BLOCK_SIZE = 16
 
 
 @dataclass
-class Inputs:
-    """Sums over all tokens."""
+class InputSums:
+    """Of one matrix's inputs, over all tokens."""
 
     sizes: Tensor  # of each |x[i]|
     products: Tensor  # of each x[i] x[j], which give the error that any change of weights causes
@@ -68,7 +68,7 @@ class Calibration:
             runner.run(Plan([] if position else joins, [], [], *runs))()
         return forward.tables.tokens[: len(rows)]
 
-    def observe(self, passages: Tensor) -> Iterator[tuple[Layer, dict[str, Inputs]]]:
+    def observe(self, passages: Tensor) -> Iterator[tuple[Layer, dict[str, InputSums]]]:
         """A float32 copy of each layer, and its matrices' inputs by their names."""
         tables = Tables(self._device, self._limits)
         plan = Plan([self._join(0, 0, Sampling())], [], [], [0], [0], [self._length], [False])
@@ -104,7 +104,7 @@ def _float32_copy(layer: Layer) -> Layer:
 
 class _ObservingOps(PlainOps):
     def __init__(self) -> None:
-        self.inputs: dict[int, Inputs] = {}  # by id() of the Linear
+        self.inputs: dict[int, InputSums] = {}  # by id() of the Linear
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         self._note(rms_norm(x, norm), linear)
@@ -117,6 +117,6 @@ class _ObservingOps(PlainOps):
     def _note(self, x: Tensor, linear: Linear) -> None:
         if (seen := self.inputs.get(id(linear))) is None:
             size = x.shape[1]
-            seen = self.inputs[id(linear)] = Inputs(x.new_zeros(size), x.new_zeros(size, size))
+            seen = self.inputs[id(linear)] = InputSums(x.new_zeros(size), x.new_zeros(size, size))
         seen.sizes += x.abs().sum(dim=0)
         seen.products.addmm_(x.T, x)
