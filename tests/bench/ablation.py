@@ -46,7 +46,7 @@ def ablate(rig):
     unshared, sharing = assembly.mixers(tuning), assembly.mixers(tuning)
     for each in unshared.values():
         each.least_shared_saving = None
-    cublas, ours = CudaOps({}), assembly.ops(tuning)
+    cublas, ours = CudaOps([]), assembly.ops(tuning)
 
     def stage(name, ops, attention, graphs=True, compiled=False):
         def seconds_of(step):

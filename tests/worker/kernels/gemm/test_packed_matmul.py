@@ -81,10 +81,7 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
         qkv = ops.norm_linear(x, layer.mixer.norm, layer.mixer.qkv)
         return residual, qkv, ops.norm_swiglu(x, layer.ffn.norm, layer.ffn.gate_up)
 
-    matvecs = {
-        (each, 8): Matvec(each, 8, default_schedule(each, 8), 2)
-        for each in spec.distinct_products[:3]
-    }
+    matvecs = [Matvec(each, 8, default_schedule(each, 8), 2) for each in spec.distinct_products[:3]]
     for x in (random(device, 3, 128), random(device, 20, 128)):
         exact = outputs(PlainOps(), loaded[0].layers[0], x.float())
         for ours, expected in zip(
@@ -105,9 +102,9 @@ def test_every_general_product_adds_its_bias(device, packing):
     (gate_up, exact_gate_up), (down, exact_down) = linears(256, 128), linears(128, 128)
     x, norm = random(device, 70, 128), random_norm(device, 128)
     ours, expected = torch.zeros_like(x), torch.zeros_like(x).float()
-    CudaOps({}, fp8_cores=True).linear_add(x, down, ours)
+    CudaOps([], fp8_cores=True).linear_add(x, down, ours)
     PlainOps().linear_add(x.float(), exact_down, expected)
     assert_rows_close(expected, x.float() @ exact_down.dense.T + exact_down.bias)
     assert_rows_close(ours, expected)
-    activated = CudaOps({}, fp8_cores=True).norm_swiglu(x, norm, gate_up)
+    activated = CudaOps([], fp8_cores=True).norm_swiglu(x, norm, gate_up)
     assert_rows_close(activated, PlainOps().norm_swiglu(x.float(), norm, exact_gate_up))

@@ -37,19 +37,16 @@ def how_to_draw(sampling: Sampling) -> bytes:
         return _HOW_TO_DRAW.pack(0, 0, 0, 1, math.inf)
     temperature = min(sampling.temperature, LARGEST)
     max_gap = temperature * abs(math.log(sampling.min_p)) if sampling.min_p else math.inf
-    return _HOW_TO_DRAW.pack(
-        sampling.top_k, sampling.seed, 1 / temperature, sampling.top_p, max_gap
-    )
+    scale = 1 / temperature
+    return _HOW_TO_DRAW.pack(sampling.top_k, sampling.seed, scale, sampling.top_p, max_gap)
 
 
 def extras_of(sampling: Sampling) -> int:
     filters = sampling.top_k or sampling.top_p < 1 or sampling.min_p
-    penalizes = (
-        sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    )
+    strengths = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
     return (
         FILTERS * bool(filters and sampling.temperature >= _GREEDY_BELOW)
-        | PENALTIES * bool(penalizes or sampling.min_tokens)
+        | PENALTIES * bool(strengths != (1, 0, 0) or sampling.min_tokens)
         | LOGPROBS * (sampling.logprobs is not None)
     )
 

@@ -13,11 +13,9 @@ from headrace.worker.base import batch
 from headrace.worker.kernels.runtime.fp8 import as_bytes, narrow, widen
 from headrace.worker.model.weights import Norm, QkNorms
 
-_ROW = tl.constexpr(batch.ROW)
-_POSITION = tl.constexpr(batch.POSITION)
-_SLOT = tl.constexpr(batch.SLOT)
+_ROW, _POSITION, _SLOT = map(tl.constexpr, (batch.ROW, batch.POSITION, batch.SLOT))
 _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
-_SWIGLU_COLUMNS = 1024
+_SWIGLU_COLUMNS = tl.constexpr(1024)
 
 
 def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor) -> None:
@@ -33,8 +31,8 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    programs = tokens * triton.cdiv(size, _SWIGLU_COLUMNS)
-    swiglu_kernel[(programs,)](gate_up, out, size, _SWIGLU_COLUMNS)
+    programs = tokens * triton.cdiv(size, _SWIGLU_COLUMNS.value)
+    swiglu_kernel[(programs,)](gate_up, out, size)
     return out
 
 
@@ -82,12 +80,10 @@ def rms_norm_kernel(
 
 
 @triton.jit
-def swiglu_kernel(
-    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    pieces = (SIZE + COLUMNS - 1) // COLUMNS
+def swiglu_kernel(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr) -> None:
+    pieces = (SIZE + _SWIGLU_COLUMNS - 1) // _SWIGLU_COLUMNS
     first = (tl.program_id(0) // pieces).to(tl.int64) * SIZE
-    columns = tl.program_id(0) % pieces * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0) % pieces * _SWIGLU_COLUMNS + tl.arange(0, _SWIGLU_COLUMNS)
     gate = tl.load(gate_up + 2 * first + columns, columns < SIZE).to(tl.float32)
     up = tl.load(gate_up + 2 * first + SIZE + columns, columns < SIZE).to(tl.float32)
     tl.store(out + first + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)

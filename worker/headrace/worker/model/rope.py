@@ -79,9 +79,8 @@ def read_rope(fields: dict[str, Any], theta: float, context_len: int) -> Rope:
         fields = {"rope_type": "longrope"}
     rope = msgspec.convert(msgspec.structs.asdict(unscaled) | fields, Rope)
     if rope.rope_type not in SCALINGS:
-        raise ValueError(
-            f"RoPE scaling {rope.rope_type!r} is not supported; these are: {', '.join(SCALINGS)}"
-        )
+        choices = ", ".join(SCALINGS)
+        raise ValueError(f"RoPE scaling {rope.rope_type!r} is not supported; these are: {choices}")
     if rope.rope_type != "default" and not ("factor" in fields and rope.factor > 0):
         raise ValueError(f"RoPE scaling {rope.rope_type!r} needs a factor above 0")
     return rope

@@ -4,18 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.worker.base.batch import POSITION, ROW, Limits
-from headrace.worker.base.device import Device
+from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.speculation.verifier import Drafter
+from headrace.worker.step.tables import Tables
 
 _COMPARED = 6  # tokens
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, device: Device, limits: Limits) -> None:
-        self._positions = torch.arange(limits.max_model_len, dtype=torch.int32, device=device.torch)
+    def __init__(self, tables: Tables) -> None:
+        length = tables.limits.max_model_len
+        self._positions = torch.arange(length, dtype=torch.int32, device=tables.device.torch)
         # A token outweighs all that are before it, and the position only breaks ties.
-        self._weights = limits.max_model_len << torch.arange(_COMPARED).to(self._positions)
+        self._weights = length << torch.arange(_COMPARED).to(self._positions)
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
         rows, last = places[:, :1, ROW].long(), places[:, :1, POSITION].long()

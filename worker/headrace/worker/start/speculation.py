@@ -11,12 +11,8 @@ from headrace.wire.settings import NGRAM, EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.packed import Packed
 from headrace.worker.model.specs import ModelSpec
-from headrace.worker.speculation.draft_model import ModelDrafter
-from headrace.worker.speculation.ngram import NgramDrafter
-from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start.choices import served_spec
 from headrace.worker.step.forward import Forward
-from headrace.worker.step.runner import Runner
 
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
 # that could be read in the time that a layer's launches take.
@@ -44,13 +40,6 @@ def with_room_for_drafts(limits: Limits) -> Limits:
     """The buffers count each draft as a row."""
     sizes = ("max_model_len", "max_running", "max_batch_tokens")
     return replace(limits, **{n: max(getattr(limits, n), MAX_SPECULATIVE_TOKENS) for n in sizes})
-
-
-def verifier(served: Runner, draft: Runner | None = None) -> Verifier:
-    forward = served.forward
-    if draft:
-        return Verifier(forward, served.sampler, ModelDrafter(draft.forward, draft.sampler))
-    return Verifier(forward, served.sampler, NgramDrafter(forward.device, forward.limits))
 
 
 def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:

@@ -9,7 +9,10 @@ from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
-from headrace.worker.start import choices, speculation
+from headrace.worker.speculation.draft_model import ModelDrafter
+from headrace.worker.speculation.ngram import NgramDrafter
+from headrace.worker.speculation.verifier import Verifier
+from headrace.worker.start import choices
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.runner import Runner
@@ -31,7 +34,7 @@ def warm_up(
     runners = [Runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
     for runner in runners:
         run_worst_case(runner, settings.max_logprobs, longest)
-    for rows in reversed(served.graphs.row_sizes):  # these read no KV, and take much memory
+    for rows in reversed(served.graphs.row_sizes):  # now, so that the pools leave room for them
         runners[0].sampler.capture(rows)
     block_bytes = sum(each.pools.block_bytes for each in forwards)
     kv_blocks = _count_blocks(settings, offered, device, block_bytes)
@@ -39,7 +42,10 @@ def warm_up(
         each.pools.allocate(kv_blocks)
     host_pool = HostPool(device, served.pools, settings) if settings.kv_offload_gib else None
     served.capture_all()  # which also runs every kernel once
-    if verifier := speculation.verifier(*runners) if settings.speculate else None:
+    sampler, verifier = runners[0].sampler, None
+    if settings.speculate:
+        models = [ModelDrafter(each.forward, each.sampler) for each in runners[1:]]
+        verifier = Verifier(served, sampler, models[0] if models else NgramDrafter(served.tables))
         verifier.capture_all()
     if not choices.uses_graphs(settings):
         served.graphs.clear()
@@ -47,7 +53,7 @@ def warm_up(
     seconds, gib = time.perf_counter() - began, kv_blocks * block_bytes / 2**30
     tokens = kv_blocks * offered.block_size
     log.info("warm after %.1f s; the KV pool holds %d tokens in %.2f GiB", seconds, tokens, gib)
-    return Runner(served, runners[0].sampler, verifier, host_pool), kv_blocks
+    return Runner(served, sampler, verifier, host_pool), kv_blocks
 
 
 def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:

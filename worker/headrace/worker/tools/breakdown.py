@@ -75,9 +75,7 @@ class Breakdown:
             if size and seconds:
                 read = f"{size / 1e6:.0f}", f"{size / self.bytes_per_s / seconds:.0%}"
             rows.append((_shorten(name), f"{launches:.0f}", *times, *read))
-        lines = (
-            name.ljust(_NAME_CHARS) + "".join(c.rjust(10) for c in rest) for name, *rest in rows
-        )
+        lines = (row[0].ljust(_NAME_CHARS) + "".join(c.rjust(10) for c in row[1:]) for row in rows)
         return "\n".join([*lines, self.summary])
 
     def plot(self, path: Path) -> None:

@@ -40,7 +40,7 @@ class Assembly:
     dtype: torch.dtype
 
     def backend(self, general: bool) -> tuple[CudaOps, Mixers, str]:
-        """With a description of the kernels, for the start-up log."""
+        """Also returns a description of the kernels, for the start-up log."""
         if self.device.capability < _AMPERE:
             raise StartupError(f"{self.device.name} is too old: a GPU must be Ampere or newer")
         for size in (each.head_dim for each in self.spec.mixers):
@@ -53,7 +53,7 @@ class Assembly:
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
             mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
-            return CudaOps({}, fp8_cores=self.device.capability >= _ADA), mixers, description
+            return CudaOps([], fp8_cores=self.device.capability >= _ADA), mixers, description
         path = tuning_path(self.spec, self.device.name)
         tuned = path.exists()
         tuning = read_tuning(self.spec, path) if tuned else default_tuning(self.spec)
@@ -83,19 +83,17 @@ class Assembly:
         return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
 
     def ops(self, tuning: Tuning) -> CudaOps:
-        sm_count = self.device.sm_count
+        products, sm_count = self.spec.distinct_products, self.device.sm_count
         with ThreadPoolExecutor() as pool:
-            matmuls = pool.map(
-                lambda each: _fitted_matmul(each, sm_count), self.spec.distinct_products
-            )
-            compiling = {
-                (each, tokens): pool.submit(cached_matvec, each, tokens, chosen, sm_count)
+            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products)
+            matvecs = [
+                pool.submit(cached_matvec, each, tokens, chosen, sm_count)
                 for tokens, schedules in tuning.schedules.items()
-                for each in self.spec.distinct_products
+                for each in products
                 if (chosen := schedules.get(each.name))
-            }
-        matvecs = {key: each.result() for key, each in compiling.items()}
-        return CudaOps(matvecs, filter(None, matmuls), self.device.capability >= _ADA)
+            ]
+        fp8_cores = self.device.capability >= _ADA
+        return CudaOps([each.result() for each in matvecs], filter(None, matmuls), fp8_cores)
 
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None

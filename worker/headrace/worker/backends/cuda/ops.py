@@ -1,6 +1,6 @@
 """The decoder's steps on a GPU: our matrix kernels where one is given, else general ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from operator import attrgetter
 
 import torch
@@ -15,7 +15,7 @@ from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.sampling.draw import draw_tokens
 from headrace.worker.kernels.sampling.logprobs import logprobs
 from headrace.worker.kernels.sampling.penalties import penalize
-from headrace.worker.model.specs import Epilogue, Product
+from headrace.worker.model.specs import Epilogue
 from headrace.worker.model.weights import Linear, MlpWeights, Norm
 
 # All of a product that a call can tell from its Linear.
@@ -24,14 +24,10 @@ _key = attrgetter("epilogue", "outputs", "inputs", "bias", "scale", "packing")
 
 class CudaOps:
     def __init__(
-        self,
-        matvecs: Mapping[tuple[Product, int], Matvec],
-        matmuls: Iterable[Matmul] = (),
-        fp8_cores: bool = False,
+        self, matvecs: Iterable[Matvec], matmuls: Iterable[Matmul] = (), fp8_cores: bool = False
     ) -> None:
-        """`matvecs` is keyed by product and one of TOKEN_SIZES."""
         self._fp8_cores = fp8_cores
-        self._matvecs = {(_key(each), tokens): matvec for (each, tokens), matvec in matvecs.items()}
+        self._matvecs = {(_key(matvec.product), matvec.tokens): matvec for matvec in matvecs}
         self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
     embed = staticmethod(fused.embed)

@@ -1,5 +1,6 @@
 """Which kernel runs each step of a model on a card: the defaults, or what `headrace tune` found."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +13,7 @@ from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
 from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
-from headrace.worker.model.specs import ModelSpec, Product
+from headrace.worker.model.specs import ModelSpec
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -42,9 +43,13 @@ def tuning_path(spec: ModelSpec, card: str) -> Path:
 def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
-        for tokens in TOKEN_SIZES:
-            for product in spec.distinct_products:
-                _check_schedule(tuning, product, tokens)
+        for tokens, each in itertools.product(TOKEN_SIZES, spec.distinct_products):
+            schedules, what = tuning.schedules.get(tokens, {}), f"{each.name} at {tokens} tokens"
+            if each.name not in schedules:
+                raise ValueError(f"it has no schedule for {what}")
+            schedule = schedules[each.name]
+            if schedule and schedule.split not in matvec.splits_that_fit(each, tokens):
+                raise ValueError(f"{what} cannot be split {schedule.split} ways")
     except (UnreadableText, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"{path}: {error}; delete it, or run `headrace tune` again") from error
     return tuning
@@ -52,12 +57,3 @@ def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
 
 def write_tuning(tuning: Tuning, path: Path) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(tuning)) + b"\n")
-
-
-def _check_schedule(tuning: Tuning, product: Product, tokens: int) -> None:
-    schedules = tuning.schedules.get(tokens, {})
-    if product.name not in schedules:
-        raise ValueError(f"it has no schedule for {product.name} at {tokens} tokens")
-    schedule = schedules[product.name]
-    if schedule and schedule.split not in matvec.splits_that_fit(product, tokens):
-        raise ValueError(f"{product.name} at {tokens} tokens cannot be split {schedule.split} ways")

@@ -14,7 +14,7 @@ from headrace.worker.kernels.runtime.nvrtc import Kernel
 from headrace.worker.model.weights import QkNorms
 
 _THREADS = 128
-# Up to so many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
+# Up to this many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
 _FEW_RUNS = 16
 
 
@@ -23,9 +23,7 @@ class DecodeAttention:
         """`least_tokens` is the shortest part that a history is cut into."""
         self._heads, spec, limits = heads, heads.spec, heads.limits
         self._rope, self._least_tokens = heads.rope, least_tokens
-        self.can_share = (
-            spec.window is None
-        )  # with a window, each run sees other tokens of a prefix
+        self.can_share = spec.window is None  # else each run sees other tokens of a prefix
         self._wave = max(1, heads.sm_count // spec.kv_heads)  # items that give each SM one block
         self._prefixes = ChunkAttention(heads, prefixes=True)
         self._fused, self._unfused = (_compile(heads, fused) for fused in (True, False))

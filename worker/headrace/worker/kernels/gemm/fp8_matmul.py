@@ -22,7 +22,7 @@ from headrace.worker.model.weights import Linear, Norm
 MOST_EXACT_TOKENS = 64
 _ALIGNMENT = 4  # of tokens and of scale groups, for cuBLAS
 _GROUPS_AT_ONCE = 16
-_TILE_TOKENS, _TILE_ROWS = 64, 128
+_TOKENS, _ROWS = tl.constexpr(64), tl.constexpr(128)  # of a tile
 
 
 class Rounded(NamedTuple):
@@ -67,8 +67,8 @@ def _product(x: Rounded, matrix: Packed) -> Tensor:
         return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)[: x.tokens]
     out = codes.new_empty(x.tokens, outputs, dtype=torch.bfloat16)
     scales = matrix.scales.view(torch.float32) if matrix.packing.group else None
-    shape = outputs, inputs, matrix.packing.group, tile_columns(matrix), _TILE_TOKENS, _TILE_ROWS
-    fp8_matmul[triton.cdiv(x.tokens, _TILE_TOKENS), triton.cdiv(outputs, _TILE_ROWS)](
+    shape = outputs, inputs, matrix.packing.group, tile_columns(matrix)
+    fp8_matmul[triton.cdiv(x.tokens, _TOKENS.value), triton.cdiv(outputs, _ROWS.value)](
         x.codes, x.scales, codes, scales, out, x.tokens, len(x.codes), *shape
     )
     return out
@@ -131,15 +131,13 @@ def fp8_matmul(
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     """For the cards and shapes that cuBLAS does not take."""
     # Tiles at the edge repeat the last token or row, so that no access needs a mask.
-    tokens = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), token_count - 1)
-    rows = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    tokens = tl.minimum(tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS), token_count - 1)
+    rows = tl.minimum(tl.program_id(1) * _ROWS + tl.arange(0, _ROWS), OUTPUTS - 1)
     tokens, rows = tokens.to(tl.int64)[:, None], rows.to(tl.int64)[None, :]
-    sums = tl.zeros([TOKENS, ROWS], tl.float32)
+    sums = tl.zeros([_TOKENS, _ROWS], tl.float32)
     for step in range(INPUTS // COLUMNS):
         columns = step * COLUMNS + tl.arange(0, COLUMNS)
         inputs = tl.load(x + tokens * INPUTS + columns[None, :])

@@ -76,6 +76,7 @@ def schedule_for(product: Product, tokens: int, split: Literal[1, 2, 4, 8]) -> S
 
 class Matvec:
     def __init__(self, product: Product, tokens: int, schedule: Schedule, sm_count: int) -> None:
+        self.product, self.tokens = product, tokens
         pairs, split = product.outputs // 2, schedule.split
         clusters = max(1, sm_count // split)
         passes = _passes(product, tokens, split)

@@ -35,8 +35,8 @@ _TILES = {
     _MOST_FUSED_TOKENS: _Tile(64, 128, 256),
 }
 _LEAST_PART_COLUMNS = 256
-_WIDENED_ROWS = 32
-_ADDED_CELLS = 1024
+_BAND = tl.constexpr(32)  # the rows that one program widens
+_CELLS = tl.constexpr(1024)  # that one program adds up
 
 
 def linear(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
@@ -57,8 +57,8 @@ def linear(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
 def widened(matrix: Packed, dtype: torch.dtype) -> Tensor:
     outputs, inputs = matrix.shape
     out = matrix.codes.new_empty(matrix.shape, dtype=dtype)
-    grid = inputs // tile_columns(matrix), triton.cdiv(outputs, _WIDENED_ROWS)
-    widen_matrix[grid](matrix.codes, matrix.scales, out, *_describe(matrix), _WIDENED_ROWS)
+    grid = inputs // tile_columns(matrix), triton.cdiv(outputs, _BAND.value)
+    widen_matrix[grid](matrix.codes, matrix.scales, out, *_describe(matrix))
     return out
 
 
@@ -67,8 +67,8 @@ def finish(
 ) -> Tensor:
     """Stores or adds the sum of [parts, tokens, outputs], scaled and with its bias."""
     count, tokens, outputs = parts.shape
-    launch = add_parts[tokens, triton.cdiv(outputs, _ADDED_CELLS)]
-    launch(parts, row_scales, layer.bias, out, add, layer.scale, outputs, count, _ADDED_CELLS)
+    launch = add_parts[tokens, triton.cdiv(outputs, _CELLS.value)]
+    launch(parts, row_scales, layer.bias, out, add, layer.scale, outputs, count)
     return out
 
 
@@ -150,10 +150,9 @@ def add_parts(
     SCALE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
-    CELLS: tl.constexpr,
 ) -> None:
-    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * CELLS + tl.arange(0, CELLS)
-    sums = tl.zeros([CELLS], tl.float32)
+    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * _CELLS + tl.arange(0, _CELLS)
+    sums = tl.zeros([_CELLS], tl.float32)
     for part in tl.static_range(PARTS):
         line = parts + (part * tl.num_programs(0) + token) * OUTPUTS
         sums += tl.load(line + rows, rows < OUTPUTS).to(tl.float32)
@@ -193,10 +192,9 @@ def widen_matrix(
     FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * COLUMNS
-    rows = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1).to(tl.int64)
+    rows = tl.minimum(tl.program_id(1) * _BAND + tl.arange(0, _BAND), OUTPUTS - 1).to(tl.int64)
     words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
     weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
     tl.store(out + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :], weights)

@@ -33,10 +33,6 @@ Argument = Tensor | Boxes | int | None
 Defines = Mapping[str, int | float | str]
 
 
-class KernelError(RuntimeError):
-    pass
-
-
 class Kernel:
     """One source file, specialized by its defines. Compiling needs no GPU and no GIL."""
 
@@ -138,7 +134,7 @@ def _cubin(file: str, defines: Defines) -> bytes:
         checked(nvrtc.nvrtcGetProgramLog(program, written))
         remarks = written.decode().rstrip("\0")
         if status:
-            raise KernelError(f"{file} does not compile: {remarks}")
+            raise RuntimeError(f"{file} does not compile: {remarks}")
         if "Performance Loss" in remarks:
             log.warning("%s will be slow: %s", file, remarks)
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
@@ -152,5 +148,5 @@ def _cubin(file: str, defines: Defines) -> bytes:
 def checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if status:
-        raise KernelError(status.name)
+        raise RuntimeError(status.name)
     return values[0] if values else None
