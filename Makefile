@@ -5,7 +5,7 @@ MINUTES ?= 10
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 
-.PHONY: run test lint resolve soak client-wheel
+.PHONY: run check test lint resolve soak client-wheel
 
 # The greeter is the server's child, and leaves if the server does.
 run: .venv/serving
@@ -13,6 +13,13 @@ run: .venv/serving
 
 # These mostly compute. The others watch servers and clocks, so they get the machine to themselves.
 COMPUTING := tests/gpu tests/scheduler/sim tests/worker
+
+# The emulator and real servers take most of the whole suite's time.
+SLOW := tests/deploy tests/e2e tests/gpu tests/promises tests/worker/kernels
+
+check: lint
+	OMP_NUM_THREADS=1 HEADRACE_SIM_SEEDS=500 $(BIN)/pytest --numprocesses 2 -m "not slow" \
+		$(addprefix --ignore ,$(SLOW))
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING)

@@ -25,6 +25,8 @@ from tests.worker.engine import Engine, random_prompts
 from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.ranks import TwoRanks
 
+pytestmark = pytest.mark.slow
+
 # Halves are whole blocks of 128.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 1}
 REPEATING = Sampling(presence_penalty=-0.5, logprobs=1, prompt_logprobs=True)

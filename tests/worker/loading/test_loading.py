@@ -107,7 +107,7 @@ def test_what_is_too_large_for_the_device_is_refused(folder, monkeypatch):
     with pytest.raises(StartupError, match=r"--kv-blocks 16000000: only \d+ fit"):
         monkeypatch.setattr(CpuDevice, "spare_bytes", lambda _: 1 << 30)
         Engine(folder, kv_blocks=16_000_000)
-    edit_config(folder, num_hidden_layers=100_000)
+    edit_config(folder, intermediate_size=8_000_000)
     with pytest.raises(StartupError, match=r"the weights take 11\.4 GiB, but cpu has 1\.0 GiB"):
         Engine(folder)
 

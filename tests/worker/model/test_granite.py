@@ -28,6 +28,7 @@ def test_it_gives_transformers_logits_whole_and_chunked(granite):
     case.check(case.engine.generate([*case.others(9), case.prompt], 64)[1])
 
 
+@pytest.mark.slow
 def test_on_two_ranks_and_quantized(granite, tmp_path):
     folder, case = granite
     with TwoRanks() as ranks:

@@ -46,7 +46,9 @@ class Case:
         assert max(map(relative_error, answer.logits, self.logits)) < 1e-3
 
 
-@pytest.fixture(scope="module", params=["smollm2", "tiny-qwen3"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("smollm2", marks=pytest.mark.slow), "tiny-qwen3"]
+)
 def loaded(request, tmp_path_factory):
     if request.param == "smollm2":
         folder = real_checkpoint()

@@ -98,6 +98,7 @@ def test_attention_that_needs_positions_on_the_host(engine, plain, monkeypatch):
     assert_some_drafts_held(engine)
 
 
+@pytest.mark.slow
 def test_sampling_keeps_the_models_distribution(engine, folder):
     """Of the second and third tokens together, the first that can be accepted drafts."""
     prompt, count, model = PROMPTS[2], 1500, reference_model(folder)
@@ -140,6 +141,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
     assert max(catching_up) == 32  # one budget a step
 
 
+@pytest.mark.slow
 def test_a_real_model_that_quotes_its_prompt():
     folder = real_checkpoint()
     text = "The wheel turns because the headrace brings it water from the weir. " * 3

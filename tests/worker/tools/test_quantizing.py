@@ -130,6 +130,7 @@ def test_autogptq_reads_what_was_written_as_we_do(source, tmp_path, bits):
     assert torch.equal(theirs(torch.eye(192)).T, ours.layers[0].ffn.down.weight)
 
 
+@pytest.mark.slow
 def test_calibrated_on_a_file_and_served(source, tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text("The wheel turns, and the mill grinds. " * 20)
     out = tmp_path / "new" / "model"
