@@ -20,7 +20,6 @@ from tests.worker.engine import (
     relative_error,
 )
 from tests.worker.kernels.twins import MASSIVE
-from tests.worker.model.unlike_layers import checkpoint_with_unlike_layers
 from tests.worker.overflow import (
     check_that_an_overflow_fails_alone,
     check_that_stale_slots_are_never_read,
@@ -30,6 +29,7 @@ pytestmark = pytest.mark.needs_gpu
 
 SMOLLM2 = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 PHI3 = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 96, "sliding_window": 511}
+LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 1050}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
 # Lengths, and steps between arrivals.
@@ -189,6 +189,8 @@ def test_the_top_blocks_of_a_layer_past_two_to_the_31_elements(tmp_path, kernels
         ("qwen3", "bfloat16", {"rope_parameters": {"rope_type": "yarn", **STRETCHED}}, 16),
         ("mistral", "bfloat16", {"sliding_window": 300}, 16),
         ("phi3", "bfloat16", PHI3, 16),
+        ("qwen2", "bfloat16", LATER_WINDOWS, 16),
+        ("llama", "bfloat16", {"attention_bias": True, "mlp_bias": True}, 16),
     ],
 )
 @pytest.mark.parametrize("kernels", ["auto", "general"])
@@ -221,12 +223,6 @@ def test_massive_activations_and_a_large_k_bias(tmp_path, kernels):
     case = Case(folder, kernels)
     prompts = [[0, *each] for each in random_prompts([5, 700, 33, 1200], VOCAB)]
     case.check(prompts, case.engine.generate(prompts, 20, every=3))
-
-
-@pytest.mark.parametrize("kernels", ["auto", "general"])
-def test_layers_that_differ(tmp_path, monkeypatch, kernels):
-    folder = checkpoint_with_unlike_layers(tmp_path, monkeypatch, 300, "bfloat16", **SHAPE)
-    Case(folder, kernels).check_a_mixed_batch()
 
 
 @pytest.mark.parametrize("kernels", ["auto", "general"])

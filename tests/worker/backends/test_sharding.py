@@ -59,7 +59,11 @@ def assert_like_one_rank(ranks, folder, arguments, **settings):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "qwen2", "qwen3"])
 def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
-    options = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 21}}
+    options = {
+        "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+        "mistral": {"sliding_window": 21},
+        "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    }
     folder = tiny_checkpoint(tmp_path, family, **options.get(family, {}))
     samplings = [REPEATING, Sampling(), Sampling(0.8, seed=1, top_k=9)]
     arguments = random_prompts([20, 30, 5], 320), 40, samplings

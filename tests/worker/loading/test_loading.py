@@ -167,3 +167,21 @@ def test_filling_again_changes_the_weights_in_place(tiny_folder, folder, quantiz
     )
     expected = Engine(folder, kv_blocks=4, quantization=quantization).generate([[1, 2, 3]], 8)
     assert before != engine.generate([[1, 2, 3]], 8) == expected
+
+
+def test_qwens_windows_start_at_max_window_layers_unless_the_layers_are_listed(folder):
+    def windows():
+        return [layer.mixer.window for layer in read_spec(folder).layers]
+
+    edit_config(
+        folder, "layer_types", use_sliding_window=True, sliding_window=9, max_window_layers=1
+    )
+    assert windows() == [None, 9]
+    edit_config(folder, layer_types=["full_attention"] * 2)
+    assert windows() == [None, None]
+    edit_config(folder, layer_types=["sliding_attention"])
+    with pytest.raises(StartupError, match="one type for each layer"):
+        windows()
+    edit_config(folder, layer_types=["linear_attention"] * 2)
+    with pytest.raises(StartupError, match=r"'linear_attention'.*layer_types"):
+        windows()

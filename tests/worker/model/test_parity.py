@@ -13,8 +13,8 @@ from tests.worker.engine import (
     reference_model,
     relative_error,
 )
-from tests.worker.model.unlike_layers import checkpoint_with_unlike_layers
 
+WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 STORY = (
     "The mill stood where the river narrowed, and a long channel of cut stone carried water to its "
     "wheel. Each spring the miller walked the bank with a rake, clearing branches and silt, and "
@@ -120,8 +120,25 @@ def test_preempted(case):
         ("mistral", {"sliding_window": 37}),
         ("mistral", {"sliding_window": None}),
         ("phi3", {"sliding_window": 150, "hidden_size": 384, "head_dim": 96}),
+        ("qwen2", WINDOW | {"max_window_layers": 1}),
+        ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3", {"attention_bias": True}),
     ],
-    ids=["tied-llama", "qwen2", "linear", "llama3", "yarn", "mistral", "mistral-whole", "phi3"],
+    ids=[
+        "tied-llama",
+        "qwen2",
+        "linear",
+        "llama3",
+        "yarn",
+        "mistral",
+        "mistral-whole",
+        "phi3",
+        "qwen2-windows",
+        "qwen3-windows",
+        "llama-biases",
+        "qwen3-biases",
+    ],
 )
 def test_families_past_their_window_or_original_context(tmp_path, family, overrides):
     case = Case(tiny_checkpoint(tmp_path, family, **overrides), *random_prompts([128], 320))
@@ -185,11 +202,3 @@ def test_short_rows_are_not_padded_to_a_long_one(tiny_folder):
         engine.generate(random_prompts([400, *[3] * 15], 320), 2)
     layers, own_keys = 2, 416 + 15 * 16
     assert sum(keys_read) == layers * own_keys
-
-
-def test_layers_that_differ(tmp_path, monkeypatch):
-    folder = checkpoint_with_unlike_layers(tmp_path, monkeypatch, window=21)
-    case = Case(folder, *random_prompts([128], 320))
-    assert len(case.engine.runner.forward.decoder.mixers) == 2
-    case.engine.forget(max_batch_tokens=29)
-    case.check(case.engine.generate([*case.others(9), case.prompt], 64)[1])

@@ -38,7 +38,7 @@ def with_outliers(folder, family, **overrides):
     tiny_checkpoint(folder, family, **SHAPE | {"initializer_range": 0.03} | overrides)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
-        if name.endswith("layernorm.weight"):
+        if name.endswith(("layernorm.weight", "v_proj.bias", "up_proj.bias")):
             tensor[::32] *= 12
     edit_tensors(folder, **tensors)
     return folder
@@ -82,7 +82,8 @@ def test_on_load_each_row_is_rounded_to_8_bits(source, name):
     assert all(len(row.unique()) < len(row) for row in rounded)
 
 
-def test_rescaling_alone_leaves_the_model_as_it_was(source):
+def test_rescaling_alone_leaves_the_model_as_it_was(tmp_path):
+    source = with_outliers(tmp_path, "llama", attention_bias=True, mlp_bias=True)
     engine, config = Engine(source, keep_logits=True), read_spec(source)
     before, weights = logits(engine), engine.runner.forward.decoder.weights
     calibration = Calibration(config, replace(weights, layers=[*weights.layers]), CpuDevice(), 64)
@@ -97,7 +98,12 @@ def test_rescaling_alone_leaves_the_model_as_it_was(source):
 
 @pytest.mark.parametrize(
     ("family", "bits", "overrides"),
-    [("qwen2", 4, {}), ("qwen3", 3, {"tie_word_embeddings": True}), ("phi3", 2, {})],
+    [
+        ("qwen2", 4, {}),
+        ("qwen3", 3, {"tie_word_embeddings": True}),
+        ("phi3", 2, {}),
+        ("llama", 4, {"attention_bias": True, "mlp_bias": True}),
+    ],
 )
 def test_awq_beats_plain_rounding(tmp_path, family, bits, overrides):
     source, errors = with_outliers(tmp_path / "source", family, **overrides), {}

@@ -67,6 +67,7 @@ class AttentionSpec:
     window: int | None = None  # a token attends to this many, itself included
     qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
     qkv_bias: bool = False
+    out_bias: bool = False
     fp8_kv: bool = False
 
     @property
@@ -76,17 +77,20 @@ class AttentionSpec:
     def products(self, hidden: int) -> list[Product]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         qkv = Product("qkv", Epilogue.STORE, q + 2 * kv, hidden, stacked=(q, kv, kv))
-        return [replace(qkv, bias=self.qkv_bias), Product("out", Epilogue.ADD, hidden, q)]
+        out = Product("out", Epilogue.ADD, hidden, q, bias=self.out_bias)
+        return [replace(qkv, bias=self.qkv_bias), out]
 
 
 @dataclass(frozen=True)
 class MlpSpec:
     size: int
+    bias: bool = False
 
     def products(self, hidden: int) -> list[Product]:
         halves = self.size, self.size
         gate_up = Product("gate_up", Epilogue.SWIGLU, sum(halves), hidden, stacked=halves)
-        return [gate_up, Product("down", Epilogue.ADD, hidden, self.size)]
+        down = Product("down", Epilogue.ADD, hidden, self.size)
+        return [replace(each, bias=self.bias) for each in (gate_up, down)]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Llama, which the other dense families describe themselves against."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -13,8 +14,6 @@ Size = Annotated[int, Meta(ge=1)]
 # Options that change the arithmetic, with the one value that the decoder implements.
 _FIXED_OPTIONS = {
     "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
     "mscale": None,
@@ -36,6 +35,8 @@ class _Config(Struct, kw_only=True):
     rms_norm_eps: Annotated[float, Meta(gt=0)] = 1e-6
     sliding_window: Size | None = None
     layer_types: list[str] = []
+    attention_bias: bool = False
+    mlp_bias: bool = False
     tie_word_embeddings: bool = False
     architectures: list[str] = []
     dtype: str | None = None
@@ -68,7 +69,8 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     attention = AttentionSpec(
         heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, rope=rope, window=window
     )
-    layer = LayerSpec(attention, MlpSpec(config.intermediate_size))
+    attention = replace(attention, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    layer = LayerSpec(attention, MlpSpec(config.intermediate_size, config.mlp_bias))
     return ModelSpec(
         family=config.model_type,
         architecture=next(iter(config.architectures), config.model_type),

@@ -18,7 +18,7 @@ _REACHES = [1 - step / 20 for step in range(11)]
 def quantize_layer(
     layer: Layer, inputs: dict[str, InputSums], packing: Packing
 ) -> dict[str, Quantized]:
-    """Rescales `layer` in place. Its norms and bias are saved with the matrices returned."""
+    """Rescales `layer` in place. Its norms and biases are saved with the matrices returned."""
     matrices = {}
     for name, scales in rescale(layer, inputs, packing).items():
         products = inputs[name].products / scales.outer(scales)
@@ -45,10 +45,11 @@ def rescale(layer: Layer, inputs: dict[str, InputSums], packing: Packing) -> dic
         scales[name] = torch.where(saved == 0, scales[name], norm.weight / saved)
         norm.weight.copy_(saved)
     of_values = scales["out"].view_as(by_head)[:, 0].flatten()
-    layer.mixer.qkv.dense[-len(of_values) :] /= of_values[:, None]
-    if layer.mixer.qkv.bias is not None:
-        layer.mixer.qkv.bias[-len(of_values) :] /= of_values
-    layer.ffn.gate_up.dense[layer.spec.ffn.size :] /= scales["down"][:, None]
+    # The rows of V, and those of up, are the last of their matrices.
+    for feeding, divisors in [(layer.mixer.qkv, of_values), (layer.ffn.gate_up, scales["down"])]:
+        feeding.dense[-len(divisors) :] /= divisors[:, None]
+        if feeding.bias is not None:
+            feeding.bias[-len(divisors) :] /= divisors
     for name in layer.linears:
         layer.linears[name].dense.mul_(scales[name])
     return scales
