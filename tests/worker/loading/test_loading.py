@@ -73,12 +73,11 @@ def test_a_tied_head_loads_with_and_without_its_tensor(folder):
 @pytest.mark.parametrize(
     ("changed", "cause"),
     [
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope needs 8 numbers each"),
         ({"model_type": "other", "auto_map": {"AutoModel": "code.Model"}}, "these are: .*llama"),
-        (
-            {"rope_parameters": {"type": "yarn", "long_factor": [1.0]}},
-            "'longrope' is not supported",
-        ),
+        ({"rope_parameters": {"type": "yarn", "long_factor": [1.0]}}, "longrope needs 8"),
+        ({"rope_parameters": {"long_factor": [0] * 8}}, r"> 0.*long_factor"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "with 'sliding_attention'"),
         ({"partial_rotary_factor": 0.75}, "partial_rotary_factor = 0.75 is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.checkpoints import real_checkpoint, tiny_checkpoint
+from tests.checkpoints import edit_config, real_checkpoint, tiny_checkpoint
 from tests.worker.engine import (
     Engine,
     kv_in_fp8,
@@ -28,8 +28,8 @@ STORY = (
 
 
 class Case:
-    def __init__(self, folder, prompt):
-        self.engine = Engine(folder, keep_logits=True, max_running=4, kv_blocks=64)
+    def __init__(self, folder, prompt, **settings):
+        self.engine = Engine(folder, keep_logits=True, max_running=4, kv_blocks=64, **settings)
         self.prompt = prompt
         model = reference_model(folder)
         model.generation_config.eos_token_id = None
@@ -143,6 +143,29 @@ def test_preempted(case):
 def test_families_past_their_window_or_original_context(tmp_path, family, overrides):
     case = Case(tiny_checkpoint(tmp_path, family, **overrides), *random_prompts([128], 320))
     case.check(*case.engine.generate([case.prompt], 64))
+    case.engine.forget(max_batch_tokens=29)
+    case.check(case.engine.generate([*case.others(9), case.prompt], 64)[1])
+
+
+@pytest.mark.parametrize(
+    ("original", "max_model_len", "name"),
+    [(64, None, "longrope"), (64, None, "su"), (256, 256, "longrope")],
+    ids=["long", "old-name", "short"],
+)
+def test_longrope_takes_the_factors_of_the_served_context(tmp_path, original, max_model_len, name):
+    factors = {
+        "short_factor": [1 + pair / 8 for pair in range(8)],
+        "long_factor": [1.5**pair for pair in range(8)],
+    }
+    folder = tiny_checkpoint(
+        tmp_path,
+        "phi3",
+        original_max_position_embeddings=original,
+        rope_scaling={"type": "longrope", **factors},
+    )
+    # As Phi-3.5 is published: the original context stands outside, and no factor is given.
+    edit_config(folder, "rope_parameters", rope_scaling={"type": name, **factors})
+    case = Case(folder, *random_prompts([128], 320), max_model_len=max_model_len)
     case.engine.forget(max_batch_tokens=29)
     case.check(case.engine.generate([*case.others(9), case.prompt], 64)[1])
 

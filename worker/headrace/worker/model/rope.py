@@ -1,14 +1,16 @@
 """Rotary position embeddings (RoPE): their config, with its scalings, and the table of angles."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from torch import Tensor
 
-SCALINGS = ("default", "linear", "llama3", "yarn")
+SCALINGS = ("default", "linear", "llama3", "longrope", "yarn")
+
+_Factors = tuple[Annotated[float, Meta(gt=0)], ...]
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -16,7 +18,7 @@ class Rope(Struct, frozen=True, kw_only=True):
 
     rope_type: str = "default"
     rope_theta: float
-    original_max_position_embeddings: int
+    original_max_position_embeddings: Annotated[int, Meta(ge=2)]
     factor: float = 1.0
     low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
@@ -24,13 +26,20 @@ class Rope(Struct, frozen=True, kw_only=True):
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None
+    short_factor: _Factors = ()  # longrope: one for each frequency
+    long_factor: _Factors = ()
 
 
 def rope_table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> Tensor:
     """float32 [positions, head_dim]: each position's cosines, then its sines."""
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    kept = _unstretched_share(rope, frequencies)
-    frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
+    if rope.rope_type == "longrope":
+        # Cached keys are already rotated, so one set of factors must serve every position.
+        is_long = positions > rope.original_max_position_embeddings
+        frequencies = frequencies / torch.tensor(rope.long_factor if is_long else rope.short_factor)
+    else:
+        kept = _unstretched_share(rope, frequencies)
+        frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
     angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
 
@@ -56,9 +65,13 @@ def _unstretched_share(rope: Rope, frequencies: Tensor) -> Tensor:
 
 
 def _amplitude(rope: Rope) -> float:
-    if rope.rope_type != "yarn":
-        return 1.0
-    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+    growth = math.log(max(rope.factor, 1))
+    if rope.rope_type == "yarn":
+        return rope.attention_factor or 1 + 0.1 * growth
+    if rope.rope_type == "longrope":
+        trained = math.log(rope.original_max_position_embeddings)
+        return rope.attention_factor or math.sqrt(1 + growth / trained)
+    return 1.0
 
 
 def merge_rope(*sections: dict[str, Any]) -> dict[str, Any]:
@@ -73,14 +86,20 @@ def merge_rope(*sections: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_rope(fields: dict[str, Any], theta: float, context_len: int) -> Rope:
+def read_rope(fields: dict[str, Any], theta: float, context_len: int, head_dim: int) -> Rope:
     unscaled = Rope(rope_theta=theta, original_max_position_embeddings=context_len)
     if "long_factor" in fields:  # which Phi-3's configs have also called "su" and "yarn"
-        fields = {"rope_type": "longrope"}
+        fields = fields | {"rope_type": "longrope"}
     rope = msgspec.convert(msgspec.structs.asdict(unscaled) | fields, Rope)
     if rope.rope_type not in SCALINGS:
         choices = ", ".join(SCALINGS)
         raise ValueError(f"RoPE scaling {rope.rope_type!r} is not supported; these are: {choices}")
+    if rope.rope_type == "longrope":
+        if {len(rope.short_factor), len(rope.long_factor)} != {pairs := head_dim // 2}:
+            raise ValueError(f"longrope needs {pairs} numbers each in short_factor and long_factor")
+        if "factor" not in fields:
+            factor = context_len / rope.original_max_position_embeddings
+            return msgspec.structs.replace(rope, factor=factor)
     if rope.rope_type != "default" and not ("factor" in fields and rope.factor > 0):
         raise ValueError(f"RoPE scaling {rope.rope_type!r} needs a factor above 0")
     return rope

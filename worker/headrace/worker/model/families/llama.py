@@ -32,6 +32,7 @@ class _Config(Struct, kw_only=True):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None
     rms_norm_eps: Annotated[float, Meta(gt=0)] = 1e-6
     sliding_window: Size | None = None
     layer_types: list[str] = []
@@ -61,7 +62,9 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     dim = config.head_dim or config.hidden_size // heads
     if heads % kv_heads or not dim:
         raise ValueError(f"num_key_value_heads {kv_heads} does not divide {heads} heads of {dim}")
-    rope = read_rope(rope_fields, config.rope_theta, context_len)
+    if "long_factor" in rope_fields and (original := config.original_max_position_embeddings):
+        rope_fields["original_max_position_embeddings"] = original  # where Phi-3 states it
+    rope = read_rope(rope_fields, config.rope_theta, context_len, dim)
     if rope.rope_type == "yarn":
         context_len = max(context_len, int(rope.original_max_position_embeddings * rope.factor))
     # Some configs with linear scaling state the stretched context, and others the original one.

@@ -8,7 +8,11 @@ from headrace.worker.model.specs import ModelSpec, Names
 
 
 def model_spec(fields: dict[str, Any]) -> ModelSpec:
-    defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+    defaults = {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }
     return llama.model_spec(defaults | fields, windowed=True)
 
 
