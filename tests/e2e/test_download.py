@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from headrace.client import build_request
 from headrace.v1.inference_pb2 import GetModelInfoRequest
 from tests.checkpoints import edit_config
 from tests.e2e.mock_hub import MockHub
@@ -37,6 +38,14 @@ def test_so_is_one_that_the_flags_do_not_fit(hub):
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32}
     edit_config(hub.root / "tiny", quantization_config=gptq)
     assert "the checkpoint is already" in refusal("mill/tiny", hub, quantization="fp8")
+    assert weights(hub) == []
+
+
+def test_random_weights_are_served_on_two_ranks_without_a_download(hub):
+    with Served("mill/tiny", env=hub.env, random_weights=True, tensor_parallel=2) as server:
+        assert server.logs("--random-weights is on, so answers are meaningless")
+        answer = server.stub.Generate(build_request("mill", max_tokens=5, ignore_eos=True))
+    assert len(answer.token_ids) == 5
     assert weights(hub) == []
 
 

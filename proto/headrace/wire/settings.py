@@ -18,6 +18,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Literal["fp8", "int8"] | None, "round the layers' weights to 8 bits as they load"
     ] = None
+    random_weights: Annotated[
+        bool, "for benchmarks: serve the model's shape without reading its weights"
+    ] = False
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"],
         "number format of the KV pool; auto is --dtype, fp8 holds twice as much",

@@ -41,6 +41,8 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
         raise StartupError(f"{model} has no config.json{hint}")
     if has_adapter:
         log.warning("the adapter in %s is not applied; to serve it, merge it first", model)
+    if settings.random_weights:
+        return folder.absolute()
     if not is_local and not _has_all_weights(folder):
         _check_support(folder, settings)
         # A snapshot is named after its commit, and the branch may have moved since.

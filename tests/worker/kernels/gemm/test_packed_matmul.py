@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from headrace.worker.loading.allocate import weight_bytes
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
+from headrace.worker.loading.random_weights import random_weights
 from headrace.worker.model.weights import Linear
 from tests import packers
 from tests.checkpoints import tiny_checkpoint
@@ -108,3 +111,18 @@ def test_every_general_product_adds_its_bias(device, packing):
     assert_rows_close(ours, expected)
     activated = CudaOps([], fp8_cores=True).norm_swiglu(x, norm, gate_up)
     assert_rows_close(activated, PlainOps().norm_swiglu(x.float(), norm, exact_gate_up))
+
+
+@pytest.mark.parametrize(
+    "packing", [Packing(8), Packing(4, 32), Packing(3, 64), Packing(8, 128, fp8=True)], ids=str
+)
+def test_random_weights_are_as_large_packed_as_dense(device, tmp_path, monkeypatch, packing):
+    shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+    spec = replace(read_spec(tiny_checkpoint(tmp_path, **shape)), packing=packing)
+    monkeypatch.setattr(device, "keeps_packed", True)
+    weights = random_weights(spec, device, torch.bfloat16)
+    packed = weights.layers[0].ffn.down.weight
+    deviation, mean = torch.std_mean(packed_matmul.widened(packed, torch.bfloat16).float())
+    assert deviation.item() == pytest.approx(weights.embedding.float().std().item(), rel=0.1)
+    assert abs(mean) < deviation / 20
+    assert not packing.fp8 or packed.block_scales is not None

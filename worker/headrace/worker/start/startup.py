@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,13 +16,16 @@ from headrace.worker.backends.parallel.group import join_ranks
 from headrace.worker.backends.parallel.ops import ParallelOps
 from headrace.worker.backends.plain.attention import plain_mixers
 from headrace.worker.backends.plain.ops import PlainOps
+from headrace.worker.base.device import Device
 from headrace.worker.loading.allocate import check_weights_fit
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.fill import load_weights
+from headrace.worker.loading.random_weights import random_weights
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.seam import Ops
 from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.weights import Weights
 from headrace.worker.start import choices, speculation
 from headrace.worker.start.warmup import warm_up
 from headrace.worker.step.forward import Forward
@@ -29,6 +34,8 @@ from headrace.worker.step.runner import Runner
 from headrace.worker.step.tables import Tables
 
 log = logging.getLogger(__name__)
+
+_Loader = Callable[[ModelSpec, Device, torch.dtype], Weights]
 
 
 def start(
@@ -40,7 +47,10 @@ def start(
     spec = choices.served_spec(folder, settings)
     models = [(folder, spec), *speculation.draft_model(settings, spec)]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
-    checkpoints = [Checkpoint(each) for each, _ in models]
+    loaders: list[_Loader] = [
+        random_weights if settings.random_weights else partial(load_weights, Checkpoint(each))
+        for each, _ in models
+    ]
     device = choices.open_device(settings, rank)
     dtype = choices.choose_dtype(settings, spec, device)
     offered = choices.decide_limits(settings, spec, device)
@@ -48,7 +58,7 @@ def start(
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
     tables, general = Tables(device, limits), settings.kernels == "general"
-    stored = zip(checkpoints, shards, strict=True)
+    stored = zip(loaders, shards, strict=True)
     forwards = [_load_model(*each, tables, dtype, general) for each in stored]
     runner, kv_blocks = warm_up(forwards, settings, offered)
     pools = runner.forward.pools
@@ -69,7 +79,7 @@ def start(
 
 
 def _load_model(
-    checkpoint: Checkpoint, spec: ModelSpec, tables: Tables, dtype: torch.dtype, general: bool
+    load: _Loader, spec: ModelSpec, tables: Tables, dtype: torch.dtype, general: bool
 ) -> Forward:
     """If `general`, a GPU takes the general kernels even where it could take ours."""
     device, limits = tables.device, tables.limits
@@ -77,7 +87,7 @@ def _load_model(
     began = time.perf_counter()
     # Importing and compiling kernels takes about as long as copying weights, so they overlap.
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(load_weights, checkpoint, spec, device, dtype)
+        loading = pool.submit(load, spec, device, dtype)
         if device.torch.type == "cpu":
             ops: Ops = PlainOps()
             mixers, description = plain_mixers(spec, limits, device), "plain PyTorch on the CPU"
