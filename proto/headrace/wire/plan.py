@@ -14,6 +14,8 @@ MAX_JOIN_TOKENS = 1 << 20
 TOKEN_TYPECODE = "i"
 # The most ids that may end one request, the checkpoint's EOS ids included.
 MAX_STOP_IDS = 128
+# A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
+MIN_TEMPERATURE = 1e-5
 # A result holds this in place of a token whose logits were not finite.
 NOT_FINITE = -1
 # A speculative step gives all its rows the same number of drafts. These numbers have graphs.

@@ -15,14 +15,12 @@ from headrace.server.text.encoder import TooManyTokens
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import MAX_STOP_IDS, TOKEN_TYPECODE, Capacity, Sampling
+from headrace.wire.plan import MAX_STOP_IDS, MIN_TEMPERATURE, TOKEN_TYPECODE, Capacity, Sampling
 
 MAX_LABEL_BYTES = 256
 # These bound the time for which one request can hold the interpreter lock.
 _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
-# A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
-_MIN_TEMPERATURE = 1e-5
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -132,7 +130,7 @@ class Gate:
         except ValueError as error:
             raise invalid(f"sampling.{error}") from None
         values.setdefault("seed", random.getrandbits(64))
-        if values["temperature"] < _MIN_TEMPERATURE:
+        if values["temperature"] < MIN_TEMPERATURE:
             values["temperature"] = 0.0
         if values["top_k"] >= self.capacity.vocab_size:
             values["top_k"] = 0

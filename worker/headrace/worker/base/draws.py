@@ -7,7 +7,7 @@ a request joins.
 import math
 import struct
 
-from headrace.wire.plan import MAX_STOP_IDS, Sampling
+from headrace.wire.plan import MAX_STOP_IDS, MIN_TEMPERATURE, Sampling
 
 # A draw: the token's index in the step, the row and position to fill, then how to draw.
 INDEX, TABLE_ROW, NEXT_POSITION, TOP_K, SEED_LOW, SEED_HIGH = range(6)
@@ -28,12 +28,11 @@ SETTINGS_FIELDS = STOP_IDS + MAX_STOP_IDS
 
 # Keeps the harshest penalty and the highest temperature finite.
 LARGEST = 1e30
-_GREEDY_BELOW = 1e-5
 
 
 def how_to_draw(sampling: Sampling) -> bytes:
     """A draw's fields from TOP_K on."""
-    if sampling.temperature < _GREEDY_BELOW:
+    if sampling.temperature < MIN_TEMPERATURE:
         return _HOW_TO_DRAW.pack(0, 0, 0, 1, math.inf)
     temperature = min(sampling.temperature, LARGEST)
     max_gap = temperature * abs(math.log(sampling.min_p)) if sampling.min_p else math.inf
@@ -45,7 +44,7 @@ def extras_of(sampling: Sampling) -> int:
     filters = sampling.top_k or sampling.top_p < 1 or sampling.min_p
     strengths = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
     return (
-        FILTERS * bool(filters and sampling.temperature >= _GREEDY_BELOW)
+        FILTERS * bool(filters and sampling.temperature >= MIN_TEMPERATURE)
         | PENALTIES * bool(strengths != (1, 0, 0) or sampling.min_tokens)
         | LOGPROBS * (sampling.logprobs is not None)
     )

@@ -20,7 +20,6 @@ _DEVIATIONS_COVERED = 4  # by an integer format's codes, on each side of its zer
 def random_weights(spec: ModelSpec, device: Device, dtype: torch.dtype) -> Weights:
     log.warning("--random-weights is on, so answers are meaningless")
     weights = allocate(spec, device, dtype, Departures())
-    # Every rank takes the same seed, since their copies of the embedding and head must agree.
     generator = torch.Generator(device.torch).manual_seed(0)
     for table in (weights.embedding, weights.head.dense):
         table.normal_(std=_DEVIATION, generator=generator)

@@ -58,8 +58,8 @@ def start(
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
     tables, general = Tables(device, limits), settings.kernels == "general"
-    stored = zip(loaders, shards, strict=True)
-    forwards = [_load_model(*each, tables, dtype, general) for each in stored]
+    sources = zip(loaders, shards, strict=True)
+    forwards = [_load_model(*each, tables, dtype, general) for each in sources]
     runner, kv_blocks = warm_up(forwards, settings, offered)
     pools = runner.forward.pools
     return runner, Capacity(

@@ -1,6 +1,5 @@
 """Llama, which the other dense families describe themselves against."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -70,9 +69,15 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     # Some configs with linear scaling state the stretched context, and others the original one.
     stretch = max(rope.factor, 1) if rope.rope_type == "linear" else 1
     attention = AttentionSpec(
-        heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, rope=rope, window=window
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        scale=dim**-0.5,
+        rope=rope,
+        window=window,
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
     )
-    attention = replace(attention, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
     layer = LayerSpec(attention, MlpSpec(config.intermediate_size, config.mlp_bias))
     return ModelSpec(
         family=config.model_type,
