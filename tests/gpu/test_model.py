@@ -253,7 +253,7 @@ def test_quantizing_on_load(folder, kernels, quantization):
     case, fp8 = Case(folder, kernels, quantization=quantization), quantization == "fp8"
     for model in (case.exact, case.theirs):
         for linear in (each for name, each in model.named_modules() if name.endswith("_proj")):
-            linear.weight.copy_(round_to_nearest(linear.weight, Packing(8, fp8=fp8)).dense())
+            linear.weight.copy_(round_to_nearest(linear.weight, Packing(8, floating=fp8)).dense())
     # So few tokens that FP8 leaves the activations as they are.
     short = random_prompts([5, 33], VOCAB)
     case.check(short, case.engine.generate(short, 20, every=3))

@@ -27,7 +27,7 @@ def _generate(folder, arguments, **settings):
         answers = engine.generate(*arguments)
         for answer in answers:  # tensors would each travel through a descriptor
             answer.logits = [row.numpy() for row in answer.logits]
-        return answers, engine.scheduler.load(), engine.runner.forward.decoder.weights.step_bytes
+        return answers, engine.scheduler.load(), engine.runner.forward.decoder.weights.step_bytes()
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()

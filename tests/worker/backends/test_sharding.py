@@ -49,7 +49,7 @@ def assert_like_one_rank(ranks, folder, arguments, **settings):
     expected = alone.generate(*arguments)
     outcomes = ranks.generate(folder, *arguments, keep_logits=True, **settings)
     for answers, _, held in outcomes:
-        assert 2 * held == alone.runner.forward.decoder.weights.step_bytes
+        assert 2 * held == alone.runner.forward.decoder.weights.step_bytes()
         for ours, theirs in zip(answers, expected, strict=True):
             assert ours.tokens == theirs.tokens
             assert np.allclose(ours.logits, torch.stack(theirs.logits), atol=2e-4)
@@ -114,7 +114,7 @@ def test_packed_halves_are_halves_of_the_packed_whole(wide, tmp_path, layout):
     spec, device = read_spec(folder), CpuDevice()
     device.keeps_packed = True
     whole, *halves = (
-        load_weights(Checkpoint(folder), each, device, torch.bfloat16).layers[0].ffn.down.weight
+        load_weights(Checkpoint(folder), each, device, torch.bfloat16).layers[0].mlp.down.weight
         for each in [spec, *shard([spec], 0, 2), *shard([spec], 1, 2)]
     )
     assert torch.equal(whole.codes, torch.cat([half.codes for half in halves], dim=1))
@@ -126,7 +126,7 @@ def test_packed_halves_are_halves_of_the_packed_whole(wide, tmp_path, layout):
 def test_no_cut_goes_through_a_group(wide, tmp_path):
     LAYOUTS["awq"](folder := shutil.copytree(wide, tmp_path / "quantized"))
     with pytest.raises(StartupError, match=r"these do: 1$"):
-        shard([read_spec(folder).with_layers(lambda each: replace(each, ffn=MlpSpec(384)))], 0, 2)
+        shard([read_spec(folder).with_layers(lambda each: replace(each, mlp=MlpSpec(384)))], 0, 2)
 
 
 def test_each_rank_puts_its_own_card_first(monkeypatch):

@@ -34,9 +34,9 @@ def test_rms_norm(device, size):
 
 
 @pytest.mark.parametrize("size", [72, 1025, 9728])
-def test_swiglu(device, size):
+def test_glu(device, size):
     gate_up = random(device, 3, 2 * size, scale=3)
-    assert_rows_close(fused.swiglu(gate_up), plain.swiglu(gate_up.float()))
+    assert_rows_close(fused.glu(gate_up), plain.glu(gate_up.float()))
 
 
 @pytest.mark.parametrize(

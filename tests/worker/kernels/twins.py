@@ -15,8 +15,8 @@ ROUNDING = 3 * 2.0**-9
 OUTLIER = 30  # times a row's 90th percentile
 MASSIVE = [3, 20, 21]  # features
 PACKINGS = [
-    Packing(8, fp8=True),
-    Packing(8, 128, fp8=True),
+    Packing(8, floating=True),
+    Packing(8, 128, floating=True),
     Packing(8),
     Packing(8, 64),
     Packing(4, 128),
@@ -112,7 +112,7 @@ def check_product(device, kernel, product, batches):
         weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
     bias = random(device, product.outputs) if product.bias else None
     norm = residual_norm(device, product.inputs)
-    if product.packing and product.epilogue is Epilogue.SWIGLU:
+    if product.packing and product.epilogue is Epilogue.GLU:
         # With such unlike scales a few outputs outweigh the rest, and one may be a sum that nearly
         # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
         norm.weight.copy_(2 ** norm.weight.log2().round())
@@ -127,8 +127,8 @@ def check_product(device, kernel, product, batches):
             residual = random_residual(device, tokens, product.outputs) / 4
             expected = residual.float()
             twin.linear_add(x.float(), exact, expected)
-        elif product.epilogue is Epilogue.SWIGLU:
-            expected = twin.norm_swiglu(x.float(), norm, exact)
+        elif product.epilogue is Epilogue.GLU:
+            expected = twin.norm_glu(x.float(), norm, exact)
         else:
             expected = twin.norm_linear(x.float(), norm, exact) * product.scale
         dtype = torch.float32 if product.epilogue is Epilogue.LOGITS else torch.bfloat16

@@ -105,11 +105,11 @@ def test_a_gptq_zero_of_0_borrows_from_its_neighbour(folder):
     tensors = load_file(folder / "model.safetensors")
     zeros = {name: each & ~0xF0 for name, each in tensors.items() if name.endswith("qzeros")}
     edit_tensors(folder, **zeros)
-    from_v2 = Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].ffn.down.weight
+    from_v2 = Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].mlp.down.weight
     edit_tensors(folder, **{name: each - 0x11111111 for name, each in zeros.items()})
     edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
     assert torch.equal(
-        Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].ffn.down.weight,
+        Engine(folder, kv_blocks=1).runner.forward.decoder.weights.layers[0].mlp.down.weight,
         from_v2,
     )
 

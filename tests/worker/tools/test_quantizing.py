@@ -133,7 +133,7 @@ def test_autogptq_reads_what_was_written_as_we_do(source, tmp_path, bits):
         {kind: tensors[f"model.layers.0.mlp.down_proj.{kind}"] for kind in theirs.state_dict()}
     )
     ours = load_weights(Checkpoint(tmp_path), read_spec(tmp_path), CpuDevice(), torch.float32)
-    assert torch.equal(theirs(torch.eye(192)).T, ours.layers[0].ffn.down.weight)
+    assert torch.equal(theirs(torch.eye(192)).T, ours.layers[0].mlp.down.weight)
 
 
 @pytest.mark.slow

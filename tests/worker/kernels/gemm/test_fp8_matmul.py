@@ -21,7 +21,7 @@ def fp8_cores(device):
 
 
 def matrix_scaled_by(device, scaled_by, outputs, inputs):
-    packing = Packing(8, None if scaled_by == "row" else 128, fp8=True)
+    packing = Packing(8, None if scaled_by == "row" else 128, floating=True)
     quantized = random_quantized(device, packing, outputs, inputs)
     if scaled_by == "block":
         quantized.scales.copy_(quantized.scales[torch.arange(outputs) // 128 * 128])
@@ -62,8 +62,8 @@ def test_an_mlp(device, scaled_by, tokens, hidden, mlp):
     both = poison(device, tokens, 2 * mlp, dtype=torch.float32)
     fp8_matmul.linear(normed, Linear(gate_up), both, add=False)
     assert_rows_close(both, meant(normed) @ dense_gate_up.T)
-    activated = fp8_matmul.rounded_swiglu(normed, gate_up, down)
-    assert_rounded(activated, plain.swiglu(both))
+    activated = fp8_matmul.rounded_glu(normed, gate_up, down)
+    assert_rounded(activated, plain.glu(both))
 
     product = meant(activated) @ dense_down.T
     bias, (stored, added) = random(device, hidden), poison(device, 2, tokens + 2, hidden)

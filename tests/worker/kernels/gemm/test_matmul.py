@@ -13,8 +13,8 @@ pytestmark = pytest.mark.hopper
     [
         (Epilogue.STORE, 136, 64 * 3, Tiling(2, 40), [17, 150]),
         (Epilogue.STORE, 24, 64, Tiling(1, 16), [64 * 13 + 5]),
-        (Epilogue.SWIGLU, 2 * 176, 64 * 7, Tiling(2, 152), [130]),
-        (Epilogue.SWIGLU, 2 * 56, 64 * 2, Tiling(1, 8), [63, 64]),
+        (Epilogue.GLU, 2 * 176, 64 * 7, Tiling(2, 152), [130]),
+        (Epilogue.GLU, 2 * 56, 64 * 2, Tiling(1, 8), [63, 64]),
         (Epilogue.ADD, 104, 64 * 5, Tiling(1, 40), [19, 70]),
         (Epilogue.ADD, 264, 64 * 8, Tiling(2, 256), [33]),
         (Epilogue.ADD, 56, 64, Tiling(2, 24), [129]),
@@ -31,8 +31,8 @@ def test_odd_sizes(device, epilogue, outputs, inputs, tiling, batches):
     ("epilogue", "outputs", "inputs"),
     [
         (Epilogue.STORE, 6144, 2560),
-        (Epilogue.SWIGLU, 19456, 2560),
-        (Epilogue.SWIGLU, 24576, 4096),
+        (Epilogue.GLU, 19456, 2560),
+        (Epilogue.GLU, 24576, 4096),
         (Epilogue.ADD, 2560, 9728),
     ],
 )
@@ -51,7 +51,7 @@ def test_the_compiler_lets_products_overlap(steps, tmp_path, monkeypatch, caplog
 
 
 def test_tiles_are_cut_to_fill_the_card():
-    product = Product("gate_up", Epilogue.SWIGLU, 2 * 9728, 2560, 1e-6)
+    product = Product("gate_up", Epilogue.GLU, 2 * 9728, 2560, 1e-6)
     # For 64 tokens, 122 tiles. For 512, 256 tiles, where powers of two would give 304.
     assert {Tiling(1, 80), Tiling(2, 152)} <= fitted_tilings(product, sm_count=132)
 

@@ -32,8 +32,8 @@ def check(device, product, most_tokens, schedule, sm_count, batches):
     [
         (Epilogue.STORE, 214, 32 * 41, True, 8, 1, 4),
         (Epilogue.STORE, 70, 32 * 19, False, 16, 2, 1),
-        (Epilogue.SWIGLU, 2 * 173, 32 * 25, True, 16, 1, 2),
-        (Epilogue.SWIGLU, 2 * 77, 32 * 35, False, 8, 4, 1),
+        (Epilogue.GLU, 2 * 173, 32 * 25, True, 16, 1, 2),
+        (Epilogue.GLU, 2 * 77, 32 * 35, False, 8, 4, 1),
         (Epilogue.ADD, 130, 32 * 67, True, 16, 8, 2),
         (Epilogue.ADD, 70, 32 * 171, False, 16, 1, 3),
         (Epilogue.ADD, 46, 32 * 331, False, 8, 2, 4),
@@ -51,14 +51,14 @@ def test_odd_sizes(device, epilogue, outputs, inputs, bias, tokens, split, stage
 @pytest.mark.parametrize(
     ("packing", "epilogue", "outputs", "inputs", "tokens", "split", "stage_units"),
     [
-        (Packing(8, fp8=True), Epilogue.STORE, 214, 32 * 19, 8, 2, 5),
-        (Packing(8, 128, fp8=True), Epilogue.ADD, 46, 32 * 171, 16, 1, 2),
-        (Packing(8), Epilogue.SWIGLU, 2 * 77, 32 * 35, 16, 2, 5),
+        (Packing(8, floating=True), Epilogue.STORE, 214, 32 * 19, 8, 2, 5),
+        (Packing(8, 128, floating=True), Epilogue.ADD, 46, 32 * 171, 16, 1, 2),
+        (Packing(8), Epilogue.GLU, 2 * 77, 32 * 35, 16, 2, 5),
         (Packing(8, 64), Epilogue.ADD, 130, 32 * 67, 8, 8, 1),
-        (Packing(4, 128), Epilogue.SWIGLU, 2 * 373, 32 * 26, 8, 1, 5),
+        (Packing(4, 128), Epilogue.GLU, 2 * 373, 32 * 26, 8, 1, 5),
         (Packing(4, 128), Epilogue.ADD, 70, 32 * 331, 16, 2, 5),
         (Packing(4, 32), Epilogue.STORE, 150, 32 * 41, 16, 2, 5),
-        (Packing(3, 64), Epilogue.SWIGLU, 2 * 61, 32 * 36, 8, 2, 5),
+        (Packing(3, 64), Epilogue.GLU, 2 * 61, 32 * 36, 8, 2, 5),
         (Packing(3, 128), Epilogue.ADD, 58, 32 * 164, 8, 1, 1),
         (Packing(2, 128), Epilogue.ADD, 260, 32 * 44, 8, 1, 5),
         (Packing(2, 256), Epilogue.STORE, 102, 32 * 38, 8, 4, 3),
@@ -73,7 +73,9 @@ def test_packed_weights(device, packing, epilogue, outputs, inputs, tokens, spli
 
 def test_fp8_scales_keep_all_their_bits(device):
     """Rounded to BF16, this scale would make every output 0.4% too small."""
-    product = Product("exact", Epilogue.LOGITS, 32, 256, 0.0, packing=Packing(8, 128, fp8=True))
+    product = Product(
+        "exact", Epilogue.LOGITS, 32, 256, 0.0, packing=Packing(8, 128, floating=True)
+    )
     quantized = random_quantized(device, product.packing, 32, 256)
     quantized.scales.fill_(1.0039)
     x = random(device, 2, 256).sign()
@@ -93,7 +95,7 @@ def test_fp8_scales_keep_all_their_bits(device):
     ("epilogue", "outputs", "inputs"),
     [
         (Epilogue.STORE, 6144, 2560),
-        (Epilogue.SWIGLU, 24576, 4096),
+        (Epilogue.GLU, 24576, 4096),
         (Epilogue.ADD, 2560, 9728),
         (Epilogue.LOGITS, 151936, 1024),
     ],

@@ -75,14 +75,14 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
     for keeps_packed, dtype in [(False, torch.float32), (True, torch.bfloat16)]:
         monkeypatch.setattr(device, "keeps_packed", keeps_packed)
         loaded.append(load_weights(Checkpoint(folder), spec, device, dtype))
-    held = loaded[1].step_bytes + loaded[1].embedding.nbytes
+    held = loaded[1].step_bytes() + loaded[1].embedding.nbytes
     assert held == weight_bytes(spec, device, torch.bfloat16)
 
     def outputs(ops, layer, x):
         residual = torch.zeros_like(x)
         ops.linear_add(x, layer.mixer.out, residual)
         qkv = ops.norm_linear(x, layer.mixer.norm, layer.mixer.qkv)
-        return residual, qkv, ops.norm_swiglu(x, layer.ffn.norm, layer.ffn.gate_up)
+        return residual, qkv, ops.norm_glu(x, layer.mlp.norm, layer.mlp.gate_up)
 
     matvecs = [Matvec(each, 8, default_schedule(each, 8), 2) for each in spec.distinct_products[:3]]
     for x in (random(device, 3, 128), random(device, 20, 128)):
@@ -94,7 +94,7 @@ def test_a_layer_stays_packed_from_its_file_to_its_products(device, tmp_path, mo
             assert_rows_close(ours, expected, tolerance=2 * ROUNDING)
 
 
-@pytest.mark.parametrize("packing", [None, Packing(4, 32), Packing(8, fp8=True)], ids=str)
+@pytest.mark.parametrize("packing", [None, Packing(4, 32), Packing(8, floating=True)], ids=str)
 def test_every_general_product_adds_its_bias(device, packing):
     def linears(outputs, inputs):
         quantized = random_quantized(device, packing or Packing(8), outputs, inputs)
@@ -109,19 +109,19 @@ def test_every_general_product_adds_its_bias(device, packing):
     PlainOps().linear_add(x.float(), exact_down, expected)
     assert_rows_close(expected, x.float() @ exact_down.dense.T + exact_down.bias)
     assert_rows_close(ours, expected)
-    activated = CudaOps([], fp8_cores=True).norm_swiglu(x, norm, gate_up)
-    assert_rows_close(activated, PlainOps().norm_swiglu(x.float(), norm, exact_gate_up))
+    activated = CudaOps([], fp8_cores=True).norm_glu(x, norm, gate_up)
+    assert_rows_close(activated, PlainOps().norm_glu(x.float(), norm, exact_gate_up))
 
 
 @pytest.mark.parametrize(
-    "packing", [Packing(8), Packing(4, 32), Packing(3, 64), Packing(8, 128, fp8=True)], ids=str
+    "packing", [Packing(8), Packing(4, 32), Packing(3, 64), Packing(8, 128, floating=True)], ids=str
 )
 def test_random_weights_are_as_large_packed_as_dense(device, tmp_path, monkeypatch, packing):
     shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
     spec = replace(read_spec(tiny_checkpoint(tmp_path, **shape)), packing=packing)
     monkeypatch.setattr(device, "keeps_packed", True)
     weights = random_weights(spec, device, torch.bfloat16)
-    packed = weights.layers[0].ffn.down.weight
+    packed = weights.layers[0].mlp.down.weight
     deviation, mean = torch.std_mean(packed_matmul.widened(packed, torch.bfloat16).float())
     assert deviation.item() == pytest.approx(weights.embedding.float().std().item(), rel=0.1)
     assert abs(mean) < deviation / 20

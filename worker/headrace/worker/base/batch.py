@@ -32,6 +32,11 @@ class Limits:
     def blocks_per_row(self) -> int:
         return ceil_div(self.max_model_len, self.block_size)
 
+    @property
+    def spare_row(self) -> int:
+        """Padding reads and writes this row of the tables."""
+        return self.max_running
+
 
 class Kind(enum.Enum):
     """Which attention kernels a step launches."""

@@ -13,6 +13,8 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 BLOCK = 128  # rows and columns that share a scale in block FP8
 UNIT = 32  # columns that are packed together; rows and groups are whole units
+FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # e2m1, by the three bits below the sign
+_MANTISSA_BITS = 23  # of float32
 _LEAST_SCALE = 2.0**-24  # float16's smallest, for a group of zeros
 
 
@@ -20,18 +22,32 @@ _LEAST_SCALE = 2.0**-24  # float16's smallest, for a group of zeros
 class Packing:
     bits: int
     group: int | None = None  # columns that share a scale; None is the whole row
-    fp8: bool = False
+    floating: bool = False  # FP8 (e4m3) at 8 bits, MXFP4 at 4
 
     def __str__(self) -> str:
+        if self == MXFP4:
+            return "mxfp4"
         kind = "fp8" if self.fp8 else f"int{self.bits}"
         return f"{kind}-g{self.group}" if self.group else kind
+
+    @property
+    def fp8(self) -> bool:
+        return self.floating and self.bits == 8
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.uint8 if self == MXFP4 else torch.int32
 
     def groups(self, inputs: int) -> int:
         """How many scale groups a row has. The last may be short."""
         return ceil_div(inputs, self.group or inputs)
 
     def bytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (inputs * self.bits // 8 + 4 * self.groups(inputs))
+        scale_bytes = self.scale_dtype.itemsize * self.groups(inputs)
+        return outputs * (inputs * self.bits // 8 + scale_bytes)
+
+
+MXFP4 = Packing(4, 32, floating=True)  # its scales are powers of two; only experts come in it
 
 
 class Layout(enum.Enum):
@@ -56,9 +72,9 @@ class Quantized:
     """A matrix with one byte a weight: weight = (code - zero) * scale."""
 
     packing: Packing
-    codes: Tensor  # uint8 [outputs, inputs]; for FP8, the number's own bits
+    codes: Tensor  # uint8 [outputs, inputs]; if floating, the number's own bits
     scales: Tensor  # float32 [outputs, groups]
-    zeros: Tensor  # uint8 [outputs, groups]; 0 for FP8
+    zeros: Tensor  # uint8 [outputs, groups]; 0 if floating
     # Column i of `codes` is for input order[i]. None: for input i.
     order: Tensor | None = None
 
@@ -81,13 +97,19 @@ class Quantized:
             each.repeat_interleave(self.packing.group or inputs, dim=1)[:, :inputs]
             for each in (self.zeros, self.scales)
         )
-        values = (self.codes.view(FP8) if self.packing.fp8 else self.codes).float()
+        if self.packing == MXFP4:
+            sizes = self.scales.new_tensor(FP4_SIZES)
+            values = torch.cat([sizes, -sizes])[self.codes.int()]
+        else:
+            values = (self.codes.view(FP8) if self.packing.fp8 else self.codes).float()
         weight = values.sub_(zeros).mul_(scales)
         return weight if self.order is None else weight[:, self.order.argsort()]
 
     def packed(self) -> "Packed":
         words = self.scales.T.contiguous().view(torch.int32)
-        if not self.packing.fp8:
+        if self.packing == MXFP4:
+            words = (words >> _MANTISSA_BITS).byte()
+        elif not self.packing.fp8:
             words = words & ~0xFF | self.zeros.T
         codes = _pack(self.codes, self.packing.bits)
         return Packed(self.packing, codes, words.contiguous(), self.order)
@@ -105,13 +127,14 @@ class Packed:
     packing: Packing
     codes: Tensor
     # int32 [groups, outputs]: a float32 scale, whose lowest byte is an integer format's zero.
+    # For MXFP4, uint8: only that float32's exponent.
     scales: Tensor
     order: Tensor | None
 
     @classmethod
     def empty(cls, packing: Packing, outputs: int, inputs: int, device: torch.device) -> "Packed":
         codes = torch.empty(outputs, inputs * packing.bits // 8, dtype=torch.uint8, device=device)
-        scales = codes.new_empty(packing.groups(inputs), outputs, dtype=torch.int32)
+        scales = codes.new_empty(packing.groups(inputs), outputs, dtype=packing.scale_dtype)
         return cls(packing, codes if packing.bits == 8 else codes.view(torch.int32), scales, None)
 
     @property

@@ -15,7 +15,7 @@ from headrace.worker.model.weights import Norm, QkNorms
 
 _ROW, _POSITION, _SLOT = map(tl.constexpr, (batch.ROW, batch.POSITION, batch.SLOT))
 _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
-_SWIGLU_COLUMNS = tl.constexpr(1024)
+_GLU_COLUMNS = tl.constexpr(1024)
 
 
 def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor) -> None:
@@ -28,11 +28,11 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return out
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def glu(gate_up: Tensor) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    programs = tokens * triton.cdiv(size, _SWIGLU_COLUMNS.value)
-    swiglu_kernel[(programs,)](gate_up, out, size)
+    programs = tokens * triton.cdiv(size, _GLU_COLUMNS.value)
+    glu_kernel[(programs,)](gate_up, out, size)
     return out
 
 
@@ -80,10 +80,10 @@ def rms_norm_kernel(
 
 
 @triton.jit
-def swiglu_kernel(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr) -> None:
-    pieces = (SIZE + _SWIGLU_COLUMNS - 1) // _SWIGLU_COLUMNS
+def glu_kernel(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr) -> None:
+    pieces = (SIZE + _GLU_COLUMNS - 1) // _GLU_COLUMNS
     first = (tl.program_id(0) // pieces).to(tl.int64) * SIZE
-    columns = tl.program_id(0) % pieces * _SWIGLU_COLUMNS + tl.arange(0, _SWIGLU_COLUMNS)
+    columns = tl.program_id(0) % pieces * _GLU_COLUMNS + tl.arange(0, _GLU_COLUMNS)
     gate = tl.load(gate_up + 2 * first + columns, columns < SIZE).to(tl.float32)
     up = tl.load(gate_up + 2 * first + SIZE + columns, columns < SIZE).to(tl.float32)
     tl.store(out + first + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)

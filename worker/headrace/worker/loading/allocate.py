@@ -9,8 +9,18 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT, Packed
-from headrace.worker.model.specs import LayerSpec, ModelSpec, Product
-from headrace.worker.model.weights import AttentionWeights, Layer, Linear, MlpWeights, Norm, Weights
+from headrace.worker.model.specs import ROUTER, ExpertsSpec, LayerSpec, ModelSpec, Product
+from headrace.worker.model.weights import (
+    AttentionWeights,
+    ExpertsWeights,
+    HeadWeights,
+    Layer,
+    Linear,
+    MlpWeights,
+    Norm,
+    PostNorm,
+    Weights,
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,21 +72,39 @@ def allocate(
                 f"{product.name} has {inputs} columns; {packing} needs a multiple of {UNIT}"
             )
         if not (packing and device.keeps_packed):
-            return empty(product.outputs, inputs)
-        packed = Packed.empty(packing, product.outputs, inputs, device.torch)
+            return empty(product.rows, inputs)
+        packed = Packed.empty(packing, product.rows, inputs, device.torch)
         return replace(packed, order=empty(inputs).long()) if at in departures.reordered else packed
 
+    def linear(weight: torch.Tensor | Packed, of: Product) -> Linear:
+        return Linear(weight, empty(of.rows) if of.bias else None, of.scale, of.glu, of.cap)
+
     def layer(index: int, of: LayerSpec) -> Layer:
-        qkv, out, gate_up, down = (
-            Linear(matrix(index, each), empty(each.outputs) if each.bias else None, each.scale)
-            for each in spec.products(of)
-        )
+        named = {each.name: linear(matrix(index, each), each) for each in spec.products(of)}
         dim, eps = of.mixer.head_dim, of.mixer.qk_norm_eps
         qk_norms = None if eps is None else (norm(dim, eps), norm(dim, eps))
-        mixer = AttentionWeights(norm(), qkv, qk_norms, out)
-        return Layer(of, mixer, MlpWeights(norm(), gate_up, down))
+        heads = HeadWeights(qk_norms, empty(of.mixer.heads) if of.mixer.sinks else None)
+        return Layer(
+            of,
+            AttentionWeights(norm(), named["qkv"], heads, named["out"]),
+            MlpWeights(norm(), named["gate_up"], named["down"]) if of.mlp else None,
+            experts(of.experts, named) if of.experts else None,
+            post_norms(of) if of.post_norms else None,
+        )
+
+    def experts(of: ExpertsSpec, named: dict[str, Linear]) -> ExpertsWeights:
+        own_norm, scales = norm(), empty(of.count) if of.expert_scales else None
+        router = norm() if of.router_norm else own_norm, named[ROUTER]
+        matrices = named["experts_gate_up"], named["experts_down"]
+        return ExpertsWeights(of, *router, own_norm, *matrices, scales)
+
+    def post_norms(of: LayerSpec) -> tuple[PostNorm, PostNorm]:
+        of_updates = (norm(), norm()) if of.mlp and of.experts else ()
+        return PostNorm(norm()), PostNorm(
+            norm(), of_updates, empty(1) if of.scaled_output else None
+        )
 
     embedding = empty(spec.vocab_size, spec.hidden_size)
     head = embedding if spec.tied_head and not departures.untied else empty(*embedding.shape)
     layers = [layer(index, each) for index, each in enumerate(spec.layers)]
-    return Weights(embedding, layers, norm(), Linear(head, scale=spec.logit_scale))
+    return Weights(embedding, layers, norm(), linear(head, spec.head))

@@ -125,7 +125,7 @@ def _fp8(fields: dict[str, Any]) -> DiskFormat:
     saved = msgspec.convert(fields, _Fp8)
     _require("fmt", saved.fmt, ["e4m3"])
     rows, columns = saved.weight_block_size or (1, -1)
-    return DiskFormat(Layout.BYTES, Packing(8, _group(columns), fp8=True), max(rows, 1))
+    return DiskFormat(Layout.BYTES, Packing(8, _group(columns), floating=True), max(rows, 1))
 
 
 def _compressed(fields: dict[str, Any]) -> DiskFormat:
@@ -144,7 +144,7 @@ def _compressed(fields: dict[str, Any]) -> DiskFormat:
         _require("num_bits", weights.num_bits, _BITS)
         packing = Packing(weights.num_bits, _group(columns))
         return DiskFormat(Layout.PACKED_ROWS, packing, max(rows, 1))
-    packing = Packing(8, _group(columns), fp8=weights.type == "float")
+    packing = Packing(8, _group(columns), floating=weights.type == "float")
     return DiskFormat(Layout.BYTES, packing, max(rows, 1))
 
 

@@ -73,7 +73,7 @@ class Filler:
                 self._linear(linear, self._parts[index][name])
             for name, norm in layer.norms.items():
                 self._norm(norm, *names.modules(index, name))
-            mixer, ffn = layer.mixer, layer.ffn
+            mixer, ffn = layer.mixer, layer.mlp
             for norm, fed in [(mixer.norm, mixer.qkv), (ffn.norm, ffn.gate_up)]:
                 if fed.order is not None:
                     norm.weight.copy_(norm.weight[fed.order])

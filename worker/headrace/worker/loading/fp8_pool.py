@@ -32,15 +32,15 @@ def fit_to_fp8_pool(layers: list[Layer], names: Names, reader: Reader) -> None:
             continue
         q_end, k_end = spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim
         constants = [] if mixer.qkv.bias is None else [mixer.qkv.bias[q_end:k_end]]
-        constants += [mixer.qk_norms[1].weight] if mixer.qk_norms else []
+        constants += [mixer.heads.qk_norms[1].weight] if mixer.heads.qk_norms else []
         if any(each.abs().max() > _LARGE_CONSTANT for each in constants):
             risky.append(str(index))
         attention = names.modules(index, "out")[0].rpartition(".")[0]
         least = _LEAST_FLOAT16_SCALE if mixer.norm.weight.dtype == torch.float16 else 0
         k_scale, v_scale = (max(_stored_scale(reader, attention, of), least) for of in "kv")
-        if mixer.qk_norms:
-            mixer.qk_norms[0].weight.mul_(k_scale)
-            mixer.qk_norms[1].weight.div_(k_scale)
+        if mixer.heads.qk_norms:
+            mixer.heads.qk_norms[0].weight.mul_(k_scale)
+            mixer.heads.qk_norms[1].weight.div_(k_scale)
         else:
             _scale_rows(mixer.qkv, slice(q_end), k_scale)
             _scale_rows(mixer.qkv, slice(q_end, k_end), 1 / k_scale)

@@ -38,7 +38,7 @@ def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
     def narrowed(layer: LayerSpec) -> LayerSpec:
         mixer = layer.mixer
         mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=mixer.kv_heads // ranks)
-        return replace(layer, mixer=mixer, ffn=replace(layer.ffn, size=layer.ffn.size // ranks))
+        return replace(layer, mixer=mixer, mlp=replace(layer.mlp, size=layer.mlp.size // ranks))
 
     own = (replace(spec, vocab_size=spec.vocab_size // ranks) for spec in specs)
     return [replace(spec.with_layers(narrowed), rank=rank, ranks=ranks) for spec in own]
@@ -46,12 +46,12 @@ def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
 
 def _most_ranks(spec: ModelSpec, layer: LayerSpec) -> int:
     mixer = layer.mixer
-    counts = [mixer.kv_heads, spec.vocab_size, layer.ffn.size]
+    counts = [mixer.kv_heads, spec.vocab_size, layer.mlp.size]
     if spec.packing:  # no cut may go through a packed word, or through weights that share a scale
         rows = math.lcm(UNIT, spec.stored.scale_rows if spec.stored else 1)
         columns = math.lcm(rows, spec.packing.group or UNIT)
         cuts = [(mixer.kv_heads * mixer.head_dim, rows)]
-        cuts += [(mixer.heads * mixer.head_dim, columns), (layer.ffn.size, columns)]
+        cuts += [(mixer.heads * mixer.head_dim, columns), (layer.mlp.size, columns)]
         counts += [1 if size % unit else size // unit for size, unit in cuts]
     return math.gcd(*counts)
 

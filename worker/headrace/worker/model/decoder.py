@@ -27,25 +27,45 @@ class Decoder:
         If only the states at `wanted` will be read, the others stop once their last KV is stored.
         """
         *earlier, (last, last_cache) = zip(self.weights.layers, caches, strict=True)
+        updates = _zeroed_updates(last, hidden)
         for layer, cache in earlier:
-            self.apply_layer(layer, hidden, places, cache)
+            self._update(layer, self._mix(layer, hidden, places, cache), places, hidden, updates)
+        mixed = self._mix(last, hidden, places, last_cache)
         if wanted is None:
-            self.apply_layer(last, hidden, places, last_cache)
+            self._update(last, mixed, places, hidden, updates)
         else:
-            mixed, states = self._mix(last, hidden, places, last_cache), hidden[wanted]
-            self._update(last, mixed[wanted], states)
+            states = hidden[wanted]
+            self._update(last, mixed[wanted], places[wanted], states, _zeroed_updates(last, states))
             hidden[wanted] = states
 
     def apply_layer(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> None:
-        self._update(layer, self._mix(layer, hidden, places, cache), hidden)
+        mixed = self._mix(layer, hidden, places, cache)
+        self._update(layer, mixed, places, hidden, _zeroed_updates(layer, hidden))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.weights.final_norm, self.weights.head)
 
     def _mix(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> Tensor:
         qkv = self.ops.norm_linear(hidden, layer.mixer.norm, layer.mixer.qkv)
-        return self.mixers[layer.spec.mixer].attend(qkv, layer.mixer.qk_norms, places, cache)
+        return self.mixers[layer.spec.mixer].attend(qkv, layer.mixer.heads, places, cache)
 
-    def _update(self, layer: Layer, mixed: Tensor, hidden: Tensor) -> None:
-        self.ops.linear_add(mixed, layer.mixer.out, hidden)
-        self.ops.mlp_add(hidden, layer.ffn, hidden)
+    def _update(
+        self, layer: Layer, mixed: Tensor, places: Tensor, hidden: Tensor, updates: list[Tensor]
+    ) -> None:
+        ops, post_norms = self.ops, layer.post_norms
+        ops.linear_add(mixed, layer.mixer.out, updates[0])
+        if post_norms:
+            ops.norm_add(updates[:1], post_norms[0], hidden)
+        if layer.mlp:
+            ops.mlp_add(hidden, layer.mlp, updates[0])
+        if layer.experts:
+            ops.experts_add(hidden, layer.experts, places, updates[-1])
+        if post_norms:
+            ops.norm_add(updates, post_norms[1], hidden)
+
+
+def _zeroed_updates(layer: Layer, hidden: Tensor) -> list[Tensor]:
+    """What the layer's results are added to: the residual itself, unless a norm comes between."""
+    if not layer.post_norms:
+        return [hidden]
+    return list(hidden.new_zeros(len(layer.post_norms[1].of_updates) or 1, *hidden.shape))

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from headrace.worker.base.batch import Batch
 from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import Linear, MlpWeights, Norm, QkNorms
+from headrace.worker.model.weights import (
+    ExpertsWeights,
+    HeadWeights,
+    Linear,
+    MlpWeights,
+    Norm,
+    PostNorm,
+)
 
 
 class Ops(Protocol):
@@ -19,12 +26,20 @@ class Ops(Protocol):
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor: ...
 
-    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor: ...
+    def norm_glu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor: ...
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None: ...
 
     def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
         """`residual` may be `x`."""
+
+    def experts_add(
+        self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor
+    ) -> None:
+        """`residual` may be `x`. Padding, which is told by its place, need not get any expert."""
+
+    def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:
+        """Leaves zeros in the updates, ready for the next to be added to."""
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         """Returns float32."""
@@ -53,7 +68,7 @@ class Attention(Protocol):
     def prepare(self, batch: Batch) -> None:
         """Plans the step's attention. It runs once a step, outside the graph."""
 
-    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         """Norms and rotates Q and K, stores K and V, and attends. May overwrite `qkv`.
 
         `kv` is one layer's pool: [blocks, 2, kv_heads, block_size, head_dim].

@@ -1,21 +1,37 @@
 """A model as data. Loading, sharding, the KV pools and the kernels all follow from these specs."""
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from headrace.worker.base.packed import DiskFormat, Packing
+from headrace.worker.base.packed import MXFP4, DiskFormat, Packing
 from headrace.worker.model.rope import Rope
+
+ROUTER = "router"  # the name of its product, which is never quantized
 
 
 class Epilogue(enum.Enum):
     """What becomes of the sums. All but ADD also apply RMSNorm to the inputs first."""
 
     STORE = enum.auto()
-    SWIGLU = enum.auto()
+    GLU = enum.auto()
     ADD = enum.auto()  # to the residual
     LOGITS = enum.auto()  # stored in float32
+
+
+class Glu(NamedTuple):
+    """A gated linear unit: gate * sigmoid(slope * gate + cubic * gate^3) * (up + up_offset)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+    limit: float = 0.0  # unless 0, the gate is first clamped from above, and up from both sides
+
+
+SWIGLU = Glu()
+GEGLU = Glu(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # GELU's form with tanh
 
 
 @dataclass(frozen=True)
@@ -31,11 +47,19 @@ class Product:
     packing: Packing | None = None
     scale: float = 1.0  # multiplies the result of ADD or LOGITS, in float32
     stacked: tuple[int, ...] = ()  # the outputs of each matrix, if several are merged
+    glu: Glu = SWIGLU
+    cap: float = 0.0  # unless 0, LOGITS become cap * tanh(logits / cap)
+    experts: int = 0  # unless 0, there is a matrix for each, and a token uses only some
+
+    @property
+    def rows(self) -> int:
+        """Of the tensor. Experts lie one below the other."""
+        return self.outputs * (self.experts or 1)
 
     def weight_bytes(self, dense_itemsize: int) -> int:
         if self.packing:
-            return self.packing.bytes(self.outputs, self.inputs)
-        return self.outputs * self.inputs * dense_itemsize
+            return self.packing.bytes(self.rows, self.inputs)
+        return self.rows * self.inputs * dense_itemsize
 
     @property
     def defines(self) -> dict[str, int | float | str]:
@@ -46,6 +70,8 @@ class Product:
             "NORM_EPS": self.norm_eps,
             "BIAS": int(self.bias),
             "OUT_SCALE": self.scale,
+            "CAP": self.cap,
+            **{f"GLU_{name.upper()}": value for name, value in self.glu._asdict().items()},
         }
 
 
@@ -64,8 +90,12 @@ class AttentionSpec:
     head_dim: int
     scale: float  # of the scores
     rope: Rope
+    rotary_dim: int | None = None  # if set, RoPE turns only a head's first features
     window: int | None = None  # a token attends to this many, itself included
     qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
+    v_norm: bool = False  # so does V, with the same eps and no weights
+    cap: float = 0.0  # unless 0, scaled scores become cap * tanh(scores / cap)
+    sinks: bool = False  # each head has a learned score that takes mass, and has no value
     qkv_bias: bool = False
     out_bias: bool = False
     fp8_kv: bool = False
@@ -85,19 +115,60 @@ class AttentionSpec:
 class MlpSpec:
     size: int
     bias: bool = False
+    glu: Glu = SWIGLU
 
     def products(self, hidden: int) -> list[Product]:
         halves = self.size, self.size
-        gate_up = Product("gate_up", Epilogue.SWIGLU, sum(halves), hidden, stacked=halves)
+        gate_up = Product(
+            "gate_up", Epilogue.GLU, sum(halves), hidden, stacked=halves, glu=self.glu
+        )
         down = Product("down", Epilogue.ADD, hidden, self.size)
         return [replace(each, bias=self.bias) for each in (gate_up, down)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of experts. A token's router logits choose its MLPs, and a softmax weighs them."""
+
+    count: int
+    chosen: int
+    each: MlpSpec
+    held: range  # this rank's experts (expert parallelism); the others add nothing here
+    renormalize: bool = True  # the softmax is over the chosen logits, or else over all
+    router_bias: bool = False
+    router_norm: bool = False  # the router has a norm of its own, and not the experts'
+    router_scale: float = 1.0  # of its logits
+    expert_scales: bool = False  # each expert has a learned factor on its result
+
+    def products(self, hidden: int) -> list[Product]:
+        sizes = self.count, hidden
+        router = Product(ROUTER, Epilogue.LOGITS, *sizes, scale=self.router_scale)
+        return [
+            replace(router, bias=self.router_bias),
+            *(
+                replace(each, name=f"experts_{each.name}", experts=len(self.held))
+                for each in self.each.products(hidden)
+            ),
+        ]
+
+    def share_read(self, tokens: int) -> float:
+        """The share of the experts that so many tokens are expected to choose, if all are alike."""
+        return 1 - (1 - self.chosen / self.count) ** tokens
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: AttentionSpec  # mixes tokens, and so has a cache
-    ffn: MlpSpec
-    residual_scale: float = 1.0  # of what each of the two adds to the residual
+    # The ffn is either of these, or the sum of both.
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None = None
+    residual_scale: float = 1.0  # of what the mixer and the ffn add to the residual
+    # What they add first gets an RMSNorm. So do the two parts of an ffn, before their sum.
+    post_norms: bool = False
+    scaled_output: bool = False  # a learned factor then multiplies the residual
+
+    def __post_init__(self) -> None:
+        assert self.post_norms or not (self.scaled_output or (self.mlp and self.experts))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +185,10 @@ class ModelSpec:
     dtype: str
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
     stored: DiskFormat | None = None
     packing: Packing | None = None  # of the layers' matrices as they are served
-    # The vocabulary, the heads and the MLPs above are this rank's equal share.
+    # The vocabulary, the heads, the MLPs and the held experts above are this rank's share.
     rank: int = 0
     ranks: int = 1
 
@@ -127,19 +199,24 @@ class ModelSpec:
 
     @property
     def head(self) -> Product:
-        sizes = self.vocab_size, self.hidden_size
-        return Product("head", Epilogue.LOGITS, *sizes, self.norm_eps, scale=self.logit_scale)
+        head = Product("head", Epilogue.LOGITS, self.vocab_size, self.hidden_size, self.norm_eps)
+        return replace(head, scale=self.logit_scale, cap=self.logit_cap)
 
     def products(self, layer: LayerSpec) -> list[Product]:
-        scales = {Epilogue.ADD: layer.residual_scale}
-        parts = layer.mixer.products(self.hidden_size) + layer.ffn.products(self.hidden_size)
-        served = (replace(each, norm_eps=self.norm_eps, packing=self.packing) for each in parts)
-        return [replace(each, scale=scales.get(each.epilogue, 1.0)) for each in served]
+        def served(each: Product) -> Product:
+            packed = each.experts or (each.name != ROUTER and self.packing != MXFP4)
+            scale = layer.residual_scale if each.epilogue is Epilogue.ADD else each.scale
+            packing = self.packing if packed else None
+            return replace(each, norm_eps=self.norm_eps, packing=packing, scale=scale)
+
+        parts = (part for part in (layer.mixer, layer.mlp, layer.experts) if part)
+        return [served(each) for part in parts for each in part.products(self.hidden_size)]
 
     @property
     def distinct_products(self) -> list[Product]:
-        """With the head. Where layers differ, later products of one name get a number."""
-        products = (each for layer in dict.fromkeys(self.layers) for each in self.products(layer))
+        """With the head, and without experts or routers. Later ones of one name get a number."""
+        layers = (replace(layer, experts=None) for layer in dict.fromkeys(self.layers))
+        products = (each for layer in layers for each in self.products(layer))
         named: dict[str, Product] = {}
         for each in [*dict.fromkeys(products), self.head]:
             name = f"{each.name}_{len(named)}" if each.name in named else each.name

@@ -1,11 +1,13 @@
 """The decoder's tensors."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from headrace.worker.base.packed import Packed
-from headrace.worker.model.specs import LayerSpec
+from headrace.worker.model.specs import SWIGLU, ExpertsSpec, Glu, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,12 @@ QkNorms = tuple[Norm, Norm] | None  # for each head of Q, and of K
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor | Packed  # [outputs, inputs]
-    bias: Tensor | None = None
-    scale: float = 1.0  # as in its Product
+    weight: Tensor | Packed  # [rows, inputs]
+    bias: Tensor | None = None  # [rows]
+    # As in its Product.
+    scale: float = 1.0
+    glu: Glu = SWIGLU
+    cap: float = 0.0
 
     @property
     def order(self) -> Tensor | None:
@@ -37,10 +42,18 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class HeadWeights:
+    """What attention itself needs, between its two products."""
+
+    qk_norms: QkNorms = None
+    sinks: Tensor | None = None  # [heads]
+
+
+@dataclass(frozen=True)
 class AttentionWeights:
     norm: Norm
     qkv: Linear  # the rows of Q, then K, then V
-    qk_norms: QkNorms
+    heads: HeadWeights
     out: Linear
 
 
@@ -52,21 +65,59 @@ class MlpWeights:
 
 
 @dataclass(frozen=True)
+class ExpertsWeights:
+    spec: ExpertsSpec
+    router_norm: Norm  # `norm` itself, unless the spec has another
+    router: Linear
+    norm: Norm
+    # The held experts, one below the other, each laid out as in MlpWeights.
+    gate_up: Linear
+    down: Linear
+    scales: Tensor | None = None  # [count]
+
+
+@dataclass(frozen=True)
+class PostNorm:
+    """residual = (residual + norm(the sum of the updates)) * scale."""
+
+    norm: Norm
+    of_updates: tuple[Norm, ...] = ()  # if there are two updates, each is first normed by itself
+    scale: Tensor | None = None  # [1]
+
+
+@dataclass(frozen=True)
 class Layer:
     spec: LayerSpec
     mixer: AttentionWeights
-    ffn: MlpWeights
+    mlp: MlpWeights | None
+    experts: ExpertsWeights | None = None
+    post_norms: tuple[PostNorm, PostNorm] | None = None  # of the mixer, and of the ffn
 
     @property
     def linears(self) -> dict[str, Linear]:
         """By their products' names."""
-        fields = vars(self.mixer) | vars(self.ffn)
-        return {name: each for name, each in fields.items() if isinstance(each, Linear)}
+        named = {"qkv": self.mixer.qkv, "out": self.mixer.out}
+        if mlp := self.mlp:
+            named |= {"gate_up": mlp.gate_up, "down": mlp.down}
+        if experts := self.experts:
+            named |= {"router": experts.router, "experts_gate_up": experts.gate_up}
+            named |= {"experts_down": experts.down}
+        return named
 
     @property
     def norms(self) -> dict[str, Norm]:
-        of_heads = zip(("q_norm", "k_norm"), self.mixer.qk_norms or (), strict=False)
-        return {"mixer_norm": self.mixer.norm, "ffn_norm": self.ffn.norm, **dict(of_heads)}
+        named = {"mixer_norm": self.mixer.norm}
+        named |= zip(("q_norm", "k_norm"), self.mixer.heads.qk_norms or (), strict=False)
+        if self.mlp:
+            named["mlp_norm"] = self.mlp.norm
+        if experts := self.experts:
+            named["experts_norm"] = experts.norm
+            named |= {"router_norm": experts.router_norm} if experts.spec.router_norm else {}
+        if self.post_norms:
+            of_mixer, of_ffn = self.post_norms
+            named |= {"post_mixer_norm": of_mixer.norm, "post_ffn_norm": of_ffn.norm}
+            named |= zip(("post_mlp_norm", "post_experts_norm"), of_ffn.of_updates, strict=False)
+        return named
 
 
 @dataclass(frozen=True)
@@ -76,8 +127,16 @@ class Weights:
     final_norm: Norm
     head: Linear
 
-    @property
-    def step_bytes(self) -> int:
-        """The size of the matrices that every step reads."""
+    def step_bytes(self, tokens: int = 1) -> int:
+        """The size of the matrices that a step reads, if its tokens spread evenly over experts."""
+        every_matrix, of_experts = self._bytes
+        unread = sum(size * (1 - spec.share_read(tokens)) for spec, size in of_experts.items())
+        return every_matrix - round(unread)
+
+    @cached_property
+    def _bytes(self) -> tuple[int, Counter[ExpertsSpec]]:
         linears = [each for layer in self.layers for each in layer.linears.values()]
-        return sum(linear.weight.nbytes for linear in [*linears, self.head])
+        of_experts: Counter[ExpertsSpec] = Counter()
+        for each in filter(None, (layer.experts for layer in self.layers)):
+            of_experts[each.spec] += each.gate_up.weight.nbytes + each.down.weight.nbytes
+        return sum(linear.weight.nbytes for linear in [*linears, self.head]), of_experts

@@ -25,7 +25,7 @@ def served_spec(folder: Path, settings: EngineSettings) -> ModelSpec:
     """The checkpoint's model, with what the settings change in it."""
     spec = read_spec(folder)
     if settings.quantization:
-        asked = Packing(8, fp8=settings.quantization == "fp8")
+        asked = Packing(8, floating=settings.quantization == "fp8")
         if spec.packing is None:
             spec = replace(spec, packing=asked)
         elif replace(spec.packing, group=None) != asked:

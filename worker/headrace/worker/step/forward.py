@@ -21,7 +21,6 @@ class Forward:
         shape = limits.max_batch_tokens, decoder.spec.hidden_size
         self.hidden = decoder.weights.embedding.new_zeros(shape)
         self.pools = Pools(decoder.spec, limits.block_size, self.hidden.dtype, device.torch)
-        self._weight_bytes = decoder.weights.step_bytes
 
     def run(self, plan: Plan, shares_prefixes: bool = True) -> Batch:
         """Leaves the final states in `hidden`, and returns the runs without their padding."""
@@ -54,8 +53,9 @@ class Forward:
         self.decoder.embed(self.tables.tokens, places, hidden)
         self.decoder.forward(hidden, places, self.pools.by_layer, wanted)
 
-    def bytes_read(self, kv_tokens: int) -> int:
-        return self._weight_bytes + kv_tokens * self.pools.block_bytes // self.limits.block_size
+    def bytes_read(self, kv_tokens: int, tokens: int = 1) -> int:
+        kv_bytes = kv_tokens * self.pools.block_bytes // self.limits.block_size
+        return self.decoder.weights.step_bytes(tokens) + kv_bytes
 
     def capture_all(self) -> None:
         """Largest first, so that the smaller graphs fit in the memory that those took."""

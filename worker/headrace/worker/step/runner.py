@@ -57,7 +57,7 @@ class Runner:
         return lambda: replace(
             read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-            bytes_read=forward.bytes_read(kv_tokens_read(batch)),
+            bytes_read=forward.bytes_read(kv_tokens_read(batch), batch.tokens),
         )
 
     def _clear_new_blocks(self, plan: Plan) -> None:

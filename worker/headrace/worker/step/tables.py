@@ -21,7 +21,7 @@ from headrace.worker.base.device import Device
 class Tables:
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device, self.limits, rows = device, limits, limits.max_running + 1
-        self.spare_row = limits.max_running  # padding reads and writes here
+        self.spare_row = limits.spare_row
         # On the device, because a step reads tokens that the host has not seen yet.
         self.tokens = torch.zeros(
             rows, limits.max_model_len, dtype=torch.int32, device=device.torch

@@ -40,7 +40,7 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         for each in spec.distinct_products
     }
     if not step.shared and step.new_tokens == 1:
-        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes) // len(spec.layers)
+        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes()) // len(spec.layers)
     keys = step.context - (step.new_tokens - 1) / 2  # that a new token attends to, on average
     matrices = [each for layer in spec.layers for each in spec.products(layer)]
     per_token = sum(each.outputs * each.inputs for each in matrices)

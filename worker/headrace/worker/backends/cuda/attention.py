@@ -10,7 +10,7 @@ from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.kernels.fused import rotate_and_store
-from headrace.worker.model.weights import QkNorms
+from headrace.worker.model.weights import HeadWeights
 
 
 class GeneralAttention:
@@ -30,8 +30,8 @@ class GeneralAttention:
         parts = (self._decode, slice(0, decodes)), (self._chunks, slice(decodes, len(batch.counts)))
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
-    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
-        q = rotate_and_store(qkv, qk_norms, self._rope, places, kv)
+    def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
+        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv)
         out = q.new_empty(q.shape)
         for planned in self._planned:
             planned(qkv.view(len(q), -1, q.shape[2]), kv, out)
@@ -65,16 +65,16 @@ class HopperAttention:
         else:
             self._planned = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
 
-    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         _, _, kv_heads, _, dim = kv.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * dim)
         if self._kind in (Kind.DECODE, Kind.SPECULATIVE):
-            self.decode.rotate_store_and_attend(qkv, qk_norms, places, kv, out)
+            self.decode.rotate_store_and_attend(qkv, heads.qk_norms, places, kv, out)
             return out
         if self._planned:  # FlashInfer may read K and V from `qkv`
-            rotate_and_store(qkv, qk_norms, self._rope, places, kv)
+            rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv)
         else:
-            self._rotate(qkv, qk_norms, places, kv)
+            self._rotate(qkv, heads.qk_norms, places, kv)
         if self._kind is not Kind.PREFILL:
             self.decode.attend(qkv, kv, out)
         for planned in self._planned:

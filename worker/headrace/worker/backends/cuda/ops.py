@@ -44,11 +44,11 @@ class CudaOps:
             return fp8.linear(fp8.rounded(x, norm, matrix), linear, out, add=False)
         return general.linear(fused.rms_norm(x, norm), linear)
 
-    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+    def norm_glu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
         x = _in_order(x, gate_up)
-        if ours := self._ours(Epilogue.SWIGLU, x, gate_up):
+        if ours := self._ours(Epilogue.GLU, x, gate_up):
             return ours(x, norm, gate_up, x.new_empty(len(x), gate_up.weight.shape[0] // 2))
-        return fused.swiglu(general.linear(fused.rms_norm(x, norm), gate_up))
+        return fused.glu(general.linear(fused.rms_norm(x, norm), gate_up))
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         x = _in_order(x, linear)
@@ -63,10 +63,10 @@ class CudaOps:
         norm, gate_up, down = mlp.norm, mlp.gate_up, mlp.down
         first, second = self._for_fp8_cores(x, gate_up), self._for_fp8_cores(x, down)
         if first and second and gate_up.bias is None:
-            activated = fp8.rounded_swiglu(fp8.rounded(x, norm, first), first, second)
+            activated = fp8.rounded_glu(fp8.rounded(x, norm, first), first, second)
             fp8.linear(activated, down, residual, add=True)
         else:
-            self.linear_add(self.norm_swiglu(x, norm, gate_up), down, residual)
+            self.linear_add(self.norm_glu(x, norm, gate_up), down, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         if ours := self._ours(Epilogue.LOGITS, x, head):

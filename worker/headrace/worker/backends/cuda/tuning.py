@@ -33,7 +33,7 @@ def default_tuning(spec: ModelSpec) -> Tuning:
 
 def tuning_path(spec: ModelSpec, card: str) -> Path:
     """Checkpoints of one shape and packing share their results."""
-    mixer, ffn = spec.layers[0].mixer, spec.layers[0].ffn
+    mixer, ffn = spec.layers[0].mixer, spec.layers[0].mlp
     sizes = spec.hidden_size, ffn.size, mixer.heads, mixer.kv_heads, mixer.head_dim
     name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(spec.vocab_size)])
     name += f"-{spec.packing}" if spec.packing else ""

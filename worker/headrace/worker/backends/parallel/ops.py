@@ -18,7 +18,7 @@ class ParallelOps:
     def __init__(self, own: Ops) -> None:
         self._own = own
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
-        self.norm_linear, self.norm_swiglu = own.norm_linear, own.norm_swiglu
+        self.norm_linear, self.norm_glu = own.norm_linear, own.norm_glu
         self.penalize, self.draw, self.logprobs = own.penalize, own.draw, own.logprobs
 
     def embed(
@@ -37,7 +37,7 @@ class ParallelOps:
 
     def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
         if mlp.down.order is not None:
-            self.linear_add(self.norm_swiglu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
+            self.linear_add(self.norm_glu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
             return
         own = MlpWeights(mlp.norm, mlp.gate_up, self._biased_once(mlp.down))
         with _summed_into(residual) as update:

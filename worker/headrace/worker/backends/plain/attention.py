@@ -14,7 +14,7 @@ from headrace.worker.base.packed import FP8, to_fp8
 from headrace.worker.model.rope import rope_table
 from headrace.worker.model.seam import Mixers
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
-from headrace.worker.model.weights import QkNorms
+from headrace.worker.model.weights import HeadWeights, QkNorms
 
 
 def rotate_and_store(
@@ -61,13 +61,13 @@ class PlainAttention:
         self._buckets = [self._describe(batch, runs) for runs in buckets]
         self._speculative = batch.kind is Kind.SPECULATIVE
 
-    def attend(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         if self._speculative:
             self._buckets = [
                 (tokens, tables, self._visible(places[tokens, POSITION], tables))
                 for tokens, tables, _ in self._buckets
             ]
-        return self.read(rotate_and_store(qkv, qk_norms, self._rope, places, kv), kv)
+        return self.read(rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv), kv)
 
     def read(self, q: Tensor, kv: Tensor) -> Tensor:
         attended = q.new_empty(q.shape)

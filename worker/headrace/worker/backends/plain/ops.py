@@ -1,20 +1,45 @@
 """The decoder's steps in plain PyTorch."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.worker.backends.plain import sampling
 from headrace.worker.base.batch import POSITION, ROW
-from headrace.worker.model.weights import Linear, MlpWeights, Norm
+from headrace.worker.model.specs import SWIGLU, Glu
+from headrace.worker.model.weights import ExpertsWeights, Linear, MlpWeights, Norm, PostNorm
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+def glu(gate_up: Tensor, unit: Glu = SWIGLU) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    if unit.limit:
+        gate, up = gate.clamp(max=unit.limit), up.clamp(-unit.limit, unit.limit)
+    opening = torch.sigmoid(unit.slope * gate + (unit.cubic * gate**3 if unit.cubic else 0))
+    return (gate * opening * (up + unit.up_offset)).to(gate_up.dtype)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def route(x: Tensor, experts: ExpertsWeights) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their weights in float32. Both are [tokens, chosen]."""
+    spec, router = experts.spec, experts.router
+    bias = None if router.bias is None else router.bias.float()
+    logits = F.linear(rms_norm(x.float(), experts.router_norm), router.dense.float(), bias)
+    weights, chosen = (logits * router.scale).softmax(dim=1).topk(spec.chosen)
+    if spec.renormalize:
+        weights /= weights.sum(dim=1, keepdim=True)
+    return chosen, weights if experts.scales is None else weights * experts.scales[chosen]
+
+
+def _of_expert(x: Tensor, linear: Linear, index: int, held: int) -> Tensor:
+    bias = None if linear.bias is None else linear.bias.view(held, -1)[index]
+    return F.linear(x, linear.dense.unflatten(0, (held, -1))[index], bias)
 
 
 class PlainOps:
@@ -26,17 +51,39 @@ class PlainOps:
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         return F.linear(rms_norm(x, norm), linear.dense, linear.bias)
 
-    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        return swiglu(self.norm_linear(x, norm, gate_up))
+    def norm_glu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        return glu(self.norm_linear(x, norm, gate_up), gate_up.glu)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         residual.add_(F.linear(x, linear.dense, linear.bias), alpha=linear.scale)
 
     def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
-        self.linear_add(self.norm_swiglu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
+        self.linear_add(self.norm_glu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
+
+    def experts_add(
+        self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor
+    ) -> None:
+        (chosen, weights), held = route(x, experts), experts.spec.held
+        normed, total = rms_norm(x, experts.norm), torch.zeros_like(x, dtype=torch.float32)
+        for expert in filter(held.__contains__, chosen.unique().tolist()):
+            tokens, choices = torch.where(chosen == expert)
+            at = held.index(expert), len(held)
+            activated = glu(_of_expert(normed[tokens], experts.gate_up, *at), experts.gate_up.glu)
+            result = _of_expert(activated, experts.down, *at)
+            total[tokens] += weights[tokens, choices, None] * result
+        residual.add_(total, alpha=experts.down.scale)
+
+    def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:
+        parts = [each.float() for each in updates]
+        if post_norm.of_updates:
+            parts = list(map(rms_norm, parts, post_norm.of_updates))
+        total = residual + rms_norm(torch.stack(parts).sum(dim=0), post_norm.norm)
+        residual.copy_(total if post_norm.scale is None else total * post_norm.scale)
+        for each in updates:
+            each.zero_()
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return self.norm_linear(x, norm, head).float() * head.scale
+        return soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
 
     penalize = staticmethod(sampling.penalize)
     draw = staticmethod(sampling.draw_tokens)

@@ -31,7 +31,7 @@ class Rounded(NamedTuple):
     scales: Tensor  # float32 [groups, tokens]
 
 
-def rounded_swiglu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
+def rounded_glu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
     return rounded(_product(x, gate_up), None, into, gate_up)
 
 

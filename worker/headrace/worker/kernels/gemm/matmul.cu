@@ -15,7 +15,7 @@
 #include "ring.cuh"
 
 constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
-constexpr int MATRICES = EPILOGUE == SWIGLU ? 2 : 1;  // gate rows, and their up rows
+constexpr int MATRICES = EPILOGUE == GLU ? 2 : 1;  // gate rows, and their up rows
 constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * WARPGROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
 constexpr int STEPS = ceil_div(INPUTS / DEPTH, SPLIT), COLUMN_TILES = ceil_div(OUTPUTS, COLUMNS);
 constexpr int BAND = 12;  // tiles of tokens that pass over the weights together, and stay in L2
@@ -174,8 +174,8 @@ DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, 
       const u32 added = bias[(m * OUTPUTS + tile.column) / 2 + 4 * eight + lane % 4];
       return scaled + (i ? high(added) : low(added));
     };
-    if constexpr (EPILOGUE == SWIGLU)
-      return pack(swiglu(sum(0, 0), sum(1, 0)), swiglu(sum(0, 1), sum(1, 1)));
+    if constexpr (EPILOGUE == GLU)
+      return pack(glu(sum(0, 0), sum(1, 0)), glu(sum(0, 1), sum(1, 1)));
     return pack(sum(0, 0) * float(OUT_SCALE), sum(0, 1) * float(OUT_SCALE));
   };
   const int token = tile.token + 16 * warp + 8 * half + lane / 4;

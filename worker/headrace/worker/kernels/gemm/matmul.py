@@ -101,7 +101,7 @@ def _compile(product: Product, tiling: Tiling) -> Kernel:
 
 
 def _matrices(product: Product) -> int:
-    return 2 if product.epilogue is Epilogue.SWIGLU else 1
+    return 2 if product.epilogue is Epilogue.GLU else 1
 
 
 def _split(product: Product) -> int:

@@ -73,7 +73,7 @@ struct Reader {
   DEVICE bool has(int row) const { return tile_pair + row / 2 < end_pair; }
   DEVICE int output_of(int row) const {
     const int pair = tile_pair + row / 2;
-    return EPILOGUE == SWIGLU ? pair + row % 2 * PAIRS : 2 * pair + row % 2;
+    return EPILOGUE == GLU ? pair + row % 2 * PAIRS : 2 * pair + row % 2;
   }
   DEVICE static int bytes_of(int columns) {
     return BITS < 8 ? columns * BITS >> 3 : BITS / 8 * columns;
@@ -205,12 +205,12 @@ DEVICE float norm_scale(const Scratch& scratch, int token) {
 
 DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum, float scale) {
   float a = sum.x * scale, b = sum.y * scale;
-  if (BIAS && EPILOGUE == SWIGLU) a += low(bias[pair]), b += low(bias[PAIRS + pair]);
+  if (BIAS && EPILOGUE == GLU) a += low(bias[pair]), b += low(bias[PAIRS + pair]);
   else if (BIAS) a += low(bias[2 * pair]), b += low(bias[2 * pair + 1]);
   a *= float(OUT_SCALE), b *= float(OUT_SCALE);
   const int at = token * PAIRS + pair;
   if (EPILOGUE == STORE) ((u32*)out)[at] = pack(a, b);
-  if (EPILOGUE == SWIGLU) ((bf16*)out)[at] = pack(swiglu(a, b), 0);
+  if (EPILOGUE == GLU) ((bf16*)out)[at] = pack(glu(a, b), 0);
   if (EPILOGUE == ADD) add_to((u32*)out + at, pack(a, b));  // one add a cell, so repeatable
   if (EPILOGUE == LOGITS) ((float2*)out)[at] = {a, b};
 }

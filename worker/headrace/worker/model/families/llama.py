@@ -105,7 +105,7 @@ def tensor_names(spec: ModelSpec) -> Names:
             "q_norm": ["self_attn.q_norm"],
             "k_norm": ["self_attn.k_norm"],
             "out": ["self_attn.o_proj"],
-            "ffn_norm": ["post_attention_layernorm"],
+            "mlp_norm": ["post_attention_layernorm"],
             "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
             "down": ["mlp.down_proj"],
         },

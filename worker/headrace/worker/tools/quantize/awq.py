@@ -39,14 +39,14 @@ def rescale(layer: Layer, inputs: dict[str, InputSums], packing: Packing) -> dic
     scales = {"out": search("out", shared.flatten())}
     scales |= {name: search(name) for name in ("qkv", "gate_up", "down")}
 
-    for name, norm in [("qkv", layer.mixer.norm), ("gate_up", layer.ffn.norm)]:
+    for name, norm in [("qkv", layer.mixer.norm), ("gate_up", layer.mlp.norm)]:
         # The norm is saved in 16 bits, so the columns get the scale that it will really have.
         saved = (norm.weight / scales[name]).bfloat16().float()
         scales[name] = torch.where(saved == 0, scales[name], norm.weight / saved)
         norm.weight.copy_(saved)
     of_values = scales["out"].view_as(by_head)[:, 0].flatten()
     # The rows of V, and those of up, are the last of their matrices.
-    for feeding, divisors in [(layer.mixer.qkv, of_values), (layer.ffn.gate_up, scales["down"])]:
+    for feeding, divisors in [(layer.mixer.qkv, of_values), (layer.mlp.gate_up, scales["down"])]:
         feeding.dense[-len(divisors) :] /= divisors[:, None]
         if feeding.bias is not None:
             feeding.bias[-len(divisors) :] /= divisors
