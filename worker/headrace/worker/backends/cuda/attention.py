@@ -6,10 +6,10 @@ from headrace.worker.backends.cuda.paged import PagedAttention, Planned
 from headrace.worker.base.batch import Batch, Kind
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.general_rotate import rotate_and_store
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import plan_chunks
-from headrace.worker.kernels.fused import rotate_and_store
 from headrace.worker.model.weights import HeadWeights
 
 

@@ -18,18 +18,24 @@ from headrace.worker.model.weights import HeadWeights, QkNorms
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norms: QkNorms, rope: Tensor, places: Tensor, kv: Tensor
+    qkv: Tensor, qk_norms: QkNorms, rope: Tensor, places: Tensor, kv: Tensor, v_norm: bool = False
 ) -> Tensor:
-    """Writes each token's K and V to its slot, and returns Q as [tokens, heads, head_dim]."""
+    """Writes each token's K and V to its slot, and returns Q as [tokens, heads, head_dim].
+
+    RoPE turns as many of a head's first features as its table is wide.
+    """
     _, _, kv_heads, block_size, head_dim = kv.shape
     heads = qkv.float().unflatten(1, (-1, head_dim))
     qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
     if qk_norms:
         q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
         qk = torch.cat([rms_norm(q, qk_norms[0]), rms_norm(k, qk_norms[1])], dim=1)
+        if v_norm:
+            v = F.rms_norm(v, (head_dim,), eps=qk_norms[1].eps)
     cos, sin = rope[places[:, POSITION], None].chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    half = cos.shape[-1]
+    low, high, unturned = qk.split([half, half, head_dim - 2 * half], dim=-1)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1)
     slots = places[:, SLOT]
     stored = torch.stack([qk[:, -kv_heads:], v], dim=1).to(qkv.dtype)
     stored = to_fp8(stored) if kv.dtype == FP8 else stored.to(kv.dtype)
@@ -49,7 +55,8 @@ class PlainAttention:
 
     def __init__(self, spec: AttentionSpec, limits: Limits, device: Device) -> None:
         self._spec, self._device, self._block_size = spec, device, limits.block_size
-        self._rope = rope_table(spec.rope, spec.head_dim, limits.max_model_len, device.torch)
+        turned = spec.rotary_dim or spec.head_dim
+        self._rope = rope_table(spec.rope, turned, limits.max_model_len, device.torch)
         # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
         self._buckets: list[tuple[Tensor, Tensor, Tensor]] = []
         self._speculative = False
@@ -67,19 +74,36 @@ class PlainAttention:
                 (tokens, tables, self._visible(places[tokens, POSITION], tables))
                 for tokens, tables, _ in self._buckets
             ]
-        return self.read(rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv), kv)
+        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._spec.v_norm)
+        return self.read(q, kv, heads.sinks)
 
-    def read(self, q: Tensor, kv: Tensor) -> Tensor:
+    def read(self, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
         attended = q.new_empty(q.shape)
         for tokens, tables, visible in self._buckets:
             # [runs, blocks, 2, kv_heads, block_size, dim] -> 2 x [runs, kv_heads, keys, dim]
             keys, values = kv[tables].to(q.dtype).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-            queries = q[tokens].transpose(1, 2)
-            out = F.scaled_dot_product_attention(
-                queries, keys, values, visible, scale=self._spec.scale, enable_gqa=True
-            )
+            out = self._weigh(q[tokens].transpose(1, 2), keys, values, visible, sinks)
             attended[tokens] = out.transpose(1, 2)
         return attended.flatten(1)
+
+    def _weigh(
+        self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        scale, cap = self._spec.scale, self._spec.cap
+        if not cap and sinks is None:
+            return F.scaled_dot_product_attention(
+                q, keys, values, visible, scale=scale, enable_gqa=True
+            )
+        grouped = q.float().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("rhgqd,rhkd->rhgqk", grouped, keys.float()) * scale
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        scores = scores.masked_fill(~visible[:, None], -torch.inf)
+        log_mass = scores.logsumexp(dim=-1, keepdim=True)
+        if sinks is not None:
+            log_mass = log_mass.logaddexp(sinks.float().view(*grouped.shape[1:3], 1, 1))
+        out = torch.einsum("rhgqk,rhkd->rhgqd", (scores - log_mass).exp(), values.float())
+        return out.flatten(1, 2).to(q.dtype)
 
     def _describe(self, batch: Batch, runs: NDArray[np.intp]) -> tuple[Tensor, Tensor, Tensor]:
         starts, ends = batch.block_offsets[runs, None], batch.block_offsets[runs + 1, None]
