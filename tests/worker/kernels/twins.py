@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from headrace.worker.backends.plain.ops import PlainOps
-from headrace.worker.base.packed import FP8, Packing, Quantized
+from headrace.worker.backends.plain.ops import PlainOps, soft_cap
+from headrace.worker.base.packed import FP8, MXFP4, Packing, Quantized
 from headrace.worker.model.rope import Rope
 from headrace.worker.model.specs import AttentionSpec, Epilogue
 from headrace.worker.model.weights import Linear, Norm
@@ -72,6 +72,9 @@ def random_quantized(device, packing, outputs, inputs):
         torch.randint(2**packing.bits, (outputs, columns), dtype=torch.uint8, device=device.torch)
         for columns in (inputs, packing.groups(inputs))
     )
+    if packing == MXFP4:
+        exponents = torch.randint(-2, 2, zeros.shape, device=device.torch)
+        return Quantized(packing, codes, 2.0 ** (exponents - inputs.bit_length() // 2), 0 * zeros)
     if packing.fp8:
         codes[codes.view(FP8).float().isnan()], zeros = 0, 0 * zeros
     # FP8 checkpoints have scales in float32, and integer ones in 16 bits.
@@ -117,7 +120,7 @@ def check_product(device, kernel, product, batches):
         # cancels. Powers of two keep x times the norm exact, so that only the result is rounded.
         norm.weight.copy_(2 ** norm.weight.log2().round())
     exact, twin = (
-        Linear(meant.float(), None if bias is None else bias.float(), product.scale),
+        Linear(meant.float(), None if bias is None else bias.float(), product.scale, product.glu),
         PlainOps(),
     )
     for tokens in batches:
@@ -131,6 +134,7 @@ def check_product(device, kernel, product, batches):
             expected = twin.norm_glu(x.float(), norm, exact)
         else:
             expected = twin.norm_linear(x.float(), norm, exact) * product.scale
+            expected = soft_cap(expected, product.cap)
         dtype = torch.float32 if product.epilogue is Epilogue.LOGITS else torch.bfloat16
         first, second = poison(device, 2, tokens + 2, expected.shape[1], dtype=dtype)
         for out in (first, second):

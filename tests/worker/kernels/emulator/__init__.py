@@ -12,7 +12,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from headrace.worker.kernels.attention import chunk_attention, decode_attention, rotate
+from headrace.worker.kernels.experts import ends, grouped_matmul
 from headrace.worker.kernels.gemm import matmul, matvec
+from headrace.worker.kernels.norms import norm_add
 from headrace.worker.kernels.runtime import nvrtc
 
 _ENTRY = """
@@ -58,6 +60,14 @@ def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
     for module in (matvec, matmul, decode_attention, chunk_attention, rotate):
         patch.setattr(module, "Kernel", EmulatedKernel)
+    for module in (ends, grouped_matmul, norm_add):
+        patch.setattr(module, "Kernel", EmulatedKernel)
+
+    # The CPU's product has no `out_dtype`.
+    def mm(a, b, out_dtype=None, original=torch.mm):
+        return original(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
+
+    patch.setattr(torch, "mm", mm)
 
     # Triton's interpreter keeps bfloat16 as integers, and would multiply those.
     def widened(tensor):

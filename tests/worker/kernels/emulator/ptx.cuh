@@ -7,6 +7,16 @@
 DEVICE char* shared_memory() { return (char*)emulator::block().memory.data(); }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE bool elected() { return emulator::lane() == 0; }
+template <class Join>
+DEVICE u32 warp_reduce(u32 value, Join join) {
+  return emulator::with_warp(value, [&](auto of) {
+    u32 joined = 0;
+    for (int lane = 0; lane < 32; ++lane) joined = join(joined, of(lane));
+    return joined;
+  });
+}
+DEVICE u32 warp_max(u32 value) { return warp_reduce(value, [](u32 a, u32 b) { return max(a, b); }); }
+DEVICE u32 warp_sum(u32 value) { return warp_reduce(value, std::plus<u32>()); }
 DEVICE u32 multiprocessor_index() { return blockIdx.x; }
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
@@ -21,6 +31,9 @@ DEVICE u32 pack(float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 DEVICE u32 multiply(u32 a, u32 b) { return pack(low(a) * low(b), high(a) * high(b)); }
+DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  return pack(fmaf(low(a), low(b), low(c)), fmaf(high(a), high(b), high(c)));
+}
 DEVICE u32 subtract(u32 a, u32 b) { return pack(low(a) - low(b), high(a) - high(b)); }
 DEVICE u32 to_fp8(u32 pair) {
   const auto rounded = [](float value) {
@@ -46,6 +59,7 @@ DEVICE u32 mask_and_set(u32 word, u32 mask, u32 set) { return word & mask | set;
 template <class T>
 DEVICE T load_fresh(const T* from) { return *from; }
 DEVICE int take_ticket(int* counter) { return (*counter)++; }
+constexpr auto count_up = take_ticket;
 
 DEVICE void barrier_init(u64* barrier, int arrivals) {
   emulator::block().barriers[barrier] = {arrivals, arrivals};

@@ -125,6 +125,7 @@ using emulator::blockIdx, emulator::gridDim, emulator::threadIdx;
 inline void __syncthreads() { meet(emulator::block().meeting, emulator::threads_per_block); }
 inline void __syncwarp() { meet(emulator::warp().meeting, 32); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void __nanosleep(int) {}
 #define __expf expf

@@ -9,7 +9,7 @@ from headrace.worker.kernels.gemm.matvec import (
     default_schedule,
     splits_that_fit,
 )
-from headrace.worker.model.specs import Epilogue, Product
+from headrace.worker.model.specs import GEGLU, Epilogue, Glu, Product
 from headrace.worker.model.weights import Linear, Norm
 from tests.worker.kernels.twins import (
     PACKINGS,
@@ -69,6 +69,20 @@ def test_packed_weights(device, packing, epilogue, outputs, inputs, tokens, spli
     product = Product("odd", epilogue, outputs, inputs, 1e-6, epilogue is Epilogue.STORE, packing)
     assert split in splits_that_fit(product, tokens)
     check(device, product, tokens, Schedule(split, stage_units), sm_count=3, batches=[1, tokens])
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "options"),
+    [
+        (Epilogue.GLU, {"glu": GEGLU}),
+        (Epilogue.GLU, {"glu": Glu(1.702, up_offset=1, limit=1.5)}),
+        (Epilogue.LOGITS, {"cap": 2.0, "scale": 1.5}),
+    ],
+    ids=["gelu", "clamped", "capped"],
+)
+def test_other_epilogues(device, epilogue, options):
+    product = Product("other", epilogue, 200, 96, 1e-6, **options)
+    check_product(device, Matvec(product, 8, default_schedule(product, 8), 2), product, [3])
 
 
 def test_fp8_scales_keep_all_their_bits(device):

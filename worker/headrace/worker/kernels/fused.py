@@ -10,11 +10,12 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from headrace.worker.base import batch
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.specs import SWIGLU, Glu
+from headrace.worker.model.weights import Linear, Norm
 
 _ROW, _POSITION = map(tl.constexpr, (batch.ROW, batch.POSITION))
 _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
-_GLU_COLUMNS = tl.constexpr(1024)
+_COLUMNS = tl.constexpr(1024)
 
 
 def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: Tensor) -> None:
@@ -27,12 +28,31 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return out
 
 
-def glu(gate_up: Tensor) -> Tensor:
+def glu(gate_up: Tensor, unit: Glu = SWIGLU) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    programs = tokens * triton.cdiv(size, _GLU_COLUMNS.value)
-    glu_kernel[(programs,)](gate_up, out, size)
+    programs = tokens * triton.cdiv(size, _COLUMNS.value)
+    glu_kernel[(programs,)](gate_up, out, size, *unit)
     return out
+
+
+def scale_and_cap(logits: Tensor, head: Linear) -> Tensor:
+    """In place."""
+    rows, size = logits.shape
+    cap_kernel[triton.cdiv(size, _COLUMNS.value), rows](logits, head.scale, head.cap, size)
+    return logits
+
+
+@triton.jit
+def cap_kernel(
+    logits: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    columns = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)
+    cells = logits + tl.program_id(1).to(tl.int64) * SIZE + columns
+    values = tl.load(cells, columns < SIZE) * SCALE
+    if CAP != 0:
+        values = CAP * (2 * tl.sigmoid(2 / CAP * values) - 1)  # tanh
+    tl.store(cells, values, columns < SIZE)
 
 
 @triton.jit
@@ -65,10 +85,35 @@ def rms_norm_kernel(
 
 
 @triton.jit
-def glu_kernel(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr) -> None:
-    pieces = (SIZE + _GLU_COLUMNS - 1) // _GLU_COLUMNS
+def glu_kernel(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
+    pieces = (SIZE + _COLUMNS - 1) // _COLUMNS
     first = (tl.program_id(0) // pieces).to(tl.int64) * SIZE
-    columns = tl.program_id(0) % pieces * _GLU_COLUMNS + tl.arange(0, _GLU_COLUMNS)
+    columns = tl.program_id(0) % pieces * _COLUMNS + tl.arange(0, _COLUMNS)
     gate = tl.load(gate_up + 2 * first + columns, columns < SIZE).to(tl.float32)
     up = tl.load(gate_up + 2 * first + SIZE + columns, columns < SIZE).to(tl.float32)
-    tl.store(out + first + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)
+    tl.store(out + first + columns, gated(gate, up, SLOPE, CUBIC, UP_OFFSET, LIMIT), columns < SIZE)
+
+
+@triton.jit
+def gated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """The constants are a Glu's."""
+    if LIMIT != 0:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    slope = SLOPE + CUBIC * gate * gate if CUBIC != 0 else SLOPE
+    return gate * tl.sigmoid(gate * slope) * (up + UP_OFFSET)

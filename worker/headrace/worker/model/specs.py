@@ -223,6 +223,12 @@ class ModelSpec:
             named[name] = replace(each, name=name)
         return list(named.values())
 
+    @property
+    def distinct_experts(self) -> dict[ExpertsSpec, tuple[Product, ...]]:
+        """With the products of each: the router's, and the experts' two."""
+        layers = dict.fromkeys(self.layers)
+        return {each.experts: tuple(self.products(each)[-3:]) for each in layers if each.experts}
+
     def with_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> "ModelSpec":
         changed = {layer: change(layer) for layer in set(self.layers)}
         return replace(self, layers=tuple(changed[layer] for layer in self.layers))

@@ -97,6 +97,8 @@ def _load_model(
 
             assert isinstance(device, CudaDevice)
             ops, mixers, description = Assembly(spec, limits, device, dtype).backend(general)
+            ops.arrange(loading.result())
+            device.finish_loading()
         weights = loading.result()
     log.info("loaded in %.1f s; %s", time.perf_counter() - began, description)
     ops = ParallelOps(ops) if spec.ranks > 1 else ops

@@ -9,6 +9,7 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.attention import GeneralAttention, HopperAttention
 from headrace.worker.backends.cuda.device import CudaDevice
+from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Version
 from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tuning, tuning_path
@@ -16,6 +17,7 @@ from headrace.worker.base.batch import Limits
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.model.seam import Attention, Mixers
 from headrace.worker.model.specs import AttentionSpec, Epilogue, ModelSpec, Product
 
@@ -24,6 +26,7 @@ _ADA = (8, 9)
 _AMPERE = (8, 0)
 
 cached_matvec = cache(Matvec)
+_cached_experts = cache(HopperExperts)
 
 
 @cache
@@ -53,7 +56,7 @@ class Assembly:
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
             mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
-            return CudaOps([], fp8_cores=self.device.capability >= _ADA), mixers, description
+            return self._ops([]), mixers, description
         path = tuning_path(self.spec, self.device.name)
         tuned = path.exists()
         tuning = read_tuning(self.spec, path) if tuned else default_tuning(self.spec)
@@ -70,6 +73,8 @@ class Assembly:
             if each.epilogue is not Epilogue.LOGITS
             and not _fitted_matmul(each, self.device.sm_count)
         ]
+        if not all(map(HopperExperts.covers, self.spec.distinct_experts.values())):
+            left.append("experts")
         if any(isinstance(each, GeneralAttention) for each in mixers.values()):
             left.append("decode attention")
         description = "Hopper path, " + (f"tuned by {path}" if tuned else "default schedules")
@@ -84,7 +89,13 @@ class Assembly:
 
     def ops(self, tuning: Tuning) -> CudaOps:
         products, sm_count = self.spec.distinct_products, self.device.sm_count
+        size, has_post_norms = self.spec.hidden_size, self.spec.layers[0].post_norms
         with ThreadPoolExecutor() as pool:
+            experts = [
+                pool.submit(_cached_experts, *each, self.limits.spare_row, sm_count)
+                for each in self.spec.distinct_experts.items()
+                if HopperExperts.covers(each[1])
+            ]
             matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products)
             matvecs = [
                 pool.submit(cached_matvec, each, tokens, chosen, sm_count)
@@ -92,8 +103,17 @@ class Assembly:
                 for each in products
                 if (chosen := schedules.get(each.name))
             ]
+        return self._ops(
+            [each.result() for each in matvecs],
+            filter(None, matmuls),
+            [each.result() for each in experts],
+            NormAdd(size, self.spec.norm_eps) if has_post_norms and NormAdd.covers(size) else None,
+        )
+
+    @property
+    def _ops(self) -> partial[CudaOps]:
         fp8_cores = self.device.capability >= _ADA
-        return CudaOps([each.result() for each in matvecs], filter(None, matmuls), fp8_cores)
+        return partial(CudaOps, fp8_cores=fp8_cores, spare_row=self.limits.spare_row)
 
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None

@@ -1,7 +1,7 @@
 """Which kernel runs each step of a model on a card: the defaults, or what `headrace tune` found."""
 
-import itertools
 import re
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
 from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
-from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.specs import LayerSpec, ModelSpec
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -33,17 +33,23 @@ def default_tuning(spec: ModelSpec) -> Tuning:
 
 def tuning_path(spec: ModelSpec, card: str) -> Path:
     """Checkpoints of one shape and packing share their results."""
-    mixer, ffn = spec.layers[0].mixer, spec.layers[0].mlp
-    sizes = spec.hidden_size, ffn.size, mixer.heads, mixer.kv_heads, mixer.head_dim
+    sizes = [spec.hidden_size, *chain(*dict.fromkeys(map(_sizes, spec.layers)))]
     name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(spec.vocab_size)])
     name += f"-{spec.packing}" if spec.packing else ""
     return cache_folder() / "tuning" / f"{name}.json"
 
 
+def _sizes(layer: LayerSpec) -> tuple[int, ...]:
+    mixer, experts = layer.mixer, layer.experts
+    of_mlp = [layer.mlp.size] if layer.mlp else []
+    of_experts = [len(experts.held), experts.each.size] if experts else []
+    return *of_mlp, *of_experts, mixer.heads, mixer.kv_heads, mixer.head_dim
+
+
 def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
-        for tokens, each in itertools.product(TOKEN_SIZES, spec.distinct_products):
+        for tokens, each in product(TOKEN_SIZES, spec.distinct_products):
             schedules, what = tuning.schedules.get(tokens, {}), f"{each.name} at {tokens} tokens"
             if each.name not in schedules:
                 raise ValueError(f"it has no schedule for {what}")

@@ -1,6 +1,6 @@
 """FP8 GEMM (W8A8) for large batches. The FP8 tensor cores need x in FP8 too.
 
-x gets a scale for every 128 columns of a token, in the same pass as the norm or SwiGLU that makes
+x gets a scale for every 128 columns of a token, in the same pass as the norm or GLU that makes
 it. cuBLAS takes such scales only beside weights that are scaled by blocks, so the scales of whole
 rows are left to whichever pass reads the product.
 """
@@ -14,8 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.worker.base.packed import BLOCK, FP8, Packed
+from headrace.worker.kernels.fused import gated
 from headrace.worker.kernels.gemm.packed_matmul import finish, tile_columns
 from headrace.worker.kernels.runtime import fp8
+from headrace.worker.model.specs import SWIGLU, Glu
 from headrace.worker.model.weights import Linear, Norm
 
 # Up to here time goes to reading the weights, so rounding x would gain nothing.
@@ -31,8 +33,8 @@ class Rounded(NamedTuple):
     scales: Tensor  # float32 [groups, tokens]
 
 
-def rounded_glu(x: Rounded, gate_up: Packed, into: Packed) -> Rounded:
-    return rounded(_product(x, gate_up), None, into, gate_up)
+def rounded_glu(x: Rounded, gate_up: Packed, into: Packed, unit: Glu = SWIGLU) -> Rounded:
+    return rounded(_product(x, gate_up), None, into, gate_up, unit)
 
 
 def linear(x: Rounded, layer: Linear, out: Tensor, add: bool) -> Tensor:
@@ -40,8 +42,10 @@ def linear(x: Rounded, layer: Linear, out: Tensor, add: bool) -> Tensor:
     return finish(_product(x, layer.weight)[None], _row_scales(layer.weight), layer, out, add)
 
 
-def rounded(x: Tensor, norm: Norm | None, into: Packed, gate_up: Packed | None = None) -> Rounded:
-    """As an input of `into`: x, its RMSNorm, or its SwiGLU if it is the product with `gate_up`."""
+def rounded(
+    x: Tensor, norm: Norm | None, into: Packed, gate_up: Packed | None = None, unit: Glu = SWIGLU
+) -> Rounded:
+    """As an input of `into`: x, its RMSNorm, or its GLU if it is the product with `gate_up`."""
     tokens, inputs, columns = len(x), into.shape[1], tile_columns(into)
     padded, groups = triton.cdiv(tokens, _ALIGNMENT) * _ALIGNMENT, inputs // columns
     codes = x.new_empty(padded, inputs, dtype=FP8)
@@ -50,7 +54,9 @@ def rounded(x: Tensor, norm: Norm | None, into: Packed, gate_up: Packed | None =
     norming = (norm.weight, norm.eps) if norm else (None, None)
     gating = (True, _row_scales(gate_up)) if gate_up else (False, None)
     launch = round_groups[tokens, triton.cdiv(groups, at_once)]
-    launch(x, *norming, *gating, fp8.as_bytes(codes), scales, padded, inputs, columns, at_once)
+    launch(
+        x, *norming, *gating, *unit, fp8.as_bytes(codes), scales, padded, inputs, columns, at_once
+    )
     return Rounded(tokens, codes, scales)
 
 
@@ -88,6 +94,10 @@ def round_groups(
     EPS: tl.constexpr,
     GATED: tl.constexpr,
     row_scales: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
     codes: tl.tensor,
     scales: tl.tensor,
     padded_tokens: tl.tensor,
@@ -101,7 +111,8 @@ def round_groups(
     line = x + token * INPUTS * (2 if GATED else 1)
     values = _scaled(line, row_scales, columns, inside)
     if GATED:
-        values *= tl.sigmoid(values) * _scaled(line, row_scales, INPUTS + columns, inside)
+        up = _scaled(line, row_scales, INPUTS + columns, inside)
+        values = gated(values, up, SLOPE, CUBIC, UP_OFFSET, LIMIT)
     if norm is not None:
         values *= tl.rsqrt(tl.sum(values * values) / INPUTS + EPS)
         values *= tl.load(norm + columns, inside, other=0).to(tl.float32)

@@ -15,6 +15,7 @@
 // x times the norm's weights is rounded before it is scaled down, which needs BF16's range: it
 // reaches 15,000 in SmolLM2.
 #include "ptx.cuh"
+#include "eight.cuh"
 #include "widen.cuh"
 #include "product.cuh"
 
@@ -133,10 +134,6 @@ struct Sums {
   DEVICE float2 value() const { return {even[0] + odd[2], even[1] + odd[3]}; }
 };
 
-DEVICE uint4 multiply(uint4 a, uint4 b) {
-  return {multiply(a.x, b.x), multiply(a.y, b.y), multiply(a.z, b.z), multiply(a.w, b.w)};
-}
-
 // A warp's sums over a tile. `add` takes one unit of a stage.
 struct DenseTile {
   Sums sums[EIGHTS];
@@ -212,7 +209,7 @@ DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum,
   if (EPILOGUE == STORE) ((u32*)out)[at] = pack(a, b);
   if (EPILOGUE == GLU) ((bf16*)out)[at] = pack(glu(a, b), 0);
   if (EPILOGUE == ADD) add_to((u32*)out + at, pack(a, b));  // one add a cell, so repeatable
-  if (EPILOGUE == LOGITS) ((float2*)out)[at] = {a, b};
+  if (EPILOGUE == LOGITS) ((float2*)out)[at] = {capped(a), capped(b)};
 }
 
 // Only speed depends on the turn, so the wait has a limit.

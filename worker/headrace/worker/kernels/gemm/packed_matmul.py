@@ -91,7 +91,13 @@ def _multiply(x: Tensor, matrix: Packed, layer: Linear, out: Tensor, add: bool) 
 
 def _describe(matrix: Packed) -> tuple[int, ...]:
     packing, inputs = matrix.packing, matrix.shape[1]
-    return *matrix.shape, packing.bits, packing.fp8, packing.group or inputs, tile_columns(matrix)
+    return (
+        *matrix.shape,
+        packing.bits,
+        packing.floating,
+        packing.group or inputs,
+        tile_columns(matrix),
+    )
 
 
 def tile_columns(matrix: Packed) -> int:
@@ -132,7 +138,7 @@ def packed_matmul(
         first = step * COLUMNS
         inputs = tl.load(x + tokens[None, :] * INPUTS + first + columns[:, None])
         words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
-        weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
+        weights = widened_tile(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
         sums = tl.dot(weights.to(inputs.dtype), inputs, sums)
 
     lines = out + (part * token_count + all_tokens).to(tl.int64)[None, :] * OUTPUTS
@@ -196,12 +202,12 @@ def widen_matrix(
     first = tl.program_id(0) * COLUMNS
     rows = tl.minimum(tl.program_id(1) * _BAND + tl.arange(0, _BAND), OUTPUTS - 1).to(tl.int64)
     words = tl.load(scales + first // GROUP * OUTPUTS + rows)[:, None]
-    weights = _weights(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
+    weights = widened_tile(codes, rows, first, words, INPUTS, BITS, FLOATING, COLUMNS)
     tl.store(out + rows[:, None] * INPUTS + first + tl.arange(0, COLUMNS)[None, :], weights)
 
 
 @triton.jit
-def _weights(
+def widened_tile(
     codes: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
@@ -223,7 +229,12 @@ def _weights(
             fields |= _fields(tl.load(start + 3 * top + 2), 1) << 2
         else:
             fields = _fields(tl.load(start + tl.arange(0, COLUMNS // 32 * BITS)[None, :]), BITS)
-    if FLOATING:
+    if FLOATING and BITS == 4:
+        # With its bits moved into place, an FP4 number is a float32 that is 2**126 times too small.
+        bits = (fields & 8) << 28 | (fields & 7) << 22
+        scales = (words.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        weights = bits.to(tl.float32, bitcast=True) * 2.0**126 * scales
+    elif FLOATING:
         weights = fp8.widen(fields, tl.float32) * words.to(tl.float32, bitcast=True)
     else:
         steps = _counted(fields.to(tl.int32)) - _counted(words & 0xFF)

@@ -20,6 +20,8 @@ DEVICE bool elected() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
 }
+DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 multiprocessor_index() {
   u32 index;
   asm("mov.u32 %0, %%smid;" : "=r"(index));
@@ -45,6 +47,10 @@ DEVICE u32 pack(float low, float high) {
 }
 DEVICE u32 multiply(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 DEVICE u32 subtract(u32 a, u32 b) {
@@ -89,6 +95,7 @@ DEVICE uint4 load_fresh(const uint4* from) {
                : "l"(from));
   return words;
 }
+DEVICE int count_up(int* counter) { return atomicAdd(counter, 1); }
 // Publishes this block's writes, and makes those of earlier ticket holders visible.
 DEVICE int take_ticket(int* counter) {
   int ticket;

@@ -7,10 +7,12 @@ constexpr u32 FP8_RESCALE = 0x7b807b80;  // 2^120, twice
 
 // Two of a word's four FP8 numbers, which are too small by FP8_RESCALE once moved into place.
 template <int FIRST, int SECOND>
-DEVICE u32 fp8_pair(u32 word) {
+DEVICE u32 fp8_bits(u32 word) {
   const u32 with_signs = pick_bytes(word, 0, 0x8080 | FIRST * 0x11 | SECOND * 0x1100);
-  return multiply(with_signs << 4 & 0x87f087f0, FP8_RESCALE);
+  return with_signs << 4 & 0x87f087f0;
 }
+template <int FIRST, int SECOND>
+DEVICE u32 fp8_pair(u32 word) { return multiply(fp8_bits<FIRST, SECOND>(word), FP8_RESCALE); }
 DEVICE uint4 fp8_eight(u32 a, u32 b) {
   return {fp8_pair<0, 1>(a), fp8_pair<2, 3>(a), fp8_pair<0, 1>(b), fp8_pair<2, 3>(b)};
 }
@@ -26,11 +28,11 @@ DEVICE u32 int8_pair(u32 word, u32 zero) {
 
 // Columns 8t to 8t + 7 of a unit of 32. `word` holds their scale and zero. The scale is left to
 // the sums, which are fewer, and in float32.
-template <int WIDTH, bool FLOATING>
+template <int WIDTH, bool IS_FP8>
 DEVICE uint4 widen(const char* unit, int t, u32 word) {
   if constexpr (WIDTH == 8) {
     const uint2 b = ((const uint2*)unit)[t];
-    if (FLOATING) return fp8_eight(b.x, b.y);
+    if (IS_FP8) return fp8_eight(b.x, b.y);
     return {int8_pair<0>(b.x, word), int8_pair<2>(b.x, word), int8_pair<0>(b.y, word),
             int8_pair<2>(b.y, word)};
   } else {

@@ -1,0 +1,82 @@
+"""A layer's experts on a GPU: routing, two grouped products, and the sum of their results."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from headrace.worker.base.packed import Packed
+from headrace.worker.kernels import fused
+from headrace.worker.kernels.experts import general, tiled
+from headrace.worker.kernels.experts.ends import Combine, Route
+from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, fitted_tilings
+from headrace.worker.kernels.experts.routing import Routing
+from headrace.worker.model.specs import ExpertsSpec, Product
+from headrace.worker.model.weights import ExpertsWeights
+
+
+@dataclass(frozen=True)
+class TiledExperts(ExpertsWeights):
+    """Its two matrices are laid out for HopperExperts, and no other code can read them."""
+
+
+class GeneralExperts:
+    def __init__(self, spare_row: int) -> None:
+        self._spare_row = spare_row
+
+    def add(self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor) -> None:
+        routing = _new_routing(x, experts.spec)
+        normed = self.route(x, experts, places, routing)
+        activated = general.product(normed, experts.gate_up, routing, first=True)
+        results = general.product(activated, experts.down, routing, first=False)
+        general.combine(results, routing, experts.down.scale, residual)
+
+    def route(self, x: Tensor, experts: ExpertsWeights, places: Tensor, routing: Routing) -> Tensor:
+        """Fills the routing, and returns the experts' input."""
+        for_router = normed = fused.rms_norm(x, experts.norm)
+        if experts.spec.router_norm:
+            for_router = fused.rms_norm(x, experts.router_norm)
+        logits = torch.mm(for_router, experts.router.dense.T, out_dtype=torch.float32)
+        general.choose(logits, experts, places, self._spare_row, routing)
+        return normed
+
+
+class HopperExperts:
+    def __init__(
+        self, spec: ExpertsSpec, products: tuple[Product, ...], spare_row: int, sm_count: int
+    ) -> None:
+        router, gate_up, down = products
+        self.spec, self._general = spec, GeneralExperts(spare_row)
+        self._route = Route(router, spec, spare_row) if Route.covers(router, spec) else None
+        self.gate_up, self.down = (
+            GroupedMatmul(each, fitted_tilings(each, spec), sm_count) for each in (gate_up, down)
+        )
+        self._combine = Combine(down, spec)
+
+    @staticmethod
+    def covers(products: tuple[Product, ...]) -> bool:
+        return all(tiled.can_tile(each) for each in products if each.experts)
+
+    def arranged(self, experts: ExpertsWeights) -> ExpertsWeights:
+        """Tiled, unless the checkpoint left these unquantized."""
+        pairs = (experts.gate_up, self.gate_up.product), (experts.down, self.down.product)
+        if any(isinstance(each.weight, Packed) != bool(of.packing) for each, of in pairs):
+            return experts
+        gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
+        return TiledExperts(**vars(replace(experts, gate_up=gate_up, down=down)))
+
+    def add(self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor) -> None:
+        routing = _new_routing(x, experts.spec)
+        route = self._route if self._route and len(x) <= Route.most_tokens else self._general.route
+        activated = self.gate_up(route(x, experts, places, routing), experts.gate_up, routing)
+        self._combine(self.down(activated, experts.down, routing), routing, residual)
+
+
+def _new_routing(x: Tensor, spec: ExpertsSpec) -> Routing:
+    return Routing.empty(_counts(x.device, len(spec.held)), spec, len(x))
+
+
+@cache
+def _counts(device: torch.device, held: int) -> Tensor:
+    return torch.zeros(held, dtype=torch.int32, device=device)

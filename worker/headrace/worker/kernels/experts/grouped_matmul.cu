@@ -1,0 +1,244 @@
+// Grouped GEMM: each of EXPERTS experts multiplies its own members (routing.py). With GLU, x has a
+// row for each token, and is gathered. Otherwise x, like the result, has a row for each member.
+//
+// Layout. Weights are the tensor cores' left operand (wgmma), so they are widened in registers, and
+// tokens come in any multiple of 8. A tile is BANDS bands of weights (tiled.py) for each of
+// WARPGROUPS, by up to SLICES slices of COLUMNS tokens. A block goes from tile to tile. One more
+// warp keeps a ring in shared memory full of weights by TMA, and GATHER_WARPS add x to it.
+//
+// Why it is fast. With few tokens the time goes to reading weights, and a band is one stream. An
+// expert that nobody chose has no tile. With PDL the second product fills its ring while the first
+// still runs, since the routing is older than both. With many tokens, a tile multiplies only the
+// slices that it has, so little is padding.
+#include "warpgroup.cuh"
+#include "product.cuh"
+#include "ring.cuh"
+#include "widen.cuh"
+#include "operands.cuh"
+
+constexpr bool FIRST = EPILOGUE == GLU;
+constexpr int WARPS = 4 * WARPGROUPS, TOKENS = SLICES * COLUMNS;
+constexpr int THREADS = 32 * (WARPS + 1 + GATHER_WARPS);
+constexpr int ALL_BANDS = OUTPUTS / 64, TILE_BANDS = WARPGROUPS * BANDS;
+constexpr int BAND_TILES = ceil_div(ALL_BANDS, TILE_BANDS);
+constexpr int STEPS = INPUTS / 64, SPANS = STEPS / SPAN_STEPS;
+constexpr int STAGE_STEPS = STAGE_SPANS * SPAN_STEPS;
+constexpr int PER_LANE = ceil_div(EXPERTS, 32);
+
+using Inputs = bf16[STAGE_STEPS][TOKENS][64];  // swizzled as boxes are
+using Weights = Span[TILE_BANDS][STAGE_SPANS];
+// For each expert, the members and the tiles of tokens that those before it have.
+struct Totals {
+  int members[32 * PER_LANE + 1], tiles[32 * PER_LANE + 1];
+};
+constexpr int STAGES = (SHARED_BYTES - sizeof(Totals)) / (sizeof(Inputs) + sizeof(Weights) + 16);
+struct Shared {
+  Inputs inputs[STAGES];
+  Weights weights[STAGES];
+  u64 filled[STAGES], emptied[STAGES];
+  Totals before;
+};
+static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES, "the ring does not fit");
+
+struct Tile {
+  int expert, band;
+  int member, count, row;  // its first token among the expert's, their number, and its first row
+  DEVICE int band_at(int i) const { return min(band + i, ALL_BANDS - 1); }
+};
+
+DEVICE void add_up(Totals& before, const u32* counts, int* starts) {
+  const int lane = threadIdx.x % 32, first = lane * PER_LANE;
+  int own[PER_LANE];
+  float2 sum = {}, earlier = {};  // of members and tiles; small enough to be exact
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i) own[i] = first + i < EXPERTS ? load_fresh(counts + first + i) : 0;
+  for (const int each : own) sum.x += each, sum.y += ceil_div(each, TOKENS);
+#pragma unroll
+  for (int mask = 1; mask < 32; mask *= 2) {
+    const float2 other = {from_lane_xor(sum.x, mask), from_lane_xor(sum.y, mask)};
+    if (lane & mask) earlier.x += other.x, earlier.y += other.y;
+    sum.x += other.x, sum.y += other.y;
+  }
+  int members = earlier.x, tiles = earlier.y;
+  if (lane == 0) before.members[0] = before.tiles[0] = 0;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i) {
+    if (FIRST && blockIdx.x == 0 && first + i < EXPERTS) starts[first + i] = members;
+    before.members[first + i + 1] = members += own[i];
+    before.tiles[first + i + 1] = tiles += ceil_div(own[i], TOKENS);
+  }
+}
+
+// Blocks that run at the same time share their tokens, or their weights, in L2.
+template <class Work>
+DEVICE void for_each_tile(const Totals& before, Work work) {
+  for (int i = blockIdx.x; i < before.tiles[EXPERTS] * BAND_TILES; i += gridDim.x) {
+    const int index = i / BAND_TILES, lane = threadIdx.x % 32;
+    int passed = 0;
+#pragma unroll
+    for (int j = 0; j < PER_LANE; ++j) passed += before.tiles[1 + 32 * j + lane] <= index;
+    const int expert = warp_sum(passed), row = before.members[expert];
+    const int members = before.members[expert + 1] - row, own = index - before.tiles[expert];
+    // An expert's slices are dealt evenly to its tiles, or some blocks would get all the small ones.
+    const int slices = ceil_div(members, COLUMNS), tiles = ceil_div(slices, SLICES);
+    const int first = tiles == 1 ? 0 : slices * own / tiles * COLUMNS;
+    const int end = tiles == 1 ? members : min(slices * (own + 1) / tiles * COLUMNS, members);
+    work(Tile{expert, i % BAND_TILES * TILE_BANDS, first, end - first, row + first});
+  }
+}
+
+DEVICE void fetch_weights(Shared& shared, const Span* weights) {
+  Cursor<STAGES> at;
+  for_each_tile(shared.before, [&](Tile tile) {
+    for (int span = 0; span < SPANS; span += STAGE_SPANS, at.advance()) {
+      const int bytes = min(STAGE_SPANS, SPANS - span) * sizeof(Span);
+      barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
+      __syncwarp();
+      if (elected()) {
+        barrier_arrive(&shared.filled[at.stage], TILE_BANDS * bytes);
+#pragma unroll
+        for (int i = 0; i < TILE_BANDS; ++i) {
+          const Span* band = weights + u64(tile.expert * ALL_BANDS + tile.band_at(i)) * SPANS;
+          bulk_copy(shared.weights[at.stage][i], band + span, bytes, &shared.filled[at.stage]);
+        }
+      }
+    }
+  });
+}
+
+// Eight threads take a token. Rows without one keep what they held, and their sums are dropped.
+DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int tokens) {
+  constexpr int AT_ONCE = 4 * GATHER_WARPS, ROUNDS = ceil_div(TOKENS, AT_ONCE);
+  const int first = threadIdx.x / 8 - 4 * (WARPS + 1), piece = threadIdx.x % 8;
+  Cursor<STAGES> at;
+  for_each_tile(shared.before, [&](Tile tile) {
+    u32 rows[ROUNDS];
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i) {
+      const int token = min(first + i * AT_ONCE, tile.count - 1);
+      rows[i] = FIRST ? load_fresh(members + tile.expert * tokens + tile.member + token)
+                      : tile.row + token;
+    }
+#pragma unroll 1
+    for (int step = 0; step < STEPS; step += STAGE_STEPS, at.advance()) {
+      barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
+#pragma unroll
+      for (int i = 0; i < ROUNDS * STAGE_STEPS; ++i) {
+        const int token = first + i / STAGE_STEPS * AT_ONCE, within = i % STAGE_STEPS;
+        if (token >= tile.count || (STEPS % STAGE_STEPS && step + within >= STEPS)) continue;
+        const uint4* from = x + 8 * (step + within) + piece + u64(rows[i / STAGE_STEPS]) * 8 * STEPS;
+        copy_16((uint4*)shared.inputs[at.stage][within][token] + (piece ^ token % 8), from, true);
+      }
+      arrive_when_copied(&shared.filled[at.stage]);
+    }
+  });
+  close_copy_group(), wait_for_copy_groups<0>();
+}
+
+// Lane 4g + t has rows g and g + 8 of its warp's 16, and tokens 2t and 2t + 1 of every eight.
+using Sums = float[BANDS][SLICES][COLUMNS / 2];
+
+template <int USED>
+DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, int tokens) {
+  if constexpr (USED > 1)
+    if (tokens <= (USED - 1) * COLUMNS) return multiply_tile<USED - 1>(shared, at, sums, tokens);
+  const int first_band = warp_index() / 4 * BANDS;
+  int within = 0, steps_left = STEPS;
+  int finished = -1;  // a stage whose last products may still be running
+  const auto give_back = [&] {
+    if (finished >= 0 && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[finished], 0);
+    finished = -1;
+  };
+  const auto take_step = [&](uint4 (&operands)[BANDS][4]) {
+    if (within == 0) barrier_wait(&shared.filled[at.stage], at.parity), show_to_tensor_cores();
+#pragma unroll
+    for (int b = 0; b < BANDS; ++b) {
+      const Span& span = shared.weights[at.stage][first_band + b][within / SPAN_STEPS];
+      load_operands(span, within % SPAN_STEPS, operands[b]);
+      for (auto& each : operands[b]) pin(each);
+    }
+    open_products();
+#pragma unroll
+    for (int i = 0; i < 4 * BANDS * USED; ++i) {
+      const int k = i / (BANDS * USED), b = i / USED % BANDS, slice = i % USED;
+      add_product(sums[b][slice], operands[b][k], shared.inputs[at.stage][within][slice * COLUMNS], k);
+    }
+    close_products();
+    wait_for_products<1>();
+    give_back();
+    --steps_left;
+    if (++within == STAGE_STEPS || !steps_left) finished = at.stage, within = 0, at.advance();
+  };
+  const auto pin_sums = [&] {
+    for (auto& band : sums)
+      for (auto& each : band) pin(each);
+  };
+  uint4 even[BANDS][4], odd[BANDS][4];  // by turns, as in matmul.cu
+  pin_sums();
+#pragma unroll 1
+  for (int pairs = 0; pairs < STEPS / 2; ++pairs) take_step(even), take_step(odd);
+  if (STEPS % 2) wait_for_products<0>(), give_back(), take_step(even);
+  wait_for_products<0>();
+  pin_sums();
+  give_back();
+}
+
+DEVICE void take_tile(Shared& shared, Cursor<STAGES>& at, Tile tile, const bf16* bias, bf16* out) {
+  const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  constexpr int WIDTH = FIRST ? OUTPUTS / 2 : OUTPUTS, PER_WARP = FIRST ? 8 : 16;
+  const auto first_output = [&](int b) {
+    return (4 * tile.band_at(warp / 4 * BANDS + b) + warp % 4) * PER_WARP;
+  };
+  bf16 biases[BANDS][2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * BANDS * BIAS; ++i) {
+    const int row = FIRST ? i % 2 * WIDTH + g : g / 2 * 4 + i % 2 * 2 + g % 2;
+    biases[i / 2][i % 2] = bias[tile.expert * OUTPUTS + first_output(i / 2) + row];
+  }
+  Sums sums = {};
+  multiply_tile<SLICES>(shared, at, sums, tile.count);
+#pragma unroll
+  for (int i = 0; i < BANDS * TOKENS / 8; ++i) {
+    const int b = i % BANDS, first = i / BANDS * 8;
+    if (first % COLUMNS == 0 && first >= tile.count) return;
+    const auto sum = [&](int cell) {
+      const float whole = sums[b][first / COLUMNS][first % COLUMNS / 2 + cell] * SHORTFALL;
+      return BIAS ? whole + low(biases[b][cell / 2]) : whole;
+    };
+    const bool wanted = first + g < tile.count && tile.band + warp / 4 * BANDS + b < ALL_BANDS;
+    bf16* to = out + u64(tile.row + first + g) * WIDTH + first_output(b);
+    if constexpr (FIRST) {
+      const u32 two = transpose(pack(glu(sum(0), sum(2)), glu(sum(1), sum(3))));
+      if (wanted) ((u32*)to)[t] = two;
+    } else {
+      const uint2 four = {transpose(pack(sum(0), sum(1))), transpose(pack(sum(2), sum(3)))};
+      if (wanted) ((uint2*)to)[t] = four;
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    KERNEL(const uint4* x, const Span* weights, const bf16* bias, const u32* counts,
+           const u32* members, int* starts, bf16* out, int tokens) {
+  Shared& shared = *(Shared*)shared_memory();
+  const int thread = threadIdx.x, warp = warp_index();
+  if (thread < STAGES)
+    barrier_init(&shared.filled[thread], 1 + 32 * GATHER_WARPS),
+        barrier_init(&shared.emptied[thread], WARPS);
+  if (FIRST) wait_for_previous_kernel(), let_next_kernel_start();
+  if (warp == WARPS) add_up(shared.before, counts, starts);
+  __syncthreads();
+
+  constexpr bool TRADES_REGISTERS = WARPGROUPS == 2 && GATHER_WARPS == 3 && RESIDENT == 1;
+  if (warp >= WARPS) {
+    if constexpr (TRADES_REGISTERS) give_up_registers<72>();
+    if (warp == WARPS) return fetch_weights(shared, weights);
+    // The results are written only once x has come, so this wait covers them too.
+    if (!FIRST) wait_for_previous_kernel(), let_next_kernel_start();
+    gather(shared, x, members, tokens);
+  } else {
+    if constexpr (TRADES_REGISTERS) take_registers<216>();
+    Cursor<STAGES> at;
+    for_each_tile(shared.before, [&](Tile tile) { take_tile(shared, at, tile, bias, out); });
+  }
+}

@@ -1,0 +1,79 @@
+"""Specializes grouped_matmul.cu to one product of the experts, with tiles for each batch size."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.worker.kernels.experts import tiled
+from headrace.worker.kernels.experts.routing import Routing
+from headrace.worker.kernels.runtime import warpgroup
+from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.model.specs import Epilogue, ExpertsSpec, Product
+from headrace.worker.model.weights import Linear
+
+
+class Tiling(NamedTuple):
+    warpgroups: int
+    bands: int  # of each warpgroup
+    columns: int  # tokens in a slice
+    slices: int
+    blocks: int = 1  # on each multiprocessor
+    room: int = 1  # a multiprocessor holds so many such launches, which PDL lets overlap
+    stage_steps: int = 1  # of 64 inputs
+
+
+def fitted_tilings(product: Product, spec: ExpertsSpec) -> dict[int, Tiling]:
+    """By the most tokens in the batch."""
+    steps = 16 // (product.packing.bits if product.packing else 16)
+    share = spec.count // spec.chosen  # so many tokens give each expert one
+    return {
+        8: Tiling(1, 1, 8, 1, blocks=2, room=2, stage_steps=steps),
+        max(8 * share, 16): Tiling(2, 1, 16, 2, room=2, stage_steps=steps),
+        1 << 30: Tiling(2, 1, 128, 2),
+    }
+
+
+class GroupedMatmul:
+    def __init__(self, product: Product, tilings: dict[int, Tiling], sm_count: int) -> None:
+        self.product, self._tilings, self._sm_count = product, tilings, sm_count
+        with ThreadPoolExecutor() as pool:
+            compiled = pool.map(partial(_compile, product), tilings.values())
+        self._kernels = dict(zip(tilings, compiled, strict=True))
+
+    def __call__(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
+        """Takes tiled weights. Rows beyond the members' are left unwritten."""
+        tokens, halves = len(routing.picks), 2 if self.product.epilogue is Epilogue.GLU else 1
+        most = next(most for most in self._tilings if tokens <= most)
+        out = x.new_empty(routing.picks.numel(), self.product.outputs // halves)
+        self._kernels[most].launch(
+            self._tilings[most].blocks * self._sm_count,
+            *(x, linear.dense, linear.bias, routing.counts, routing.members, routing.starts),
+            *(out, tokens),
+        )
+        return out
+
+
+def _compile(product: Product, tiling: Tiling) -> Kernel:
+    packing, group = product.packing, tiled.scale_columns(product)
+    resident = tiling.blocks * tiling.room
+    gather_warps = 1 if tiling.columns * tiling.slices <= 32 else 3
+    defines = {
+        **product.defines,
+        **warpgroup.product_defines(tiling.columns),
+        "OUTPUTS": product.outputs,
+        "EXPERTS": product.experts,
+        "BITS": packing.bits if packing else 16,
+        "FLOATING": int(bool(packing and packing.floating)),
+        "GROUP": group,
+        "WARPGROUPS": tiling.warpgroups,
+        "BANDS": tiling.bands,
+        "SLICES": tiling.slices,
+        "STAGE_SPANS": max(1, tiling.stage_steps * tiled.STEP // max(group, tiled.STEP)),
+        "GATHER_WARPS": gather_warps,
+        "RESIDENT": resident,
+    }
+    threads = tiling.warpgroups * warpgroup.THREADS + 32 * (1 + gather_warps)
+    shared_bytes = (228 // resident - 1) << 10  # each block costs 1 KiB more
+    return Kernel("grouped_matmul.cu", f"grouped_{product.name}", defines, threads, shared_bytes)

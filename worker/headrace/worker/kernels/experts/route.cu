@@ -1,0 +1,157 @@
+// For a few tokens, all that comes before the experts: RMSNorm, the router's product, top-k and
+// softmax, and joining each token to its experts (routing.py). Padding joins none.
+//
+// Layout. A cluster of 8 blocks takes 8 tokens. Each block multiplies all of them with its share of
+// the router's rows, and sends each token's sums to the block that finishes that token.
+//
+// Why it is fast. Memory idles until the experts are known, so only latency counts. With PDL the
+// router's weights are in registers before x is ready, and nothing returns to global memory on the
+// way to the choice.
+#include "ptx.cuh"
+#include "eight.cuh"
+#include "product.cuh"
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCKS = 8;
+constexpr int PIECES = INPUTS / 8, ROUNDS = ceil_div(PIECES, THREADS);  // of 16 bytes
+constexpr int UNITS = ceil_div(INPUTS / 32, WARPS);                     // of 32 columns, for a warp
+constexpr int TILES = ceil_div(COUNT, 16 * BLOCKS);                     // of 16 experts, for a block
+constexpr int PAIRS = ceil_div(COUNT, 16) * 8, LANE_PAIRS = ceil_div(PAIRS, 32);
+constexpr u32 INDEX_MASK = 0x1ff;
+static_assert(INPUTS % 32 == 0 && COUNT <= INDEX_MASK + 1 && CHOSEN <= 32);
+
+struct Shared {
+  float2 sums[WARPS][PAIRS];  // of two adjacent experts, over one warp's columns
+  float squares[WARPS];
+  u64 received;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Keys are ordered as their logits are. The lowest bits make way for the expert, so no two are
+// equal, even if the logits are NaN.
+DEVICE u32 key_of(float logit, int expert) {
+  const u32 bits = __float_as_uint(logit);
+  return (bits >> 31 ? ~bits : bits | 1u << 31) & ~INDEX_MASK | INDEX_MASK - expert;
+}
+DEVICE float logit_of(u32 key) { return __uint_as_float(key >> 31 ? key & ~(1u << 31) : ~key); }
+
+// One warp's work. Lane i gets the ith expert and its weight.
+DEVICE int choose(const Shared& shared, const bf16 (&biases)[2 * LANE_PAIRS], float scale,
+                  float& weight) {
+  const int lane = threadIdx.x % 32;
+  u32 keys[2 * LANE_PAIRS] = {}, top = 0, own = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+    const int pair = i / 2 * 32 + lane, expert = 2 * pair + i % 2;
+    if (expert >= COUNT) continue;
+    float sum = 0;
+    for (const auto& part : shared.sums) sum += i % 2 ? part[pair].y : part[pair].x;
+    keys[i] = key_of((sum * scale + low(biases[i])) * float(OUT_SCALE), expert);
+  }
+  u32 last = 0;
+#pragma unroll
+  for (int round = 0; round < CHOSEN; ++round) {
+    u32 best = 0;
+    for (const u32 key : keys) best = max(best, round == 0 || key < last ? key : 0);
+    last = warp_max(best);
+    if (round == 0) top = last;
+    if (round == lane) own = last;
+  }
+  const auto mass = [&](u32 key) { return key ? __expf(logit_of(key) - logit_of(top)) : 0; };
+  float total = RENORMALIZE ? mass(own) : 0;
+  for (const u32 key : keys) total += RENORMALIZE ? 0 : mass(key);
+  weight = __fdividef(mass(own), warp_total(total));
+  return INDEX_MASK - (own & INDEX_MASK);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL(const uint4* x, const uint4* router_norm, const uint4* router, const bf16* bias,
+           const uint4* norm, const bf16* expert_scales, const int* places, uint4* normed,
+           int* counts, int* members, int* picks, float* weights, int tokens) {
+  Shared& shared = *(Shared*)shared_memory();
+  const int thread = threadIdx.x, warp = warp_index(), lane = thread % 32, g = lane / 4, t = lane % 4;
+  const int rank = blockIdx.x % BLOCKS, token = blockIdx.x, first_token = token - rank;
+  if (thread == 0) {
+    barrier_init(&shared.received, 1);
+    barrier_arrive(&shared.received, sizeof(shared.sums));
+  }
+  // A unit that the warp lacks repeats another, so that no load has a condition.
+  const auto has = [&](int u) { return 4 * (u * WARPS + warp) < PIECES; };
+  const auto piece = [&](int u) { return (has(u) ? 4 * (u * WARPS + warp) : 0) + t; };
+  uint4 rows[TILES][2][UNITS], column_norms[UNITS], row_norms[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < 2 * TILES * UNITS; ++i) {
+    const int tile = i / (2 * UNITS), half = i / UNITS % 2, u = i % UNITS;
+    const int expert = min(16 * (tile * BLOCKS + rank) + 2 * g + half, COUNT - 1);
+    rows[tile][half][u] = load_fresh(router + expert * PIECES + piece(u));
+  }
+#pragma unroll
+  for (int u = 0; u < UNITS; ++u) column_norms[u] = load_fresh(router_norm + piece(u));
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) row_norms[i] = load_fresh(norm + min(i * THREADS + thread, PIECES - 1));
+  bf16 biases[2 * LANE_PAIRS] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * LANE_PAIRS * BIAS; ++i)
+    biases[i] = bias[min(2 * (i / 2 * 32 + lane) + i % 2, COUNT - 1)];
+  cluster_barrier();  // now each block can be sent to
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  uint4 columns[UNITS], own[ROUNDS];
+#pragma unroll
+  for (int u = 0; u < UNITS; ++u)
+    columns[u] = load_fresh(x + min(first_token + g, tokens - 1) * PIECES + piece(u));
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i)
+    own[i] = load_fresh(x + min(token, tokens - 1) * PIECES + min(i * THREADS + thread, PIECES - 1));
+  const u32* row = (const u32*)places + min(token, tokens - 1) * PLACE_FIELDS + ROW;
+  const bool is_padding = load_fresh(row) == SPARE_ROW;
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) {
+    const int pair = 8 * (tile * BLOCKS + rank) + g;
+    if (pair - g >= PAIRS) continue;
+    float sums[4] = {}, odd[4] = {};
+#pragma unroll
+    for (int u = 0; u < UNITS; ++u) {
+      if (!has(u)) continue;
+      const uint4 a = rows[tile][0][u], b = rows[tile][1][u];
+      const uint4 weighed = multiply(columns[u], column_norms[u]);
+      mma(sums, {a.x, b.x, a.y, b.y}, weighed.x, weighed.y);
+      mma(odd, {a.z, b.z, a.w, b.w}, weighed.z, weighed.w);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 two = {sums[i] + odd[i], sums[2 + i] + odd[2 + i]};
+      send(2 * t + i, &shared.sums[warp][pair], two, &shared.received);
+    }
+  }
+
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) squares += i * THREADS + thread < PIECES ? Eight(own[i]).squares() : 0;
+  squares = warp_total(squares);
+  if (lane == 0) shared.squares[warp] = squares;
+  __syncthreads();
+  squares = 0;
+  for (const float part : shared.squares) squares += part;
+  const float scale = scale_of(squares);
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i)
+    if (token < tokens && i * THREADS + thread < PIECES)
+      normed[token * PIECES + i * THREADS + thread] = (Eight(own[i]) * scale * Eight(row_norms[i])).packed();
+
+  if (warp) return;
+  barrier_wait(&shared.received, 0);  // even with no token: a block that has ended cannot be sent to
+  if (token >= tokens) return;
+  float weight;
+  const int expert = choose(shared, biases, scale, weight), held = expert - FIRST_HELD;
+  if (lane >= CHOSEN) return;
+  int pick = -1;
+  if (!is_padding && held >= 0 && held < EXPERTS) {
+    // A lone token need not wait to hear that it is the first.
+    const int member = tokens == 1 ? (counts[held] = 1) - 1 : count_up(counts + held);
+    members[held * tokens + member] = token;
+    pick = member * EXPERTS + held;
+  }
+  picks[token * CHOSEN + lane] = pick;
+  weights[token * CHOSEN + lane] = EXPERT_SCALES ? weight * low(expert_scales[expert]) : weight;
+}

@@ -1,0 +1,1 @@
+"""RMSNorm after a product, as Gemma has it."""
