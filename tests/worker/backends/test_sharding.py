@@ -76,16 +76,15 @@ def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
 def add_to_a_massive_residual(rank, meeting):
     distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     ops, one = ParallelOps(PlainOps()), torch.ones(1, 1, dtype=torch.bfloat16)
-    ops.linear_add(one, Linear(one * 40, bias=one[0] * 100), biased := one * 0)
     ops.linear_add(one, Linear(one * 40), massive := one * 16384)
     distributed.destroy_process_group()
-    return biased.item(), massive.item()
+    return massive.item()
 
 
 def test_updates_are_summed_before_they_meet_the_residual(ranks, tmp_path):
     """At 16,384 a step of BF16 is 128, so each rank's 40 alone would be rounded away."""
     results = ranks.map(add_to_a_massive_residual, [0, 1], [tmp_path / "meeting"] * 2)
-    assert list(results) == [(40 + 40 + 100, 16384 + 128)] * 2
+    assert list(results) == [16384 + 128] * 2
 
 
 def test_a_draft_model_is_sharded_too(ranks, tmp_path):

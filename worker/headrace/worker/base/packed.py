@@ -56,6 +56,7 @@ class Layout(enum.Enum):
     GPTQ_V2 = enum.auto()
     PACKED_ROWS = enum.auto()  # compressed-tensors' pack-quantized
     BYTES = enum.auto()  # INT8 or FP8 in `weight`, beside its scales
+    MXFP4_BLOCKS = enum.auto()  # gpt-oss's `blocks` and `scales`
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class DiskFormat:
     layout: Layout
     packing: Packing
     scale_rows: int = 1  # rows that share a scale
+    reordered: bool = False  # its config announces activation order
 
 
 @dataclass(frozen=True)

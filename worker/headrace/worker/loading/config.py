@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
-from headrace.worker.base.packed import UNIT, DiskFormat, Layout, Packing
+from headrace.worker.base.packed import MXFP4, UNIT, DiskFormat, Layout, Packing
 from headrace.worker.model import families
 from headrace.worker.model.specs import ModelSpec
 
@@ -20,6 +20,13 @@ _OLD_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": 
 # `headrace quantize` writes this into `meta`.
 FORMAT_KEY, FORMAT_VERSION = "headrace_format", 1
 
+# Where a null switches off what an absent key would switch on.
+_NULLABLE = {
+    "sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "per_layer_config",
+}
 _BITS = (2, 3, 4, 8)
 # These change what a layer computes, and may leave no tensor that would give them away.
 _REFUSED = ("rotation", "adapter", "transform_config")
@@ -34,6 +41,8 @@ class _Groupwise(Struct, kw_only=True):
     format: str = ""
     checkpoint_format: str = ""
     zero_point: bool = True
+    desc_act: bool = False
+    static_groups: bool = False
     lm_head: bool = False
     dynamic: dict[str, Any] = {}
     meta: dict[str, Any] = {}
@@ -50,6 +59,7 @@ class _Weights(Struct, frozen=True, kw_only=True):
     strategy: str = ""
     group_size: int = -1
     block_structure: tuple[int, int] | None = None
+    actorder: str | bool = False
 
 
 class _Scheme(Struct):
@@ -64,8 +74,7 @@ class _Compressed(Struct, kw_only=True):
 
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
-    # Mistral has a window unless its config says null.
-    fields = read_json(path, keeps_null=lambda key: key == "sliding_window")
+    fields = read_json(path, keeps_null=_NULLABLE.__contains__)
     with _blaming(str(path)):
         spec = families.find(str(fields.get("model_type"))).model_spec(fields)
     source = f"{path}: quantization_config"
@@ -78,6 +87,10 @@ def read_spec(folder: Path) -> ModelSpec:
         return spec
     with _blaming(source):
         stored = _read_format(msgspec.convert(quantization, dict[str, Any]))
+        if stored.packing == MXFP4 and spec.family != "gpt_oss":
+            raise ValueError("quant_method 'mxfp4' is not supported, except for gpt_oss")
+        if stored.reordered and any(layer.experts for layer in spec.layers):
+            raise ValueError("activation order (desc_act, actorder) is not supported for experts")
     return replace(spec, stored=stored, packing=stored.packing)
 
 
@@ -92,6 +105,7 @@ def _blaming(source: str) -> Iterator[None]:
 def _read_format(fields: dict[str, Any]) -> DiskFormat:
     """Raises ValueError or ValidationError, naming the option that is not supported."""
     readers = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed, "fp8": _fp8}
+    readers["mxfp4"] = lambda fields: DiskFormat(Layout.MXFP4_BLOCKS, MXFP4)
     method = str(fields.get("quant_method")).lower()
     _require("quant_method", method, readers)
     if option := next(filter(fields.get, _REFUSED), None):
@@ -118,7 +132,9 @@ def _gptq(fields: dict[str, Any]) -> DiskFormat:
     _require(FORMAT_KEY, saved.meta.get(FORMAT_KEY, FORMAT_VERSION), [FORMAT_VERSION])
     if any(not rule.startswith("-:") for rule in saved.dynamic):
         raise ValueError("`dynamic` may only leave matrices out; those quantized must be alike")
-    return DiskFormat(layouts[name], Packing(saved.bits, _group(saved.group_size)))
+    packing = Packing(saved.bits, _group(saved.group_size))
+    reordered = bool(saved.desc_act and packing.group and not saved.static_groups)
+    return DiskFormat(layouts[name], packing, reordered=reordered)
 
 
 def _fp8(fields: dict[str, Any]) -> DiskFormat:
@@ -143,7 +159,8 @@ def _compressed(fields: dict[str, Any]) -> DiskFormat:
         _require("type", weights.type, ["int"])
         _require("num_bits", weights.num_bits, _BITS)
         packing = Packing(weights.num_bits, _group(columns))
-        return DiskFormat(Layout.PACKED_ROWS, packing, max(rows, 1))
+        reordered = weights.actorder in (True, "group", "dynamic")
+        return DiskFormat(Layout.PACKED_ROWS, packing, max(rows, 1), reordered)
     packing = Packing(8, _group(columns), floating=weights.type == "float")
     return DiskFormat(Layout.BYTES, packing, max(rows, 1))
 

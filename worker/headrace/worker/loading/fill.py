@@ -40,7 +40,7 @@ class Filler:
     def __init__(self, reader: Reader, spec: ModelSpec) -> None:
         self._reader, self._checkpoint, self._spec = reader, reader.checkpoint, spec
         self._names = names = names_of(spec)
-        self._parts = layer_parts(spec)
+        self._parts = layer_parts(spec, names)
         self._tables = [names.embedding, names.head]
         if spec.tied_head:  # either may be left out
             stored = [each for each in self._tables if f"{each}.weight" in self._checkpoint]
@@ -73,8 +73,9 @@ class Filler:
                 self._linear(linear, self._parts[index][name])
             for name, norm in layer.norms.items():
                 self._norm(norm, *names.modules(index, name))
-            mixer, ffn = layer.mixer, layer.mlp
-            for norm, fed in [(mixer.norm, mixer.qkv), (ffn.norm, ffn.gate_up)]:
+            feeding = [(layer.mixer.norm, layer.mixer.qkv)]
+            feeding += [(layer.mlp.norm, layer.mlp.gate_up)] if layer.mlp else []
+            for norm, fed in feeding:
                 if fed.order is not None:
                     norm.weight.copy_(norm.weight[fed.order])
         self._reader.check_finite()
@@ -109,6 +110,8 @@ class Filler:
             name, shape = f"{part.module}.bias", (part.outputs.whole,)
             if linear.bias is not None:
                 self._reader.fill(linear.bias[rows], name, shape, part.outputs)
+                if part.inputs.start:  # the ranks' results are summed, so only the first adds it
+                    linear.bias.zero_()
             # AutoGPTQ saves a bias of zeros where there is none.
             elif name in self._checkpoint and self._reader.tensor(name, shape, torch.float32).any():
                 raise self._checkpoint.fault(name, "has no place in this family of models")

@@ -1,16 +1,24 @@
-"""A rank's share of a model: of its heads, MLPs and vocabulary, and so of each stored matrix."""
+"""A rank's share of a model: of its heads, MLPs, experts and vocabulary, and so of each matrix."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 from headrace.wire.errors import StartupError
-from headrace.worker.base.packed import UNIT
+from headrace.worker.base.packed import MXFP4, UNIT
 from headrace.worker.loading.checkpoint import Span
 from headrace.worker.model import families
-from headrace.worker.model.specs import Epilogue, LayerSpec, ModelSpec, Names, Product
+from headrace.worker.model.specs import (
+    ROUTER,
+    AttentionSpec,
+    Epilogue,
+    LayerSpec,
+    ModelSpec,
+    Names,
+    Product,
+)
 
 
 class Part(NamedTuple):
@@ -29,42 +37,72 @@ def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
     """The rank's specs of the served model, and of a draft model if there is one."""
     if ranks == 1:
         return specs
-    most = math.gcd(*(_most_ranks(spec, layer) for spec in specs for layer in set(spec.layers)))
-    if most % ranks:
-        sizes = ", ".join(str(size) for size in range(1, most + 1) if most % size == 0)
+
+    def divides(size: int) -> bool:
+        return all(_divides(size, spec, layer) for spec in specs for layer in set(spec.layers))
+
+    if not divides(ranks):
+        sizes = ", ".join(map(str, filter(divides, range(1, specs[0].mixers[0].heads + 1))))
         models = "this model" if len(specs) == 1 else "both this model and its draft model"
         raise StartupError(f"--tensor-parallel {ranks} does not divide {models}; these do: {sizes}")
 
     def narrowed(layer: LayerSpec) -> LayerSpec:
-        mixer = layer.mixer
-        mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=mixer.kv_heads // ranks)
-        return replace(layer, mixer=mixer, mlp=replace(layer.mlp, size=layer.mlp.size // ranks))
+        mixer, mlp, experts = layer.mixer, layer.mlp, layer.experts
+        kv_heads, copies = max(mixer.kv_heads // ranks, 1), max(ranks // mixer.kv_heads, 1)
+        mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=kv_heads, kv_copies=copies)
+        if mlp:
+            mlp = replace(mlp, size=mlp.size // ranks)
+        if experts:
+            held = experts.count // ranks
+            experts = replace(experts, held=range(rank * held, (rank + 1) * held))
+        return replace(layer, mixer=mixer, mlp=mlp, experts=experts)
 
     own = (replace(spec, vocab_size=spec.vocab_size // ranks) for spec in specs)
     return [replace(spec.with_layers(narrowed), rank=rank, ranks=ranks) for spec in own]
 
 
-def _most_ranks(spec: ModelSpec, layer: LayerSpec) -> int:
-    mixer = layer.mixer
-    counts = [mixer.kv_heads, spec.vocab_size, layer.mlp.size]
-    if spec.packing:  # no cut may go through a packed word, or through weights that share a scale
+def _divides(ranks: int, spec: ModelSpec, layer: LayerSpec) -> bool:
+    """Experts are shared out whole. Ranks that outnumber the KV heads each get a copy of one."""
+    mixer, rows, columns = layer.mixer, 1, 1
+    if spec.packing and spec.packing != MXFP4:
+        # No cut may go through a packed word, or through weights that share a scale.
         rows = math.lcm(UNIT, spec.stored.scale_rows if spec.stored else 1)
         columns = math.lcm(rows, spec.packing.group or UNIT)
-        cuts = [(mixer.kv_heads * mixer.head_dim, rows)]
-        cuts += [(mixer.heads * mixer.head_dim, columns), (layer.mlp.size, columns)]
-        counts += [1 if size % unit else size // unit for size, unit in cuts]
-    return math.gcd(*counts)
+    kv_shares = min(ranks, mixer.kv_heads)
+    cuts = [  # a size, into how many shares, and what each must be a multiple of
+        (spec.vocab_size, ranks, 1),
+        (mixer.heads * mixer.head_dim, ranks, math.lcm(mixer.head_dim, columns)),
+        (mixer.kv_heads * mixer.head_dim, kv_shares, math.lcm(mixer.head_dim, rows)),
+        (ranks, kv_shares, 1),
+        (layer.mlp.size if layer.mlp else 0, ranks, columns),
+        (layer.experts.count if layer.experts else 0, ranks, 1),
+    ]
+    return all(shares == 1 or size % (shares * unit) == 0 for size, shares, unit in cuts)
 
 
-def names_of(spec: ModelSpec) -> Names:
-    return families.find(spec.family).tensor_names(spec)
+def names_of(spec: ModelSpec, stored: Container[str] = ()) -> Names:
+    """Of the family's spellings, the first that matches the most of the `stored` modules."""
+
+    def matches(names: Names) -> int:
+        places = ((index, name) for index in range(len(spec.layers)) for name in names.of_layer)
+        return sum(module.format(0) in stored for at in places for module in names.modules(*at))
+
+    return max(families.find(spec.family).tensor_names(spec), key=matches)
 
 
-def layer_parts(spec: ModelSpec) -> list[dict[str, list[Part]]]:
+def layer_parts(spec: ModelSpec, names: Names) -> list[dict[str, list[Part]]]:
     """For each layer, by the name of the product that they are stacked into."""
-    modules = names_of(spec).modules
+
+    def of_product(index: int, mixer: AttentionSpec, each: Product) -> list[Part]:
+        modules = names.modules(index, each.name)
+        if each.name != "qkv":
+            return parts(spec, each, modules)
+        if mixer.v_from_k:
+            modules[2] = modules[1]
+        return parts(spec, each, modules, (1, mixer.kv_copies, mixer.kv_copies))
+
     return [
-        {each.name: parts(spec, each, modules(index, each.name)) for each in spec.products(layer)}
+        {each.name: of_product(index, layer.mixer, each) for each in spec.products(layer)}
         for index, layer in enumerate(spec.layers)
     ]
 
@@ -75,18 +113,24 @@ def stacked_rows(stacked: list[Part]) -> Iterator[tuple[Part, slice]]:
         yield part, slice(end - part.outputs.size, end)
 
 
-def parts(spec: ModelSpec, product: Product, modules: list[str]) -> list[Part]:
-    """As in Megatron, ranks split the inputs of what adds to the residual, and others' outputs."""
+def parts(
+    spec: ModelSpec, product: Product, modules: list[str], copies: Iterable[int] = repeat(1)
+) -> list[Part]:
+    """As in Megatron, ranks split the inputs of what adds to the residual, and others' outputs.
 
-    def own(size: int) -> Span:
-        return Span(spec.rank * size, size, spec.ranks * size)
+    `copies` is how many ranks take the same rows of each part. For experts, the parts are one's.
+    """
+    rank, ranks = (0, 1) if product.experts or product.name == ROUTER else (spec.rank, spec.ranks)
+
+    def own(size: int, copies: int = 1) -> Span:
+        return Span(rank // copies * size, size, ranks // copies * size)
 
     if product.epilogue is Epilogue.ADD:
         return [Part(modules[0], Span.all(product.outputs), own(product.inputs))]
-    spans = [own(size) for size in product.stacked or [product.outputs]]
+    spans = list(map(own, product.stacked or [product.outputs], copies))
     if len(modules) < len(spans):  # they are stored as one matrix
         *starts, whole = accumulate((span.whole for span in spans), initial=0)
         spans = [Span(at + s.start, s.size, whole) for at, s in zip(starts, spans, strict=True)]
-        spans = spans if spec.ranks > 1 else [Span.all(whole)]
+        spans = spans if ranks > 1 else [Span.all(whole)]
         modules = modules * len(spans)
     return [Part(*each, Span.all(product.inputs)) for each in zip(modules, spans, strict=True)]

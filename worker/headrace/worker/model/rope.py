@@ -8,8 +8,9 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-SCALINGS = ("default", "linear", "llama3", "longrope", "yarn")
+SCALINGS = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
+Share = Annotated[float, Meta(gt=0, le=1)]
 _Factors = tuple[Annotated[float, Meta(gt=0)], ...]
 
 
@@ -19,6 +20,7 @@ class Rope(Struct, frozen=True, kw_only=True):
     rope_type: str = "default"
     rope_theta: float
     original_max_position_embeddings: Annotated[int, Meta(ge=2)]
+    partial_rotary_factor: Share = 1.0
     factor: float = 1.0
     low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
@@ -28,6 +30,11 @@ class Rope(Struct, frozen=True, kw_only=True):
     attention_factor: float | None = None
     short_factor: _Factors = ()  # longrope: one for each frequency
     long_factor: _Factors = ()
+
+    def width(self, head_dim: int) -> int:
+        """How many of a head's features are paired. `proportional` pairs all, and turns some."""
+        is_whole = self.rope_type == "proportional"
+        return head_dim if is_whole else int(head_dim * self.partial_rotary_factor)
 
 
 def rope_table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> Tensor:
@@ -40,6 +47,8 @@ def rope_table(rope: Rope, head_dim: int, positions: int, device: torch.device) 
     else:
         kept = _unstretched_share(rope, frequencies)
         frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
+    if rope.rope_type == "proportional":
+        frequencies[int(rope.partial_rotary_factor * head_dim // 2) :] = 0
     angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
 
@@ -94,12 +103,17 @@ def read_rope(fields: dict[str, Any], theta: float, context_len: int, head_dim: 
     if rope.rope_type not in SCALINGS:
         choices = ", ".join(SCALINGS)
         raise ValueError(f"RoPE scaling {rope.rope_type!r} is not supported; these are: {choices}")
+    if (width := rope.width(head_dim)) % 2 or not width:
+        raise ValueError(
+            f"RoPE turns pairs, but head_dim and partial_rotary_factor give it {width}"
+        )
     if rope.rope_type == "longrope":
-        if {len(rope.short_factor), len(rope.long_factor)} != {pairs := head_dim // 2}:
+        if {len(rope.short_factor), len(rope.long_factor)} != {pairs := width // 2}:
             raise ValueError(f"longrope needs {pairs} numbers each in short_factor and long_factor")
         if "factor" not in fields:
             factor = context_len / rope.original_max_position_embeddings
             return msgspec.structs.replace(rope, factor=factor)
-    if rope.rope_type != "default" and not ("factor" in fields and rope.factor > 0):
+    has_factor = "factor" in fields or rope.rope_type == "proportional"
+    if rope.rope_type != "default" and not (has_factor and rope.factor > 0):
         raise ValueError(f"RoPE scaling {rope.rope_type!r} needs a factor above 0")
     return rope

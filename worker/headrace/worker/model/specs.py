@@ -94,11 +94,13 @@ class AttentionSpec:
     window: int | None = None  # a token attends to this many, itself included
     qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
     v_norm: bool = False  # so does V, with the same eps and no weights
+    v_from_k: bool = False  # checkpoints have no matrix for V, so its rows repeat K's
     cap: float = 0.0  # unless 0, scaled scores become cap * tanh(scores / cap)
     sinks: bool = False  # each head has a learned score that takes mass, and has no value
     qkv_bias: bool = False
     out_bias: bool = False
     fp8_kv: bool = False
+    kv_copies: int = 1  # how many ranks have each KV head
 
     @property
     def cache(self) -> KvSpec:
@@ -239,14 +241,32 @@ class ModelSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Names:
-    """What a checkpoint calls the model's modules."""
+    """What a checkpoint calls the model's modules, and how it holds their tensors."""
 
-    embedding: str
-    final_norm: str
+    root: str
     head: str
-    layers: str
-    # By our name for a product or a norm. A stacked product has a module for each part, or one.
+    # By our name for a product, a norm or a vector. A stacked product has a module for each part,
+    # or one. If each expert has its own, {} stands for its number.
     of_layer: dict[str, list[str]]
+    skipped: tuple[str, ...] = ()  # the beginnings of names that text has no use for
+    norm_offset: float = 0.0  # a norm multiplies by its stored weight plus this
+    interleaved_experts: bool = False  # the rows of their gate and up alternate
+    transposed_experts: bool = False  # unquantized, they are [experts, inputs, outputs]
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.root}.embed_tokens"
+
+    @property
+    def layers(self) -> str:
+        return f"{self.root}.layers"
+
+    @property
+    def final_norm(self) -> str:
+        return f"{self.root}.norm"
 
     def modules(self, layer: int, name: str) -> list[str]:
         return [f"{self.layers}.{layer}.{module}" for module in self.of_layer[name]]
+
+    def with_modules(self, **of_layer: list[str]) -> "Names":
+        return replace(self, of_layer=self.of_layer | of_layer)

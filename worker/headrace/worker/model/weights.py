@@ -119,6 +119,16 @@ class Layer:
             named |= zip(("post_mlp_norm", "post_experts_norm"), of_ffn.of_updates, strict=False)
         return named
 
+    @property
+    def vectors(self) -> dict[str, Tensor]:
+        """The tensors that belong to no product and no norm."""
+        named = {
+            "sinks": self.mixer.heads.sinks,
+            "expert_scales": self.experts.scales if self.experts else None,
+            "output_scale": self.post_norms[1].scale if self.post_norms else None,
+        }
+        return {name: each for name, each in named.items() if each is not None}
+
 
 @dataclass(frozen=True)
 class Weights:

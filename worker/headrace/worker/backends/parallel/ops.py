@@ -1,6 +1,7 @@
 """A backend's steps on one rank's share of the weights, with the collectives that join them.
 
 Every rank ends each step with the same hidden states and logits, and so draws the same tokens.
+Where the ranks' results are summed, loading has given the bias to rank 0 and zeros to the others.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor, distributed
 
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.seam import Ops
-from headrace.worker.model.weights import Linear, MlpWeights, Norm
+from headrace.worker.model.weights import ExpertsWeights, Linear, MlpWeights, Norm
 
 
 class ParallelOps:
@@ -19,6 +20,7 @@ class ParallelOps:
         self._own = own
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
         self.norm_linear, self.norm_glu = own.norm_linear, own.norm_glu
+        self.norm_add = own.norm_add
         self.penalize, self.draw, self.logprobs = own.penalize, own.draw, own.logprobs
 
     def embed(
@@ -33,23 +35,24 @@ class ParallelOps:
         if linear.order is not None:  # its columns come from all over the inputs
             x = self._side_by_side(x)
         with _summed_into(residual) as update:
-            self._own.linear_add(x, self._biased_once(linear), update)
+            self._own.linear_add(x, linear, update)
 
     def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
         if mlp.down.order is not None:
             self.linear_add(self.norm_glu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
             return
-        own = MlpWeights(mlp.norm, mlp.gate_up, self._biased_once(mlp.down))
         with _summed_into(residual) as update:
-            self._own.mlp_add(x, own, update)
+            self._own.mlp_add(x, mlp, update)
+
+    def experts_add(
+        self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor
+    ) -> None:
+        """Every rank routes all tokens, and adds the results of the experts that it holds."""
+        with _summed_into(residual) as update:
+            self._own.experts_add(x, experts, places, update)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self._side_by_side(self._own.logits(x, norm, head))
-
-    def _biased_once(self, linear: Linear) -> Linear:
-        if self._rank and linear.bias is not None:
-            return Linear(linear.weight, torch.zeros_like(linear.bias), linear.scale)
-        return linear
 
     def _side_by_side(self, own: Tensor) -> Tensor:
         stacked = own.new_empty(self._ranks, *own.shape)

@@ -1,22 +1,30 @@
-"""Llama, which the other dense families describe themselves against."""
+"""Llama, which the other families describe themselves against."""
 
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from headrace.worker.model.rope import merge_rope, read_rope
+from headrace.worker.model.rope import Share, merge_rope, read_rope
 from headrace.worker.model.specs import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Names
 
 Size = Annotated[int, Meta(ge=1)]
 
-# Options that change the arithmetic, with the one value that the decoder implements.
-_FIXED_OPTIONS = {
-    "hidden_act": "silu",
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1.0,
-    "mscale": None,
-}
+NAMES = Names(
+    root="model",
+    head="lm_head",
+    of_layer={
+        "mixer_norm": ["input_layernorm"],
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "q_norm": ["self_attn.q_norm"],
+        "k_norm": ["self_attn.k_norm"],
+        "out": ["self_attn.o_proj"],
+        "mlp_norm": ["post_attention_layernorm"],
+        "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+        "down": ["mlp.down_proj"],
+    },
+)
+_FIXED_OPTIONS = {"hidden_act": "silu", "use_sliding_window": False, "mscale": None}
 
 
 class _Config(Struct, kw_only=True):
@@ -42,17 +50,19 @@ class _Config(Struct, kw_only=True):
     dtype: str | None = None
     torch_dtype: str = "bfloat16"
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    partial_rotary_factor: Share = 1.0
     rope_scaling: dict[str, Any] = {}
     rope_parameters: dict[str, Any] = {}
 
 
-def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
-    """If `windowed`, the config's `sliding_window` applies to every layer."""
+def model_spec(
+    fields: dict[str, Any], windowed: bool = False, partial_rope: bool = False
+) -> ModelSpec:
+    """The flags say whether the family heeds `sliding_window` and `partial_rotary_factor`."""
     config = msgspec.convert(fields, _Config)
     rope_fields = merge_rope(config.rope_parameters, config.rope_scaling)
-    for option, supported in _FIXED_OPTIONS.items():
-        if (value := (fields | rope_fields).get(option, supported)) != supported:
-            raise ValueError(f"{option} = {value!r:.80} is not supported; only {supported} is")
+    rope_fields.setdefault("partial_rotary_factor", config.partial_rotary_factor)
+    require(fields | rope_fields, _FIXED_OPTIONS)
     window = config.sliding_window if windowed else None
     if others := set(config.layer_types) - {"sliding_attention" if window else "full_attention"}:
         raise ValueError(f"layer_types with {min(others)!r:.80} is not supported")
@@ -64,6 +74,8 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     if "long_factor" in rope_fields and (original := config.original_max_position_embeddings):
         rope_fields["original_max_position_embeddings"] = original  # where Phi-3 states it
     rope = read_rope(rope_fields, config.rope_theta, context_len, dim)
+    if rope.width(dim) < dim and not partial_rope:
+        require(rope_fields, {"partial_rotary_factor": 1.0})
     if rope.rope_type == "yarn":
         context_len = max(context_len, int(rope.original_max_position_embeddings * rope.factor))
     # Some configs with linear scaling state the stretched context, and others the original one.
@@ -74,6 +86,7 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
         head_dim=dim,
         scale=dim**-0.5,
         rope=rope,
+        rotary_dim=rope.width(dim) if rope.width(dim) < dim else None,
         window=window,
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
@@ -93,20 +106,12 @@ def model_spec(fields: dict[str, Any], windowed: bool = False) -> ModelSpec:
     )
 
 
-def tensor_names(spec: ModelSpec) -> Names:
-    return Names(
-        embedding="model.embed_tokens",
-        final_norm="model.norm",
-        head="lm_head",
-        layers="model.layers",
-        of_layer={
-            "mixer_norm": ["input_layernorm"],
-            "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-            "q_norm": ["self_attn.q_norm"],
-            "k_norm": ["self_attn.k_norm"],
-            "out": ["self_attn.o_proj"],
-            "mlp_norm": ["post_attention_layernorm"],
-            "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-            "down": ["mlp.down_proj"],
-        },
-    )
+def require(fields: dict[str, Any], options: dict[str, Any]) -> None:
+    """Each of these options must be absent, or have the one value that is implemented."""
+    for option, supported in options.items():
+        if (value := fields.get(option, supported)) != supported:
+            raise ValueError(f"{option} = {value!r:.80} is not supported; only {supported} is")
+
+
+def tensor_names(spec: ModelSpec) -> list[Names]:
+    return [NAMES]

@@ -1,6 +1,5 @@
-"""Phi-3: Llama with a sliding window, and with its stacked matrices stored as one."""
+"""Phi-3 and 4: Llama with a window, partial RoPE, and its stacked matrices stored as one."""
 
-from dataclasses import replace
 from typing import Any
 
 from headrace.worker.model.families import llama
@@ -13,10 +12,8 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
-    return llama.model_spec(defaults | fields, windowed=True)
+    return llama.model_spec(defaults | fields, windowed=True, partial_rope=True)
 
 
-def tensor_names(spec: ModelSpec) -> Names:
-    names = llama.tensor_names(spec)
-    merged = {"qkv": ["self_attn.qkv_proj"], "gate_up": ["mlp.gate_up_proj"]}
-    return replace(names, of_layer=names.of_layer | merged)
+def tensor_names(spec: ModelSpec) -> list[Names]:
+    return [llama.NAMES.with_modules(qkv=["self_attn.qkv_proj"], gate_up=["mlp.gate_up_proj"])]

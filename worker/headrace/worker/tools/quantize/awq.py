@@ -28,6 +28,7 @@ def quantize_layer(
 
 def rescale(layer: Layer, inputs: dict[str, InputSums], packing: Packing) -> dict[str, Tensor]:
     """Returns what each matrix's columns were multiplied by."""
+    assert layer.mlp
 
     def search(name: str, sizes: Tensor | None = None) -> Tensor:
         weight, seen = layer.linears[name].dense, inputs[name]

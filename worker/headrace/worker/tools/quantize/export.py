@@ -59,7 +59,7 @@ def folder_appearing_whole(path: Path) -> Iterator[Path]:
 class Export:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._folder, self._spec, self._names = folder, spec, names_of(spec)
-        self._parts = layer_parts(spec)
+        self._parts = layer_parts(spec, self._names)
         dtypes = {"float16": torch.float16, "float32": torch.float32}
         self._dtype = dtypes.get(spec.dtype, torch.bfloat16)
         self._weight_map: dict[str, str] = {}

@@ -16,7 +16,7 @@ from headrace.worker.loading.allocate import check_weights_fit
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.config import read_spec
 from headrace.worker.loading.fill import load_weights
-from headrace.worker.loading.sharding import layer_parts
+from headrace.worker.loading.sharding import layer_parts, names_of
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Layer, Weights
 from headrace.worker.start import choices
@@ -56,7 +56,8 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
 
 
 def _group_size(spec: ModelSpec) -> int:
-    parts = [part for layer in layer_parts(spec) for each in layer.values() for part in each]
+    layers = layer_parts(spec, names_of(spec))
+    parts = [part for layer in layers for each in layer.values() for part in each]
     for module, outputs, inputs in parts:
         if outputs.size % UNIT or inputs.size % UNIT:
             raise StartupError(
