@@ -13,7 +13,7 @@ from pathlib import Path
 
 from headrace.wire.channel import Channel
 from headrace.wire.child import become_child
-from headrace.wire.plan import TOKEN_TYPECODE, Capacity, Logprobs, Plan, Result
+from headrace.wire.plan import TOKEN_TYPECODE, CacheSpec, Capacity, Logprobs, Plan, Result
 
 
 def main():
@@ -30,7 +30,7 @@ def main():
             max_running=settings.max_running or 16,
             max_batch_tokens=settings.max_batch_tokens or 8192,
             block_size=settings.block_size,
-            kv_blocks=settings.kv_blocks or 1 << 17,
+            caches=(CacheSpec(None, settings.kv_blocks or 1 << 17),),
         )
     )
     rows = {}

@@ -85,11 +85,11 @@ def test_blocks_come_back_from_the_host(folder):
     assert restored.cached_tokens == stayed.cached_tokens == 1984
     assert torch.equal(torch.stack(restored.logits), torch.stack(stayed.logits))
 
-    restored_alone = engine.scheduler.load().restored_blocks
+    restored_alone = engine.scheduler.load().restored_bytes
     prompts = [short, flush[:1500], history[:1500], history[1:200]]
     case.check(prompts, engine.generate(prompts, 100, every=3))
     load = engine.scheduler.load()
-    assert load.preemptions > 0 and load.restored_blocks > restored_alone
+    assert load.preemptions > 0 and load.restored_bytes > restored_alone
 
 
 @pytest.mark.parametrize("late", ["copies", "steps"])
@@ -105,16 +105,16 @@ def test_each_stream_waits_for_the_other(folder, late, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *each: delay(60_000_000) or launch(*each))
     one, other = random_prompts([128, 128], VOCAB)
     joins = [
-        Join(0, torch.tensor(each).int().numpy().tobytes(), 128, Sampling(), [*range(1, 9)])
+        Join(0, torch.tensor(each).int().numpy().tobytes(), 128, Sampling(), [[*range(1, 9)]])
         for each in (one, other)
     ]
     saves, loads = ([Transfer(n + 1, n, to_host) for n in range(8)] for to_host in (True, False))
     whole, last = ([0], [0], [128], [False]), ([0], [127], [1], [False])
-    runner.run(Plan(joins[:1], [], [], *whole))
+    runner.run(Plan(joins[:1], [], *whole))
     expected = engine.pool[:, 1:8].clone()
-    runner.run(Plan(joins[1:], [], [], *whole, transfers=saves, after_transfers=1))
+    runner.run(Plan(joins[1:], [], *whole, transfers=saves, after_transfers=1))
     overwritten = engine.pool[:, 1:8].clone()
-    runner.run(Plan([], [], [], *last, transfers=loads, after_transfers=2))
+    runner.run(Plan([], [], *last, transfers=loads, after_transfers=2))
     assert torch.equal(engine.pool[:, 1:8], expected) and not torch.equal(overwritten, expected)
 
 

@@ -168,9 +168,9 @@ def test_the_top_blocks_of_a_layer_past_two_to_the_31_elements(tmp_path, kernels
     prompt = torch.tensor(*random_prompts([40], VOCAB), dtype=torch.int32).numpy().tobytes()
     states = []
     for first in (1, blocks - 2):
-        join = Join(0, prompt, 40, Sampling(), [first, first + 1, first + 2])
-        runner.run(Plan([join], [], [], [0], [0], [40], [True]))()
-        runner.run(Plan([], [], [], [0], [40], [1], [True]))()
+        join = Join(0, prompt, 40, Sampling(), [[first, first + 1, first + 2]])
+        runner.run(Plan([join], [], [0], [0], [40], [True]))()
+        runner.run(Plan([], [], [0], [40], [1], [True]))()
         states.append(runner.forward.hidden[0].clone())
     assert torch.equal(*states)
     assert torch.equal(engine.pool[:, 1:4], engine.pool[:, -3:])

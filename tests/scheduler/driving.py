@@ -17,7 +17,15 @@ from headrace.wire.channel import Channel, create_channel
 from headrace.wire.child import Launch
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import SchedulerMessage, ServerMessage, Submit
-from headrace.wire.plan import TOKEN_TYPECODE, Capacity, Plan, Result, Sampling, WorkerMessage
+from headrace.wire.plan import (
+    TOKEN_TYPECODE,
+    CacheSpec,
+    Capacity,
+    Plan,
+    Result,
+    Sampling,
+    WorkerMessage,
+)
 from headrace.wire.settings import EngineSettings
 
 ROOT = Path(__file__).parents[2]
@@ -25,9 +33,10 @@ PATHS = f"{ROOT / 'proto'}", f"{ROOT / 'scheduler'}", os.environ.get("PYTHONPATH
 DRAWN = 99
 
 
-def capacity(**changes: Any) -> Capacity:
+def capacity(kv_blocks: int = 100, host_blocks: int = 0, **changes: Any) -> Capacity:
     sizes = {"vocab_size": 1000, "max_model_len": 1000, "max_running": 4, "max_batch_tokens": 16}
-    return Capacity(**{**sizes, "block_size": 4, "kv_blocks": 100, **changes})
+    caches = (CacheSpec(None, kv_blocks, host_blocks, block_bytes=1),)
+    return Capacity(**{**sizes, "block_size": 4, "caches": caches, **changes})
 
 
 def submit(id: int, prompt: Iterable[int], max_tokens: int = 8, **options: Any) -> Submit:

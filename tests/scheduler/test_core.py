@@ -48,9 +48,9 @@ def test_a_decode_plan_carries_only_the_blocks_that_are_new() -> None:
     scheduler = Scheduler(capacity(block_size=4))
     scheduler.add(submit(1, range(3)))
     first, second, third = (plan(scheduler) for _ in range(3))
-    assert [len(join.blocks) for join in first.joins] == [1]
-    assert (second.joins, second.block_ids) == ([], [])
-    assert (third.joins, third.block_rows) == ([], third.rows)
+    assert [len(join.blocks[0]) for join in first.joins] == [1]
+    assert (second.joins, second.appends) == ([], [])
+    assert (third.joins, [each.row for each in third.appends]) == ([], third.rows)
 
 
 def test_nothing_is_planned_past_max_tokens() -> None:
@@ -140,7 +140,7 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once() -> Non
     for id in range(4):
         scheduler.add(submit(id, [*range(100, 140), id]))
     assert plan(scheduler).counts == [41, 1, 1, 1]
-    assert scheduler.load() == Load(4, 0, 14, 0, cache_queried_tokens=164, cache_hit_tokens=120)
+    assert scheduler.load() == Load(4, 0, 0.14, 0, cache_queried_tokens=164, cache_hit_tokens=120)
 
 
 @pytest.mark.parametrize(("length", "cached"), [(4, 0), (5, 4), (8, 4), (9, 8)])

@@ -78,7 +78,7 @@ def test_all_that_the_server_has_sent_is_read_before_planning() -> None:
 def test_an_abort_is_reported_in_the_load_without_a_step() -> None:
     with scheduler_process(capacity()) as scheduler:
         scheduler.tell(submit(1, range(5)))
-        assert report(scheduler).load.held_blocks == 2
+        assert report(scheduler).load.kv_usage == 2 / 100
         scheduler.tell(Abort(1))
         assert report(scheduler).load == Load(cache_queried_tokens=5)
 

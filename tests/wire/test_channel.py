@@ -11,6 +11,8 @@ from headrace.wire.channel import Channel, create_channel
 from headrace.wire.plan import (
     MAX_JOIN_TOKENS,
     MAX_STOP_IDS,
+    Append,
+    CacheSpec,
     Capacity,
     Fatal,
     Join,
@@ -35,7 +37,7 @@ def ends() -> Iterator[Ends]:
 
 
 def plan_of(*joins: Join) -> Plan:
-    return Plan(list(joins), [1], [9], [0, 1], [0, 16], [3, 1], [False, True])
+    return Plan(list(joins), [Append(0, 1, [9])], [0, 1], [0, 16], [3, 1], [False, True])
 
 
 def highest(setting: str) -> int:
@@ -49,7 +51,7 @@ def test_each_message_of_the_worker_arrives_as_its_own_type(ends: Ends) -> None:
     result = Result(
         [5], [1], {3: Logprobs(-0.5, [5, 6], [-0.5, -1.5])}, {2: [-1.0]}, 0.004, 1 << 40
     )
-    for message in (Capacity(100, 64, 4, 16, 8, 10), result, Fatal("why")):
+    for message in (Capacity(100, 64, 4, 16, 8, (CacheSpec(None, 10),)), result, Fatal("why")):
         worker.send(message)
         assert scheduler.receive() == message
 
@@ -57,7 +59,7 @@ def test_each_message_of_the_worker_arrives_as_its_own_type(ends: Ends) -> None:
 def test_two_plans_in_flight_never_overwrite_each_other_or_what_was_read(ends: Ends) -> None:
     scheduler, worker = ends
     sampling = Sampling(seed=2**64 - 1, stop_ids=(1, 2), logprobs=0)
-    plans = [plan_of(Join(n, bytes([n]) * 4 * (9 - n), 1, sampling, [n])) for n in range(7)]
+    plans = [plan_of(Join(n, bytes([n]) * 4 * (9 - n), 1, sampling, [[n]])) for n in range(7)]
     scheduler.send(plans[0])
     received = []
     for plan in plans[1:]:
@@ -71,7 +73,8 @@ def test_the_largest_plan_that_the_settings_allow_fits(ends: Ends) -> None:
     sampling = Sampling(stop_ids=(2**31 - 1,) * MAX_STOP_IDS)
 
     def join(tokens: int) -> Join:
-        return Join(0, bytes(4 * tokens), tokens, sampling, [highest("kv_blocks")] * (tokens // 8))
+        tables = [[highest("kv_blocks")] * (tokens // 8)] * 3
+        return Join(0, bytes(4 * tokens), tokens, sampling, tables)
 
     rows = highest("max_running")
     plan = plan_of(*[join(MAX_JOIN_TOKENS // rows)] * rows, join(highest("max_model_len")))

@@ -16,7 +16,7 @@ from headrace.wire.messages import (
     StepStats,
     Submit,
 )
-from headrace.wire.plan import Capacity, Fatal, Logprobs, Sampling
+from headrace.wire.plan import CacheSpec, Capacity, Fatal, Logprobs, Sampling
 
 REQUESTS = [
     Submit(1, bytes(range(200)), 5, Sampling(0.7, seed=2**64 - 1, stop_ids=(2,)), -1, "sél"),
@@ -44,7 +44,7 @@ def test_each_message_of_the_scheduler_keeps_its_type_and_values() -> None:
     logprobs = Logprobs(float("-inf"), [4], [-0.1])
     events = Events({1: 16}, {1: [-2.5]}, [1], [2], [3, 4], {1: logprobs}, {1: Ending.STOP})
     messages = [
-        Capacity(100, 64, 4, 16, 8, 10, "LlamaForCausalLM", "float32"),
+        Capacity(100, 64, 4, 16, 8, (CacheSpec(None, 10),), "LlamaForCausalLM", "float32"),
         Report(events, Load(1, 2, 3, 4, 5, 6), StepStats(1, 2, 0.5, 0.25, 1 << 40)),
         Report(Events(), Load()),
         Fatal("why"),
@@ -54,4 +54,4 @@ def test_each_message_of_the_scheduler_keeps_its_type_and_values() -> None:
 
 @pytest.mark.parametrize(("context", "longest"), [(64, 64), (81, 81), (1000, 81)])
 def test_a_sequence_is_limited_by_the_context_or_by_the_pool(context: int, longest: int) -> None:
-    assert Capacity(100, context, 4, 16, block_size=8, kv_blocks=10).max_sequence_len == longest
+    assert Capacity(100, context, 4, 16, 8, (CacheSpec(None, 10),)).max_sequence_len == longest

@@ -36,19 +36,30 @@ class Engine:
 
     @property
     def pool(self):
-        (pool,) = self.runner.forward.pools.by_kind
+        (pool,) = self.pools
         return pool
+
+    @property
+    def pools(self):
+        return [pool for pools in self.runner.forward.pools.by_cache for pool in pools]
 
     @property
     def attention(self):
         (attention,) = self.runner.forward.decoder.mixers.values()
         return attention
 
-    def forget(self, **capacity):
-        """Empties the prefix cache. `capacity` may shrink what the scheduler believes it has."""
-        self.scheduler = Scheduler(
-            replace(self.capacity, **capacity), prefix_cache=self.settings.prefix_cache
-        )
+    def forget(self, kv_blocks=None, **capacity):
+        """Empties the prefix cache. The arguments may shrink what the scheduler believes it has.
+
+        `kv_blocks` is one limit for all caches, or a list.
+        """
+        caches = self.capacity.caches
+        if kv_blocks:
+            limits = kv_blocks if isinstance(kv_blocks, list) else [kv_blocks] * len(caches)
+            pairs = zip(caches, limits, strict=True)
+            caches = tuple(replace(each, blocks=min(each.blocks, most)) for each, most in pairs)
+        believed = replace(self.capacity, caches=caches, **capacity)
+        self.scheduler = Scheduler(believed, prefix_cache=self.settings.prefix_cache)
         self.next_id = 0
 
     def generate(self, prompts, max_tokens, sampling=None, depth=2, every=0):

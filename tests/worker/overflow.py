@@ -21,7 +21,7 @@ def check_that_an_overflow_fails_alone(engine, check, prefix_len, neighbour_len)
     answers += engine.generate(later, 8)
     assert [(each.failed, len(each.tokens)) for each in answers] == [(False, 8)] * 6
     check(innocent + later, answers)
-    assert engine.scheduler.load().held_blocks == 0
+    assert engine.scheduler.load().kv_usage == 0
 
 
 def check_that_stale_slots_are_never_read(engine, lengths, **capacity):
@@ -29,7 +29,8 @@ def check_that_stale_slots_are_never_read(engine, lengths, **capacity):
     prompts = random_prompts(lengths, OVERFLOW)
     expected = engine.generate(prompts, 20, every=2)
     engine.forget(**capacity)
-    engine.pool[:, 1:] = torch.nan
+    for pool in engine.pools:
+        pool[:, 1:] = torch.nan
     engine.scheduler._isolate_or_fail = None  # a second try would hide the fault
     answers = engine.generate(prompts, 20, every=2)
     assert [each.tokens for each in answers] == [each.tokens for each in expected]

@@ -48,14 +48,15 @@ class Load(Struct, array_like=True):
 
     running: int = 0
     waiting: int = 0
-    held_blocks: int = 0  # by live requests; free blocks that are still cached do not count
+    # The share of the fullest cache that live requests hold. Cached free blocks do not count.
+    kv_usage: float = 0.0
     preemptions: int = 0
     cache_queried_tokens: int = 0
     cache_hit_tokens: int = 0
     host_hit_tokens: int = 0  # the part of `cache_hit_tokens` that came from the host
-    host_held_blocks: int = 0
-    saved_blocks: int = 0
-    restored_blocks: int = 0
+    host_usage: float = 0.0  # of the fullest cache's host blocks
+    saved_bytes: int = 0
+    restored_bytes: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
 

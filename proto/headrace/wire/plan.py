@@ -1,12 +1,14 @@
 """What the scheduler and the worker say to each other.
 
-Each running request holds a row of the worker's tables: its tokens, its block table and its
-sampling settings. A plan carries only what changed in those tables, and which tokens to compute.
+Each running request holds a row of the worker's tables: its tokens, its sampling settings, and a
+block table for each cache. A plan carries only what changed there, and which tokens to compute.
 """
 
 from msgspec import Struct
 
-# Padding writes its KV here, so this block is never lent. Requests get 1..Capacity.kv_blocks.
+from headrace.wire.arithmetic import ceil_div
+
+# Padding writes its KV here, so this block is never lent. Requests get 1..CacheSpec.blocks.
 RESERVED_BLOCK = 0
 # A plan stops taking joins once they hold this many tokens, so that it fits the channel.
 MAX_JOIN_TOKENS = 1 << 20
@@ -49,7 +51,15 @@ class Join(Struct, array_like=True):
     tokens: bytes  # the prompt, and after a preemption the output so far
     prompt_len: int
     sampling: Sampling
-    blocks: list[int]  # the start of the row's block table, cached blocks first
+    blocks: list[list[int]]  # by cache: the start of the row's block table, cached blocks first
+
+
+class Append(Struct, array_like=True):
+    """Lengthens one of a row's block tables."""
+
+    cache: int
+    row: int
+    blocks: list[int]
 
 
 class Transfer(Struct, array_like=True):
@@ -58,6 +68,7 @@ class Transfer(Struct, array_like=True):
     block: int
     host_block: int
     to_host: bool
+    cache: int = 0
 
 
 class Plan(Struct, array_like=True):
@@ -70,6 +81,9 @@ class Plan(Struct, array_like=True):
     Each layer writes the KV of all runs before any run reads it, so a row that joins may share
     blocks that this same plan writes.
 
+    Block tables are indexed by position. In a cache with a window, a row no longer holds the blocks
+    that are more than `blocks_behind` before the one in which its run starts. No plan says so.
+
     A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
     The previous plan gave it slacks[i] drafts; it starts later than starts[i] by those accepted.
 
@@ -78,8 +92,7 @@ class Plan(Struct, array_like=True):
     """
 
     joins: list[Join] = []
-    block_rows: list[int] = []  # block_ids[i] is appended to the block table of block_rows[i]
-    block_ids: list[int] = []
+    appends: list[Append] = []
     rows: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
@@ -124,6 +137,20 @@ class DraftCosts(Struct, frozen=True, array_like=True):
     large_step: float = 0.0  # for having over half of MAX_SPECULATIVE_TOKENS
 
 
+def blocks_behind(window: int, block_size: int) -> int:
+    """How many blocks before its own a token's window can reach into."""
+    return ceil_div(window - 1, block_size)
+
+
+class CacheSpec(Struct, frozen=True, array_like=True):
+    """The KV of all layers that have one window. Each cache numbers its own blocks."""
+
+    window: int | None  # None: it keeps every token
+    blocks: int
+    host_blocks: int = 0  # they are numbered from 0
+    block_bytes: int = 0
+
+
 class Capacity(Struct, frozen=True, tag=True, array_like=True):
     """The worker's first message: it is warm, and this is what it can hold."""
 
@@ -132,7 +159,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     max_running: int  # rows are 0 .. max_running - 1
     max_batch_tokens: int  # at least max_running
     block_size: int
-    kv_blocks: int
+    caches: tuple[CacheSpec, ...]  # the longest window first
     architecture: str = ""
     dtype: str = ""
     device: str = "cpu"  # "cpu", or the card's name
@@ -140,14 +167,22 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     quantization: str = ""
     kv_cache_dtype: str = ""
     draft_costs: DraftCosts | None = None  # None: it does not speculate
-    host_blocks: int = 0  # they are numbered from 0
-    block_bytes: int = 0
+
+    @property
+    def kv_blocks(self) -> int:
+        """What users know as the size of the KV pool."""
+        return self.caches[0].blocks
 
     @property
     def max_sequence_len(self) -> int:
         """The most tokens, prompt and output together, that a lone request can reach."""
         # The last token is drawn but never computed, so it needs no KV.
-        return min(self.max_model_len, self.kv_blocks * self.block_size + 1)
+        limits = (
+            each.blocks * self.block_size + 1
+            for each in self.caches
+            if not each.window or each.blocks <= blocks_behind(each.window, self.block_size)
+        )
+        return min([self.max_model_len, *limits])
 
 
 class Fatal(Struct, tag=True, array_like=True):

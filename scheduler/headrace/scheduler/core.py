@@ -25,6 +25,7 @@ class _Step(NamedTuple):
     plan: Plan
     requests: list[Request]  # one for each run
     samplers: list[Request]  # one for each run that samples
+    leaping: list[Request]  # those with a chunk or with drafts
 
 
 class Scheduler:
@@ -66,12 +67,14 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
-        step = _Step(Plan(), [], [])
+        step = _Step(Plan(), [], [], [])
         if not self._plan_speculatively(step):
             self._plan_plainly(step)
         if not step.requests:
             return None
         self._kv.attach_transfers(step.plan)
+        for request in step.leaping:  # only now, since this plan still uses those blocks
+            self._kv.slide_windows(request)
         self._in_flight.append(step)
         return step.plan
 
@@ -130,6 +133,7 @@ class Scheduler:
         for request in self._speculation.plan(step.plan, self._running):
             step.requests.append(request)
             step.samplers.append(request)
+            step.leaping.append(request)
             self._kv.publish(request)
         return bool(step.requests)
 
@@ -142,6 +146,8 @@ class Scheduler:
         while budget and joined_tokens < MAX_JOIN_TOKENS and self._waiting:
             if prompt and (prompt.isolated or self._waiting.peek().isolated):
                 break
+            if prompt and not step.plan.samples[-1]:  # its chunk was cut for lack of blocks
+                break
             if not (prompt := self._admit(step.plan)):
                 break
             joined_tokens += prompt.known
@@ -150,19 +156,20 @@ class Scheduler:
     def _plan_decodes(self, step: _Step) -> Request | None:
         """Runs every row that lacks one token. Returns the row that lacks more, if there is one."""
         plan, decoding, starts = step.plan, step.requests, step.plan.starts
-        unfinished_prompt = None
+        unfinished_prompt, size = None, self._capacity.block_size
         # Preemption shortens this list from its end, so it never takes a row that has a run.
         for request in self._running:
             position = request.computed
             if position >= request.clear_until:
                 if request.known - position > 1:
                     assert not unfinished_prompt, "nobody joins while a prompt is unfinished"
-                    unfinished_prompt = request
+                    unfinished_prompt = request if self._clear_the_way(request, plan) else None
                     continue
                 if request.slack or request.known >= request.max_len:
                     continue
                 if not self._clear_the_way(request, plan):
                     continue
+                request.clear_until = min(position // size * size + size, request.max_len - 1)
             decoding.append(request)
             starts.append(position)
             request.computed = position + 1
@@ -174,12 +181,14 @@ class Scheduler:
         return unfinished_prompt
 
     def _plan_chunk(self, step: _Step, request: Request, budget: int) -> int:
-        """Runs as much of a request's gap as the budget allows, and returns how much that is."""
-        count = min(request.known - request.computed, budget)
+        """Runs as much of a request's gap as the budget and the blocks allow. Returns how much."""
+        wanted = min(request.known - request.computed, budget)
+        count = self._kv.grow_for_chunk(request, wanted, step.plan)
         step.plan.rows.append(request.row)
         step.plan.starts.append(request.computed)
         step.plan.counts.append(count)
         step.requests.append(request)
+        step.leaping.append(request)
         request.computed += count
         samples = request.computed == request.known
         step.plan.samples.append(samples)
@@ -190,14 +199,14 @@ class Scheduler:
         return count
 
     def _clear_the_way(self, request: Request, plan: Plan) -> bool:
-        """Lets a request decode to the end of a block. False if it had to give way instead."""
+        """Lets a request run to the end of a block. False if it had to give way instead."""
         self._kv.publish(request)
+        self._kv.slide_windows(request)
         while not self._kv.grow(request, request.computed + 1, plan):
             victim = self._running[-1]
             self._preempt(victim)
             if victim is request:
                 return False
-        request.clear_until = min(self._kv.slots(request), request.max_len - 1)
         return True
 
     def _next_in_line(self) -> Request | None:
@@ -218,7 +227,7 @@ class Scheduler:
             self._started[request.id] = request.computed
         request.move_to(State.RUNNING)
         insort(self._running, request, key=by_rank)
-        tokens, blocks = request.tokens.tobytes(), request.blocks.copy()
+        tokens, blocks = request.tokens.tobytes(), [table.copy() for table in request.blocks]
         plan.joins.append(Join(request.row, tokens, request.prompt_len, request.sampling, blocks))
         return request
 

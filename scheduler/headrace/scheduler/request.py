@@ -49,10 +49,12 @@ class Request:
         self.acceptance = Acceptance()
 
         self.row = -1  # it has one only while it runs
-        self.blocks: list[int] = []  # its block table
+        self.blocks: list[list[int]] = []  # a block table for each cache, while it holds blocks
         self.block_keys: list[bytes] = []  # of the first full blocks; they outlive a preemption
         self.published_blocks = 0
-        self.restored_blocks = 0  # of `blocks`, those that came from the host
+        self.restored_blocks: set[int] = set()  # the indices of those that came from the host
+        # Lengths in blocks at which other prompts are likely to part from this one.
+        self.forks: tuple[int, ...] = ()
         # An isolated request shares no KV and no step's prompt work, and takes no drafts.
         self.isolated = False
 

@@ -2,7 +2,8 @@
 
 A slot holds its token and a digest of everything before it, salt included, as real KV depends on
 the whole prefix. So a row that reads a stale, foreign or unwritten slot is caught at once.
-Transfers happen at any time that the contract allows.
+Transfers happen at any time that the contract allows. A run reads all that its window covers, in
+every cache, and a block is wiped whenever it is lent, so one that is freed too early is missed.
 
 The token OVERFLOW spreads as NaN does: to its whole chunk, to the chunk before it in the step, and
 to all that is computed from those. Now and then a rejected draft overflows too.
@@ -11,7 +12,7 @@ to all that is computed from those. Now and then a rejected draft overflows too.
 import random
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from headrace.wire.plan import (
@@ -52,7 +53,7 @@ class Row:
     history: list[Slot]
     prompt_len: int
     sampling: Sampling
-    blocks: list[int]
+    blocks: list[list[int]]  # by cache
     computed: int
     drafts: int = 0  # of its last step
     accepted: int = 0
@@ -73,12 +74,12 @@ class FakeWorker:
         self._haste = rng.choice([0, 0.3, 0.8])  # of transfers
         self._groups: deque[list[Transfer]] = deque()
         self._transfers_done = 0
-        self._host: dict[int, list[Slot]] = {}
+        self._host: dict[tuple[int, int], list[Slot]] = {}  # by cache and host block
         self._capacity = capacity
         self._salt_of = salt_of
         self._max_len_of = max_len_of
         self._rows: dict[int, Row] = {}
-        self._kv: dict[int, list[Slot]] = defaultdict(list)
+        self._kv: list[dict[int, list[Slot]]] = [defaultdict(list) for _ in capacity.caches]
 
     def run(self, plan: Plan) -> Result:
         self._check_shape(plan)
@@ -87,9 +88,9 @@ class FakeWorker:
         self._transfer(at_least_to=plan.after_transfers)
         for join in plan.joins:
             self._join(join, start=plan.starts[plan.rows.index(join.row)])
-        for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
-            self._rows[row].blocks.append(block)
-            self._wipe(block)
+        for each in plan.appends:
+            self._rows[each.row].blocks[each.cache] += each.blocks
+            self._wipe(each.cache, each.blocks)
         result = self._verify(plan) if plan.slacks else self._compute(plan)
         self._transfer(at_least_to=0)
         result.transfers_done = self._transfers_done
@@ -104,11 +105,12 @@ class FakeWorker:
             self._groups and self._random.random() < self._haste
         ):
             for each in self._groups.popleft():
-                assert 0 <= each.host_block < self._capacity.host_blocks, "outside the host's pool"
+                kv, size = self._kv[each.cache], self._capacity.caches[each.cache].host_blocks
+                assert 0 <= each.host_block < size, "outside the host's pool"
                 if each.to_host:
-                    self._host[each.host_block] = [*self._kv[each.block]]
+                    self._host[each.cache, each.host_block] = [*kv[each.block]]
                 else:
-                    self._kv[each.block] = [*self._host[each.host_block]]
+                    kv[each.block] = [*self._host[each.cache, each.host_block]]
             self._transfers_done += 1
 
     def _verify(self, plan: Plan) -> Result:
@@ -120,7 +122,8 @@ class FakeWorker:
             assert slack in (0, row.drafts), "the slack is not that of the row's last step"
             furthest = start + slack + plan.drafts
             assert furthest + 2 <= self._capacity.max_model_len, "past the token table"
-            assert furthest < len(row.blocks) * self._capacity.block_size, "a draft has no slot"
+            slots = min(map(len, row.blocks)) * self._capacity.block_size
+            assert furthest < slots, "a draft has no slot"
             start += row.accepted if slack else 0
             row.drafts, row.accepted = plan.drafts, 0
             while row.accepted < row.drafts and self._random.random() < self._acceptance:
@@ -133,7 +136,9 @@ class FakeWorker:
             result.counts.append(1 + row.accepted)
             if row.accepted < row.drafts and self._random.random() < 0.03:
                 index, offset = divmod(row.computed - 1, self._capacity.block_size)
-                self._kv[row.blocks[index]][offset], result.tokens[-1] = SPOILED, NOT_FINITE
+                for kv, table in zip(self._kv, row.blocks, strict=True):
+                    kv[table[index]][offset] = SPOILED
+                result.tokens[-1] = NOT_FINITE
         return result
 
     def _compute(self, plan: Plan) -> Result:
@@ -169,43 +174,56 @@ class FakeWorker:
         salt = self._salt_of(join.sampling.seed)
         for token in array(TOKEN_TYPECODE, join.tokens):
             extend(history, token, salt)
-        self._rows[join.row] = Row(history, join.prompt_len, join.sampling, [*join.blocks], start)
-        for block in join.blocks[start // self._capacity.block_size :]:
-            self._wipe(block)
+        tables = [[*table] for table in join.blocks]
+        self._rows[join.row] = Row(history, join.prompt_len, join.sampling, tables, start)
+        for cache, table in enumerate(tables):
+            self._wipe(cache, table[start // self._capacity.block_size :])
 
-    def _wipe(self, block: int) -> None:
+    def _wipe(self, cache: int, blocks: list[int]) -> None:
         """A block that is lent anew holds nothing, so nobody can be right by luck."""
-        assert RESERVED_BLOCK < block <= self._capacity.kv_blocks, "a block outside the pool"
-        self._kv[block] = []
+        for block in blocks:
+            size = self._capacity.caches[cache].blocks
+            assert RESERVED_BLOCK < block <= size, "a block outside the pool"
+            self._kv[cache][block] = []
 
     def _write(self, row: Row, start: int, count: int, spoiled: bool = False) -> None:
         assert start == row.computed, "a position is skipped or computed twice"
         assert start + count <= len(row.history), "a token is computed before it exists"
-        spoiled = spoiled or any(SPOILED in self._kv[block] for block in row.blocks)
+        spoiled = spoiled or any(SPOILED in seen for _, seen in self._attended(row, start))
         for position in range(start, start + count):
             self._store(row, position, SPOILED if spoiled else row.history[position])
         row.computed += count
 
     def _store(self, row: Row, position: int, slot: Slot) -> None:
         index, offset = divmod(position, self._capacity.block_size)
-        block = self._kv[row.blocks[index]]
-        assert len(block) >= offset, "a slot is skipped"
-        assert block[offset : offset + 1] in ([], [REJECTED]), "a slot is overwritten"
-        block[offset : offset + 1] = [slot]
+        for kv, table in zip(self._kv, row.blocks, strict=True):
+            assert index < len(table) and table[index] != RESERVED_BLOCK, "a token has no slot"
+            block = kv[table[index]]
+            assert len(block) >= offset, "a slot is skipped"
+            assert block[offset : offset + 1] in ([], [REJECTED]), "a slot is overwritten"
+            block[offset : offset + 1] = [slot]
+
+    def _attended(self, row: Row, start: int) -> Iterator[tuple[int, list[Slot]]]:
+        """For each cache, the blocks that a run from `start` on reads: their position and slots."""
+        size = self._capacity.block_size
+        for cache, kv, table in zip(self._capacity.caches, self._kv, row.blocks, strict=True):
+            first = max(0, start + 1 - cache.window) // size if cache.window else 0
+            yield first * size, [s for block in table[first:] for s in kv[block] if s != REJECTED]
 
     def _read(self, index: int, start: int, samples: bool, result: Result) -> None:
-        row = self._rows[index]
-        seen = [slot for block in row.blocks for slot in self._kv[block] if slot != REJECTED]
-        own = row.history[: row.computed]
-        if spoiled := SPOILED in seen:
-            seen = [ours if slot == SPOILED else slot for slot, ours in zip(seen, own, strict=True)]
-        assert seen == own, "a row reads KV that is not its own history"
+        row, spoiled = self._rows[index], False
+        for first, seen in self._attended(row, start):
+            own = row.history[first : row.computed]
+            if SPOILED in seen and len(seen) == len(own):
+                spoiled = True
+                seen = [own[at] if slot == SPOILED else slot for at, slot in enumerate(seen)]
+            assert seen == own, "a row reads KV that is not its own history"
         assert samples == (row.computed == len(row.history)), "only the last token samples"
         if row.sampling.prompt_logprobs:
             following = row.history[start + 1 : min(row.computed + 1, row.prompt_len)]
             result.prompt_logprobs[index] = [logprob(slot) for slot in following]
         if samples:
-            token = draw(seen[-1], self._capacity.vocab_size)
+            token = draw(row.history[-1], self._capacity.vocab_size)
             extend(row.history, 0 if spoiled else token, 0)
             result.tokens.append(NOT_FINITE if spoiled else token)
             if row.sampling.logprobs is not None:

@@ -13,7 +13,9 @@ from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
 from headrace.wire.plan import (
     NOT_FINITE,
+    RESERVED_BLOCK,
     TOKEN_TYPECODE,
+    CacheSpec,
     Capacity,
     DraftCosts,
     Logprobs,
@@ -62,9 +64,8 @@ class Simulation:
             max_running=max_running,
             max_batch_tokens=max_running + rng.choice([0, 1, 3, 8, 40]),
             block_size=rng.choice([1, 2, 4, 4]),
-            kv_blocks=rng.randint(1, 24),
+            caches=_random_caches(rng),
             draft_costs=rng.choice([None, DraftCosts(0, 0, 0.01, 0), DraftCosts(0.1, 0.2, 0, 0)]),
-            host_blocks=rng.choice([0, 0, 2, 10, 100]),
         )
         self.depth = rng.choice([1, 2])
         self.prefix_cache = rng.random() < 0.85
@@ -90,10 +91,11 @@ class Simulation:
         self.serve(arrivals=self.random.randint(1, 24))
         load = self.scheduler.load()
         self.seen.update(preemption=load.preemptions, cache_hit=load.cache_hit_tokens)
-        self.seen.update(accepted=load.accepted_tokens, restored=load.restored_blocks)
+        self.seen.update(accepted=load.accepted_tokens, restored=load.restored_bytes)
         assert load.host_hit_tokens <= load.cache_hit_tokens, "host hits are a part of all hits"
         self.seen["rejected"] += load.draft_tokens - load.accepted_tokens
         self.seen[f"depth {self.depth}"] += 1
+        self.seen["several caches"] += len(self.capacity.caches) > 1
         # Nothing has leaked: a request that needs all that there is can still finish.
         self.abort_rate = 0
         self.submit([0] * (self.capacity.max_sequence_len - 1), max_tokens=1)
@@ -110,8 +112,8 @@ class Simulation:
             self.advance()
             load = self.scheduler.load()
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
-            restoring = load.waiting and self.capacity.host_blocks
-            assert load.running or restoring or not load.held_blocks, "blocks are held by nobody"
+            restoring = load.waiting and self.capacity.caches[0].host_blocks
+            assert load.running or restoring or not load.kv_usage, "blocks are held by nobody"
             assert self.scheduler.idle == (not self.live and not self.in_flight)
             if not arrivals and self.scheduler.idle:
                 return
@@ -128,6 +130,7 @@ class Simulation:
             if self.scheduler.load().preemptions > preemptions:
                 self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
+            self.note_windows(plan)
             if self.random.random() < 0.5:
                 self.deliver(Events(started=self.scheduler.take_started()))
         elif self.in_flight:
@@ -139,6 +142,19 @@ class Simulation:
             self.deliver(self.scheduler.commit(result))
         else:
             assert not self.live, "a request waits while the worker has nothing to do"
+
+    def note_windows(self, plan: Plan) -> None:
+        caches = self.capacity.caches
+        tables = [table for join in plan.joins for table in join.blocks]
+        self.seen["hit past a window"] += any(RESERVED_BLOCK in table for table in tables)
+        spare_tokens = sum(plan.counts) < self.capacity.max_batch_tokens
+        self.seen["chunk cut for blocks"] += spare_tokens and not all(plan.samples)
+        restores = [each for each in plan.transfers if not each.to_host]
+        self.seen["window restored"] += any(caches[each.cache].window for each in restores)
+        window = caches[-1].window
+        self.seen["drafts past a window"] += bool(
+            plan.drafts and window and plan.starts[0] > window
+        )
 
     def hazards(self) -> list[str]:
         drafts = self.last_drafts > 0
@@ -207,6 +223,15 @@ class Simulation:
         for request_id in events.failed:
             assert self.live.pop(request_id).overflows, "a request fails for another's overflow"
             self.seen["failed"] += 1
+
+
+def _random_caches(rng: random.Random) -> tuple[CacheSpec, ...]:
+    long, short = rng.randint(7, 14), rng.randint(2, 6)
+    windows = rng.choice(
+        [[None], [None], [short], [None, short], [None, long], [long, short], [None, long, short]]
+    )
+    hosts = [2, 10, 100] if rng.random() < 0.6 else [0]
+    return tuple(CacheSpec(each, rng.randint(1, 24), rng.choice(hosts), 1) for each in windows)
 
 
 def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:

@@ -4,19 +4,21 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import pytest
 
 from headrace.scheduler import speculation
 from headrace.scheduler.core import Scheduler
-from headrace.scheduler.kv import keys, manager
+from headrace.scheduler.kv import caches, keys, manager
+from headrace.scheduler.kv.caches import WindowCache
 from headrace.scheduler.kv.host_cache import HostCache
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
-from headrace.wire.plan import Transfer
+from headrace.wire.plan import Transfer, blocks_behind
 from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
@@ -24,7 +26,7 @@ SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
 
 @pytest.fixture(autouse=True)
 def restore_in_pieces_of_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(manager, "_RESTORES_AT_ONCE", 2)
+    monkeypatch.setattr(caches, "_RESTORES_AT_ONCE", 2)
 
 
 def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
@@ -38,7 +40,9 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     # The seeds prove little unless they keep reaching the hard cases.
     hard_cases = ["depth 1", "depth 2", "chunk", "preemption", "cache_hit", "STOP", "LENGTH"]
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
-    hard_cases += ["accepted", "rejected", "restored", "failed"]
+    hard_cases += ["accepted", "rejected", "restored", "failed", "several caches"]
+    hard_cases += ["hit past a window", "chunk cut for blocks", "window restored"]
+    hard_cases += ["drafts past a window"]
     assert [case for case in hard_cases if seeds_with[case] < SEEDS / 10] == []
     rare_cases = [*product(["abort", "preemption"], ["behind drafts", "amid transfers"])]
     rare_cases.append(("overflow", "behind drafts"))
@@ -69,7 +73,8 @@ def publish_blocks_that_are_not_planned_yet(patch: pytest.MonkeyPatch) -> None:
     def publish_early(self: KvManager, request: Request) -> None:
         computed = request.computed
         if request.state is State.RUNNING:
-            request.computed = max(computed, request.prompt_len)
+            slots = min(map(len, request.blocks)) * self._block_size
+            request.computed = max(computed, min(request.prompt_len, slots))
         publish(self, request)
         request.computed = computed
 
@@ -77,7 +82,10 @@ def publish_blocks_that_are_not_planned_yet(patch: pytest.MonkeyPatch) -> None:
 
 
 def leave_evicted_blocks_in_the_cache(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(BlockPool, "_evict", lambda self: self._evictable.popitem(last=False)[0])
+    def evict(self: BlockPool) -> int:
+        return (self._evictable or self._long_shots).popitem(last=False)[0]
+
+    patch.setattr(BlockPool, "_evict", evict)
 
 
 def rejoin_while_a_token_is_in_flight(patch: pytest.MonkeyPatch) -> None:
@@ -88,7 +96,7 @@ def leak_a_block_on_preemption(patch: pytest.MonkeyPatch) -> None:
     preempt = Scheduler._preempt
 
     def preempt_and_leak(self: Scheduler, request: Request) -> None:
-        self._kv._pool.share(request.blocks[-1:])
+        self._kv._caches[0].pool.share(request.blocks[0][-1:])
         preempt(self, request)
 
     patch.setattr(Scheduler, "_preempt", preempt_and_leak)
@@ -135,6 +143,38 @@ def fail_without_a_second_try(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Scheduler, "_isolate_or_fail", fail)
 
 
+def take_a_window_for_one_token_shorter(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(caches, "blocks_behind", lambda window, size: blocks_behind(window - 1, size))
+
+
+def slide_as_if_every_draft_were_accepted(patch: pytest.MonkeyPatch) -> None:
+    def slide(self: KvManager, request: Request) -> None:
+        for cache in self._windows:
+            cache.slide(request, (request.computed + request.slack) // self._block_size)
+
+    patch.setattr(KvManager, "slide_windows", slide)
+
+
+def free_blocks_that_the_same_plan_reads(patch: pytest.MonkeyPatch) -> None:
+    plan_chunk = Scheduler._plan_chunk
+
+    def plan_and_slide(self: Scheduler, step: Any, request: Request, budget: int) -> int:
+        count = plan_chunk(self, step, request, budget)
+        self._kv.slide_windows(request)
+        return count
+
+    patch.setattr(Scheduler, "_plan_chunk", plan_and_slide)
+
+
+def hit_without_asking_the_windows(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(WindowCache, "longest_hit", lambda self, keys, most: most)
+    patch.setattr(WindowCache, "restore", lambda self, request, in_pieces: True)
+
+
+def never_free_what_a_window_has_passed(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(WindowCache, "slide", lambda self, request, length: None)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -149,6 +189,11 @@ def fail_without_a_second_try(patch: pytest.MonkeyPatch) -> None:
         reuse_a_block_that_is_being_saved,
         read_a_block_that_is_being_restored,
         fail_without_a_second_try,
+        take_a_window_for_one_token_shorter,
+        slide_as_if_every_draft_were_accepted,
+        free_blocks_that_the_same_plan_reads,
+        hit_without_asking_the_windows,
+        never_free_what_a_window_has_passed,
     ],
 )
 def test_a_planted_fault_is_caught(

@@ -24,9 +24,11 @@ from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import Abort, Ending, Events, Load, Report, ServerMessage
-from headrace.wire.plan import TOKEN_TYPECODE, Capacity
+from headrace.wire.plan import TOKEN_TYPECODE, CacheSpec, Capacity
 
-CAPACITY = Capacity(320, 64, max_running=1, max_batch_tokens=8, block_size=16, kv_blocks=4)
+CAPACITY = Capacity(
+    320, 64, max_running=1, max_batch_tokens=8, block_size=16, caches=(CacheSpec(None, 4),)
+)
 
 
 @dataclass
@@ -116,7 +118,7 @@ def test_a_request_is_admitted_answered_and_accounted_for(tokenizer, caplog):
             asked = server.ask(PlainCaller(), text="the", stopping={"stop": [" st"]})
             submit = await server.receive()
             assert array.array(TOKEN_TYPECODE, submit.prompt).tolist() == prompt
-            load = Load(running=1, held_blocks=1, cache_hit_tokens=2)
+            load = Load(running=1, kv_usage=0.25, cache_hit_tokens=2)
             id, count = submit.id, len(tokens)
             server.report(load, started={id: 2}, ids=[id], counts=[count], tokens=tokens)
             response = await asked

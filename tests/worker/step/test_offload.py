@@ -25,7 +25,7 @@ def test_a_chats_next_turn_computes_only_what_is_new(tiny_folder, kv_cache_dtype
         turns += engine.generate([FIRST + answer.tokens + REPLY], 20)
     stayed, restored = turns
     assert stayed.cached_tokens == restored.cached_tokens == 128
-    assert engine.scheduler.load().restored_blocks == 8
+    assert engine.scheduler.load().restored_bytes == 8 * engine.capacity.caches[0].block_bytes
     assert torch.equal(torch.stack(stayed.logits), torch.stack(restored.logits))
 
 
@@ -36,7 +36,7 @@ def test_preempted_requests_come_back_without_being_computed_again(tiny_folder, 
     answers, expected = (each.generate(prompts, 100) for each in (engine, roomy))
     assert [each.tokens for each in answers] == [each.tokens for each in expected]
     load = engine.scheduler.load()
-    assert load.preemptions > 0 and load.restored_blocks > 0
+    assert load.preemptions > 0 and load.restored_bytes > 0
 
 
 @pytest.mark.parametrize(

@@ -137,11 +137,11 @@ def test_prompt_logprobs_survive_chunking_and_the_cache(engine, tiny_folder):
 
 def test_three_rows_in_a_graph_of_four_write_only_their_slots_and_the_reserved_block(engine):
     runner, rows = engine.runner, [0, 1, 2]
-    joins = [Join(row, bytes(4), 1, Sampling(), [5 + row]) for row in rows]
-    runner.run(Plan(joins, [], [], rows, [0] * 3, [1] * 3, [True] * 3))()
+    joins = [Join(row, bytes(4), 1, Sampling(), [[5 + row]]) for row in rows]
+    runner.run(Plan(joins, [], rows, [0] * 3, [1] * 3, [True] * 3))()
     engine.pool[:, RESERVED_BLOCK] = 0
     before = engine.pool.clone()
-    runner.run(Plan([], [], [], rows, [1] * 3, [1] * 3, [True] * 3))()
+    runner.run(Plan([], [], rows, [1] * 3, [1] * 3, [True] * 3))()
     changed = (engine.pool != before).any(dim=(0, 2, 3, 5)).nonzero().tolist()
     assert changed == [[RESERVED_BLOCK, 0], [5, 1], [6, 1], [7, 1]]
     assert engine.pool.isfinite().all()

@@ -88,7 +88,7 @@ def test_they_stay_a_chunk_if_a_longer_prefix_takes_the_sharing(others_share, ki
         batch_of(tables, lengths), kind=Kind.MIXED, decodes=40, counts=counts, places=places
     )
     limits = Limits(max_model_len=1 << 15, max_running=256, max_batch_tokens=256, block_size=16)
-    assert with_sharing(batch, limits, 16384).kind is kind
+    assert with_sharing([batch], limits, 16384)[0].kind is kind
 
 
 def test_runs_of_nearly_one_length_are_all_cut():

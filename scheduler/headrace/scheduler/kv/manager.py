@@ -1,35 +1,37 @@
-"""Lends all KV blocks, and caches the full ones. Its callers know only requests and tokens."""
+"""Lends the blocks of all caches, and caches the full ones. Its callers know only tokens."""
 
-from headrace.scheduler.kv.host_cache import HostCache
+from headrace.scheduler.kv.caches import Cache, WindowCache
+from headrace.scheduler.kv.host_cache import TransferGroups
 from headrace.scheduler.kv.keys import block_keys
-from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request, State
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.messages import Load
-from headrace.wire.plan import Capacity, Plan
-
-_EXTRA_SAVES = 16  # A step saves at most so many blocks more than it fills.
-# More would make the next plan late. So many take longer to copy than a step takes to run.
-_RESTORES_AT_ONCE = 128
+from headrace.wire.plan import Append, Capacity, Plan
 
 
 class KvManager:
     def __init__(self, capacity: Capacity, load: Load, *, prefix_cache: bool) -> None:
         self.transfers_done = 0  # transfer groups, as the worker last reported
         self._load = load
-        self._block_size = size = capacity.block_size
-        self._host = HostCache(capacity, load)
-        self._pool = BlockPool(capacity.kv_blocks, on_evict=self._host.save)
+        self._block_size = capacity.block_size
+        self._groups = TransferGroups()
+        self._caches = [
+            (WindowCache if spec.window else Cache)(index, capacity, self._groups, load)
+            for index, spec in enumerate(capacity.caches)
+        ]
+        self._windows = [each for each in self._caches if isinstance(each, WindowCache)]
+        self._offloading = [each for each in self._caches if each.host.size]
         self._caching = prefix_cache
-        # Blocks are saved ahead of need, enough of them for the plans in flight.
-        self._blank_reserve = min(2 * capacity.max_batch_tokens // size, capacity.kv_blocks // 8)
-        self._kept_from_restores = self._blank_reserve // 4  # for the rows that go on decoding
         # The first in the queue, while it holds blocks that are coming back from the host.
         self._restoring: Request | None = None
 
     def update_gauges(self) -> None:
-        self._load.held_blocks = self._pool.size - self._pool.free
-        self._load.host_held_blocks = len(self._host)
+        load = self._load
+        load.kv_usage = load.host_usage = 0.0
+        for cache in self._caches:
+            load.kv_usage = max(load.kv_usage, cache.pool.usage)
+        for cache in self._offloading:
+            load.host_usage = max(load.host_usage, len(cache.host) / cache.host.size)
 
     def expect(self, request: Request) -> None:
         """This request has become the first in the queue."""
@@ -40,47 +42,64 @@ class KvManager:
         return self._match(request, running) is not None
 
     def admit(self, request: Request, running: int, others_run: bool) -> bool:
-        """Builds a block table for all its tokens, and counts the cached ones as computed.
+        """Builds its block tables, and counts the cached tokens as computed.
 
-        False if they do not fit, or if the others would have to wait for its blocks from the host.
+        False if it does not fit, or if the others would have to wait for its blocks from the host.
         """
-        if (cached := self._match(request, running)) is None:
+        if not self._take_hit(request, running, in_pieces=others_run):
             return False
-        self._pool.share(cached)
-        request.blocks += cached
-        if self._host:
-            self._restore(request, in_pieces=others_run)
-            if others_run and self._host.last_group(request.blocks) > self.transfers_done:
-                self._restoring = request
-                return False
+        done = self.transfers_done
+        if others_run and any(each.awaits_blocks(request, done) for each in self._offloading):
+            self._restoring = request
+            return False
         self._restoring = None
-        request.published_blocks, request.computed = len(request.blocks), self.slots(request)
+        request.published_blocks = hit = len(request.blocks[0])
+        request.computed = hit * self._block_size
         if request.state is State.WAITING and self._may_hit(request):
+            restored = sum(index < hit for index in request.restored_blocks)
             self._load.cache_queried_tokens += request.prompt_len
             self._load.cache_hit_tokens += request.computed
-            self._load.host_hit_tokens += request.restored_blocks * self._block_size
-        missing = self._missing(request, request.known)
-        request.blocks += [self._pool.allocate() for _ in range(missing)]
+            self._load.host_hit_tokens += restored * self._block_size
+        for cache in self._caches:
+            cache.join(request, ceil_div(request.known, self._block_size))
         return True
 
-    def slots(self, request: Request) -> int:
-        return len(request.blocks) * self._block_size
-
     def can_grow(self, lengths: dict[Request, int]) -> bool:
-        return sum(self._missing(*each) for each in lengths.items()) <= self._pool.free
+        blocks = {each: ceil_div(length, self._block_size) for each, length in lengths.items()}
+        return all(
+            sum(max(0, count - len(each.blocks[cache.index])) for each, count in blocks.items())
+            <= cache.pool.free
+            for cache in self._caches
+        )
 
     def grow(self, request: Request, length: int, plan: Plan) -> bool:
         """Gives a running request slots for so many tokens. False if someone must give way."""
-        missing = self._missing(request, length)
-        if missing > self._pool.free:
-            self._stop_restoring()
-            if missing > self._pool.free:
-                return False
-        for _ in range(missing):
-            request.blocks.append(self._pool.allocate())
-            plan.block_rows.append(request.row)
-            plan.block_ids.append(request.blocks[-1])
+        blocks, tables = ceil_div(length, self._block_size), request.blocks
+        for cache in self._caches:
+            if blocks - len(tables[cache.index]) > cache.pool.free:
+                return self._stop_restoring() and self.grow(request, length, plan)
+        for cache in self._caches:
+            table, new = tables[cache.index], []
+            while len(table) < blocks:
+                table.append(block := cache.pool.allocate())
+                new.append(block)
+            if new:
+                plan.appends.append(Append(cache.index, request.row, new))
         return True
+
+    def grow_for_chunk(self, request: Request, wanted: int, plan: Plan) -> int:
+        """Returns how many of its next tokens have slots. Admission or `grow` left room for one."""
+        if not self._windows:
+            return wanted
+        reach = min(each.reach(request) for each in self._windows) * self._block_size
+        length = min(request.computed + wanted, reach)
+        self.grow(request, length, plan)
+        return length - request.computed
+
+    def slide_windows(self, request: Request) -> None:
+        """Frees what its next run cannot attend to. With drafts, `computed` is the lower bound."""
+        for cache in self._windows:
+            cache.slide(request, request.computed // self._block_size)
 
     def publish(self, request: Request) -> None:
         """Caches the blocks whose tokens are confirmed and whose KV is planned.
@@ -91,71 +110,83 @@ class KvManager:
         stop = min(request.computed, len(request.tokens)) // self._block_size
         if self._caching and stop > start and not request.isolated:
             keys = block_keys(request, self._block_size, start, stop)
-            self._pool.publish(keys, request.blocks[start:stop])
+            for cache in self._caches:
+                cache.pool.publish(keys, request.blocks[cache.index][start:stop])
             request.published_blocks = stop
 
     def release(self, request: Request) -> None:
         """Its full blocks stay cached. The next plan may reuse any, because plans run in order."""
         self.publish(request)
-        self._pool.release(request.blocks)
-        request.blocks, request.computed, request.restored_blocks = [], 0, 0
-        if request is self._restoring:
-            self._restoring = None
+        self._drop_blocks(request)
+        request.computed, request.restored_blocks = 0, set()
 
     def forget(self, request: Request) -> None:
         """Takes all that it read or wrote out of the caches."""
-        self._pool.forget(request.block_keys)
-        self._host.forget(request.block_keys)
+        for cache in self._caches:
+            cache.pool.forget(request.block_keys)
+            cache.host.forget(request.block_keys)
 
     def attach_transfers(self, plan: Plan) -> None:
-        if self._host.size:
-            touched = [plan.block_ids, *(join.blocks for join in plan.joins)]
-            plan.after_transfers = max(map(self._host.last_group, touched))
-            # Saves delay a restore, and a step's tokens, which return through the same copy engine.
-            blank = self._kept_from_restores if self._restoring else self._blank_reserve
-            self._pool.evict_ahead(blank, most=sum(plan.counts) // self._block_size + _EXTRA_SAVES)
-            plan.transfers = self._host.close_group()
+        for cache in self._offloading:
+            touched = [join.blocks[cache.index] for join in plan.joins]
+            touched += [each.blocks for each in plan.appends if each.cache == cache.index]
+            plan.after_transfers = max([plan.after_transfers, *map(cache.host.last_group, touched)])
+            cache.save_ahead(sum(plan.counts) // self._block_size, bool(self._restoring))
+        if self._offloading:
+            plan.transfers = self._groups.close()
 
     def _may_hit(self, request: Request) -> bool:
         """Prompt logprobs need every position's logits, which cached KV does not give."""
         return self._caching and not (request.sampling.prompt_logprobs or request.isolated)
 
     def _sought_keys(self, request: Request) -> list[bytes]:
-        """The keys past its block table. Its last token is always computed, for its logits."""
+        """Its last token is always computed, for its logits."""
         stop = (len(request.tokens) - 1) // self._block_size if self._may_hit(request) else 0
-        return block_keys(request, self._block_size, len(request.blocks), stop)
+        return block_keys(request, self._block_size, 0, stop)
 
-    def _match(self, request: Request, running: int) -> list[int] | None:
-        """The cached blocks that it lacks, or None if its tokens do not all fit."""
-        cached = self._pool.find(self._sought_keys(request))
-        needed = self._missing(request, request.known) - len(cached) + self._pool.count_free(cached)
+    def _match(self, request: Request, running: int) -> list[list[int]] | None:
+        """The block tables of its hit, or None if some cache has no room for it."""
+        tables = request.blocks or self._find_hit(request)
+        length = ceil_div(request.known, self._block_size)
         # Each running request is left a block to grow into, or it would soon undo this prefill.
         margin = 0 if request is self._restoring else running
-        return cached if needed + margin <= self._pool.free else None
+        for cache, table in zip(self._caches, tables, strict=True):
+            if cache.demand(length) - cache.pool.count_held(table) + margin > cache.pool.free:
+                return None
+        return tables
 
-    def _missing(self, request: Request, length: int) -> int:
-        return max(0, ceil_div(length, self._block_size) - len(request.blocks))
-
-    def _restore(self, request: Request, in_pieces: bool) -> None:
-        """Extends its block table by one piece, or up to the first block that is cached nowhere."""
-        pool, host, keys = self._pool, self._host, self._sought_keys(request)
-        enough = request.restored_blocks + (_RESTORES_AT_ONCE if in_pieces else len(keys))
-        host.touch(keys)  # or making room for the first would push the others out
-        for key in keys:
-            if found := pool.find([key]):
-                pool.share(found)
-            elif key in host and request.restored_blocks < enough:
-                found = [pool.allocate(sparing=self._kept_from_restores)]
-                if key not in host:  # saving the evicted block pushed it out of a small host cache
-                    pool.release(found)
-                    break
-                host.restore(key, found[0])
-                pool.publish([key], found)
-                request.restored_blocks += 1
-            else:
+    def _find_hit(self, request: Request) -> list[list[int]]:
+        """The longest prefix that every cache can go on from. Also notes the request's forks."""
+        keys = self._sought_keys(request)
+        hit = seen_before = self._caches[0].longest_hit(keys, len(keys))
+        while self._windows:  # a hit that one window shortens may no longer suit another
+            longer, hit = hit, min(each.longest_hit(keys, hit) for each in self._windows)
+            if hit == longer:
                 break
-            request.blocks += found
+        request.forks = hit, seen_before, (request.prompt_len - 1) // self._block_size
+        return [cache.find(keys, hit) for cache in self._caches]
 
-    def _stop_restoring(self) -> None:
-        if self._restoring:
-            self.release(self._restoring)
+    def _take_hit(self, request: Request, running: int, in_pieces: bool) -> bool:
+        """False if it does not fit. A hit that loses a block on its way back is sought again."""
+        while (tables := self._match(request, running)) is not None:
+            if not request.blocks:
+                request.blocks = tables
+                for cache, table in zip(self._caches, tables, strict=True):
+                    cache.pool.share(table)
+            if all(cache.restore(request, in_pieces) for cache in self._offloading):
+                return True
+            self._drop_blocks(request)
+        return False
+
+    def _drop_blocks(self, request: Request) -> None:
+        for cache in self._caches if request.blocks else ():
+            cache.release(request)
+        request.blocks = []
+        if request is self._restoring:
+            self._restoring = None
+
+    def _stop_restoring(self) -> bool:
+        """False if there was nobody to take blocks from."""
+        if request := self._restoring:
+            self.release(request)
+        return bool(request)

@@ -4,6 +4,8 @@ import select
 import time
 from collections import deque
 
+from msgspec import structs
+
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.process.server_link import ServerLink
 from headrace.scheduler.process.workers import WorkerFailed, Workers
@@ -110,4 +112,7 @@ def _await_capacity(server: ServerLink, workers: Workers) -> Capacity:
             capacities.append(capacity)
         early = server.receive_all()
         assert not early, "the server admits nothing until it knows the capacity"
-    return min(capacities, key=lambda each: each.kv_blocks)  # the ranks' cards may differ in room
+    by_cache = zip(*(each.caches for each in capacities), strict=True)
+    # The ranks' cards may differ in room.
+    caches = tuple(min(ranks, key=lambda each: each.blocks) for ranks in by_cache)
+    return structs.replace(capacities[0], caches=caches)

@@ -73,7 +73,7 @@ class Frontend:
         return api.GetLoadResponse(
             running=load.running,
             waiting=load.waiting,
-            kv_cache_usage=load.held_blocks / capacity.kv_blocks,
+            kv_cache_usage=load.kv_usage,
             max_running=capacity.max_running,
             max_waiting=self.settings.max_waiting,
             draining=self.draining,

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from headrace.server.refusal import Status
 from headrace.wire.messages import Load, Report
-from headrace.wire.plan import Capacity
+from headrace.wire.plan import CacheSpec, Capacity
 
 _LATENCY_S = (
     *(0.001, 0.002, 0.003, 0.004, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1),
@@ -55,7 +55,7 @@ class Metrics(Collector):
         self._bytes_read = counter("step_read_bytes", "Weights and KV that steps had to read")
 
         self._load = Load()
-        self._capacity = Capacity(0, 0, 0, 0, 0, 0)  # until the worker has loaded
+        self._capacity = Capacity(0, 0, 0, 0, 0, (CacheSpec(None, 0),))  # until the worker is warm
         self._max_waiting = 0
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -81,8 +81,6 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """Publishes the limits, and the scheduler's latest gauges and totals as they are."""
         load, capacity = self._load, self._capacity
-        kv_usage = load.held_blocks / max(capacity.kv_blocks, 1)
-        host_usage = load.host_held_blocks / max(capacity.host_blocks, 1)
         pool_tokens = capacity.kv_blocks * capacity.block_size
         queried, host_hits = load.cache_queried_tokens, load.host_hit_tokens
         readings = [
@@ -91,9 +89,9 @@ class Metrics(Collector):
             ("num_requests_waiting", "Requests in the queue", load.waiting),
             ("max_requests_running", "Most requests in a batch", capacity.max_running),
             ("max_requests_waiting", "Most requests in the queue", self._max_waiting),
-            ("kv_cache_usage_perc", "Share of KV blocks held by live requests", kv_usage),
+            ("kv_cache_usage_perc", "Share of KV blocks held by live requests", load.kv_usage),
             ("kv_cache_capacity_tokens", "Tokens that the KV pool holds", pool_tokens),
-            ("host_cache_usage_perc", "Share of the host's KV blocks in use", host_usage),
+            ("host_cache_usage_perc", "Share of the host's KV blocks in use", load.host_usage),
             ("num_preemptions_total", "Requests preempted for lack of KV blocks", load.preemptions),
             ("prefix_cache_queries_total", "Tokens sought in the prefix cache", queried),
             ("prefix_cache_hits_total", "Tokens found in the prefix cache", load.cache_hit_tokens),
@@ -108,8 +106,8 @@ class Metrics(Collector):
             yield family
         name, labels = self.prefix + "host_cache_moved_bytes", ["model_name", "direction"]
         moved = CounterMetricFamily(name, "KV copied", labels=labels)
-        for to, blocks in (("to_host", load.saved_blocks), ("to_device", load.restored_blocks)):
-            moved.add_metric([self.model_name, to], blocks * capacity.block_bytes)
+        for to, size in (("to_host", load.saved_bytes), ("to_device", load.restored_bytes)):
+            moved.add_metric([self.model_name, to], size)
         yield moved
 
     def _counter(self, name: str, about: str) -> Counter:

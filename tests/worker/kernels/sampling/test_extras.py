@@ -22,9 +22,9 @@ def seated(device, vocab, rows):
     tables, joins = Tables(device, limits), []
     for row, (sampling, prompt_len, _) in enumerate(rows):
         tokens = torch.randint(vocab, [5000]) // torch.randint(1, 99, [5000])  # many repeat
-        joins.append(Join(row, array("i", tokens.tolist()).tobytes(), prompt_len, sampling, []))
+        joins.append(Join(row, array("i", tokens.tolist()).tobytes(), prompt_len, sampling, [[]]))
     # What a row's last request asked for must not outlast it.
-    tables.apply(Plan([Join(0, bytes(4), 1, Sampling(repetition_penalty=9, logprobs=3), [])]))
+    tables.apply(Plan([Join(0, bytes(4), 1, Sampling(repetition_penalty=9, logprobs=3), [[]])]))
     tables.apply(Plan(joins))
     count, starts = len(rows), [length - 1 for _, _, length in rows]
     plan = Plan(rows=[*range(count)], starts=starts, counts=[1] * count, samples=[True] * count)

@@ -13,6 +13,9 @@ from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK
 
 Ints = NDArray[np.int32]
+# The window of each cache, the longest first. A cache with None keeps every token.
+Windows = tuple[int | None, ...]
+KEEP_ALL: Windows = (None,)
 
 # The columns of a token's place: its row in the tables, its position, and its slot in the pool.
 ROW, POSITION, SLOT = range(3)
@@ -59,7 +62,11 @@ class SharedPrefix(NamedTuple):
 
 
 class Batch(Struct, frozen=True):
-    """Run i computes counts[i] tokens, and attends to lengths[i] tokens, its own included."""
+    """Run i computes counts[i] tokens, and attends to lengths[i] tokens, its own included.
+
+    A step has one for each cache. They differ in `blocks`, the slots and `shared`. Blocks that
+    the cache's window has passed are RESERVED_BLOCK.
+    """
 
     kind: Kind
     decodes: int  # this many runs, at the front, are one token over KV that earlier steps wrote
@@ -100,6 +107,11 @@ class Batch(Struct, frozen=True):
 def empty_batch(kind: Kind) -> Batch:
     none = np.zeros(0, np.int32)
     return Batch(kind, 0, none, none, offsets(none), none, none.reshape(0, PLACE_FIELDS))
+
+
+def cache_index(windows: Windows, window: int | None) -> int:
+    """A layer uses the cache of its own window, or else the one that keeps every token."""
+    return windows.index(window if window in windows else None)
 
 
 def offsets(sizes: Ints) -> Ints:

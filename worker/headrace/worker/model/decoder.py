@@ -20,16 +20,21 @@ class Decoder:
         self.ops.embed(self.weights.embedding, self.spec.embedding_scale, table, places, hidden)
 
     def forward(
-        self, hidden: Tensor, places: Tensor, caches: list[Tensor], wanted: Tensor | None = None
+        self,
+        hidden: Tensor,
+        places_by_layer: list[Tensor],
+        caches: list[Tensor],
+        wanted: Tensor | None = None,
     ) -> None:
         """Takes embeddings [tokens, hidden_size] through every layer, in place.
 
         If only the states at `wanted` will be read, the others stop once their last KV is stored.
         """
-        *earlier, (last, last_cache) = zip(self.weights.layers, caches, strict=True)
+        layers = zip(self.weights.layers, places_by_layer, caches, strict=True)
+        *earlier, (last, places, last_cache) = layers
         updates = _zeroed_updates(last, hidden)
-        for layer, cache in earlier:
-            self._update(layer, self._mix(layer, hidden, places, cache), places, hidden, updates)
+        for layer, own, cache in earlier:
+            self._update(layer, self._mix(layer, hidden, own, cache), own, hidden, updates)
         mixed = self._mix(last, hidden, places, last_cache)
         if wanted is None:
             self._update(last, mixed, places, hidden, updates)

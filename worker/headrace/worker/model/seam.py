@@ -2,9 +2,10 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.worker.base.batch import Batch
+from headrace.worker.base.batch import KEEP_ALL, Batch, Windows, cache_index
 from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import (
     ExpertsWeights,
@@ -78,14 +79,17 @@ class Attention(Protocol):
 class Mixers(dict[AttentionSpec, Attention]):
     """One for each distinct spec. A step may use only what all of them can do."""
 
-    def prepare(self, batch: Batch) -> None:
-        for each in self.values():
-            each.prepare(batch)
+    def prepare(self, batches: list[Batch], windows: Windows = KEEP_ALL) -> None:
+        """Gives each the batch of its own cache."""
+        for spec, each in self.items():
+            batch = batches[cache_index(windows, spec.window)]
+            each.prepare(replace(batch, shared=()) if spec.window and batch.shared else batch)
 
     @property
     def least_shared_saving(self) -> int | None:
-        savings = [each.least_shared_saving for each in self.values()]
-        return None if None in savings else max(each or 0 for each in savings)
+        """Those with a window take no part in sharing: each run sees other tokens of a prefix."""
+        savings = [each.least_shared_saving for spec, each in self.items() if not spec.window]
+        return None if None in savings or not savings else max(each or 0 for each in savings)
 
     @property
     def follow_places(self) -> bool:

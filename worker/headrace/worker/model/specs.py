@@ -76,7 +76,7 @@ class Product:
 
 
 class KvSpec(NamedTuple):
-    """What a layer keeps for each token. Layers that agree on it share a pool."""
+    """What a layer keeps for each token. Layers of one cache that agree on it share a pool."""
 
     heads: int
     head_dim: int

@@ -1,4 +1,4 @@
-"""Drafts with a small model, which has a pool of its own under the same block numbers.
+"""Drafts with a small model, which has a pool of its own under the first cache's block numbers.
 
 It draws with the request's own noise, so where two models agree on the odds they agree on the
 token. Its KV is made only when drafts are wanted, so it costs a busy server nothing but memory.

@@ -20,8 +20,8 @@ class Placer:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._rejected = rejected = forward.tables.rejected
-        # For each token: its cell of `rejected`, and its slot after each outcome.
-        shape = MAX_SPECULATIVE_TOKENS, 1 + _OUTCOMES
+        # For each token: its cell of `rejected`, and its slot in each cache after each outcome.
+        shape = MAX_SPECULATIVE_TOKENS, 1 + len(forward.windows) * _OUTCOMES
         self._choices = rejected.new_zeros(shape, dtype=torch.int32)
 
     def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> None:
@@ -34,14 +34,20 @@ class Placer:
         runs = Plan(
             rows=rows.tolist(), starts=latest.tolist(), counts=[1] * len(rows), samples=samples
         )
-        batch = tables.batch(runs)
         draws = tables.draws(runs, len(plan.rows) * drawing)
-        batch = replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
-        forward.stage(batch, draws)
+        batches = [
+            replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
+            for batch in forward.batches(runs)
+        ]
+        forward.stage(batches, draws)
 
         cells = np.where(slack > 0, rows, len(self._rejected) - 1)
         slots = [
-            [tables.slot(row, max(position - back, 0)) for back in range(_OUTCOMES)]
+            [
+                tables.slot(cache, row, max(position - back, 0))
+                for cache in range(len(batches))
+                for back in range(_OUTCOMES)
+            ]
             for row, position in zip(runs.rows, runs.starts, strict=True)
         ]
         choices = np.concatenate([cells[:, None], slots], axis=1, dtype=np.int32)
@@ -51,9 +57,10 @@ class Placer:
         """The device's half of `stage`."""
         inputs, choices = self._forward.inputs, self._choices[: rows * width]
         back = self._rejected.index_select(0, choices[:, 0])
-        places, draws = inputs.places[: rows * width], inputs.draws[: rows * drawing]
-        places[:, POSITION].sub_(back)
-        places[:, SLOT] = choices[:, 1:].gather(1, back[:, None])[:, 0]
+        places, draws = inputs.places(rows * width), inputs.draws[: rows * drawing]
+        slots = choices[:, 1:].unflatten(1, (-1, _OUTCOMES)).transpose(0, 1)
+        places[..., POSITION].sub_(back)
+        places[..., SLOT] = slots.gather(2, back[:, None].expand(len(places), -1, 1))[..., 0]
         draws[:, NEXT_POSITION].view(rows, drawing).sub_(back[::width, None])
 
     def stage_padding(self, rows: int, offset: int, width: int, drawing: int) -> None:

@@ -7,6 +7,7 @@ The tokens are those that plain steps give, greedy or sampled, whatever the draf
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -64,7 +65,8 @@ class Verifier:
             held = [run * width + at for run, count in enumerate(counts) for at in range(count)]
             tokens, asked = [drawn.tokens[draw] for draw in held], drawn.logprobs
             logprobs = {at: asked[draw] for at, draw in enumerate(held) if draw in asked}
-            bytes_read = forward.bytes_read(sum(plan.starts))
+            bytes_read = forward.decoder.weights.step_bytes(rows * width)
+            bytes_read += forward.pools.bytes_read(np.array(plan.starts) + width, width)
             return Result(tokens, counts, logprobs, bytes_read=bytes_read, catching_up=not ready)
 
         return result
@@ -93,7 +95,7 @@ class Verifier:
 
     def _forward_drafts(self, rows: int, width: int) -> None:
         self._placer.settle(rows, width, drawing=width)
-        places, table = self._forward.inputs.places[: rows * width], self._forward.tables.tokens
+        places, table = self._forward.inputs.places(rows * width)[0], self._forward.tables.tokens
         if width > 1:
             self.drafter.inside_graph(places.view(rows, width, -1), table)
         # Drawing overwrites the drafts.
@@ -105,4 +107,5 @@ class Verifier:
         drafted = self._drafted[:tokens].view(rows, -1)
         drawn = self._sampler.drawn[:tokens].view(rows, -1)
         torch.sum((drafted[:, 1:] == drawn[:, :-1]).cumprod(dim=1), dim=1, out=accepted)
-        forward.tables.rejected[forward.inputs.places[:tokens:width, ROW]] = width - 1 - accepted
+        table_rows = forward.inputs.places(tokens)[0, ::width, ROW]
+        forward.tables.rejected[table_rows] = width - 1 - accepted

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
 from headrace.wire.errors import StartupError
@@ -12,6 +13,7 @@ from headrace.worker.base.batch import Limits
 from headrace.worker.base.packed import Packed
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.start.choices import served_spec
+from headrace.worker.start.sizing import TYPICAL_TOKENS
 from headrace.worker.step.forward import Forward
 
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
@@ -48,13 +50,15 @@ def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
     packed = isinstance(served.decoder.weights.layers[0].mixer.qkv.weight, Packed)
 
     def step(model: Forward) -> int:
-        return model.bytes_read(0) + len(model.decoder.weights.layers) * _LAYER_BYTES[kind]
+        weights = model.decoder.weights
+        return weights.step_bytes() + len(weights.layers) * _LAYER_BYTES[kind]
 
+    token_bytes = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS
     return DraftCosts(
         fixed=_FIXED_COST,
         per_draft=step(draft) / step(served) if draft else 0,
         per_token=_TOKEN_COST[kind],
         # A row's drafts read its history together, so the cache serves about a third.
-        per_context_token=(served.bytes_read(1) - served.bytes_read(0)) * 2 / 3 / step(served),
+        per_context_token=token_bytes * 2 / 3 / step(served),
         large_step=_LARGE_PACKED_STEP_COST if packed else 0,
     )

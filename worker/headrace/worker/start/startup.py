@@ -27,6 +27,7 @@ from headrace.worker.model.seam import Ops
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
 from headrace.worker.start import choices, speculation
+from headrace.worker.start.sizing import cache_windows
 from headrace.worker.start.warmup import warm_up
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import check_offload
@@ -57,15 +58,16 @@ def start(
     limits = speculation.with_room_for_drafts(offered) if settings.speculate else offered
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
-    tables, general = Tables(device, limits), settings.kernels == "general"
-    sources = zip(loaders, shards, strict=True)
-    forwards = [_load_model(*each, tables, dtype, general) for each in sources]
-    runner, kv_blocks = warm_up(forwards, settings, offered)
+    tables = Tables(device, limits, cache_windows(spec, has_draft_model=len(models) > 1))
+    sources, general = zip(loaders, shards, strict=True), settings.kernels == "general"
+    served, *drafts = [_load_model(*each, tables, dtype, general) for each in sources]
+    forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
+    runner, caches = warm_up(forwards, settings, offered)
     pools = runner.forward.pools
     return runner, Capacity(
         **asdict(offered),
         vocab_size=spec.vocab_size,
-        kv_blocks=kv_blocks,
+        caches=caches,
         architecture=spec.architecture,
         dtype=str(dtype).removeprefix("torch."),
         device=device.name,
@@ -73,14 +75,12 @@ def start(
         quantization=str(spec.packing or ""),
         kv_cache_dtype=str(pools.by_layer[0].dtype).removeprefix("torch."),
         draft_costs=speculation.estimate_costs(*forwards) if settings.speculate else None,
-        host_blocks=runner.host_pool.size if runner.host_pool else 0,
-        block_bytes=pools.block_bytes * settings.tensor_parallel,
     )
 
 
 def _load_model(
     load: _Loader, spec: ModelSpec, tables: Tables, dtype: torch.dtype, general: bool
-) -> Forward:
+) -> Decoder:
     """If `general`, a GPU takes the general kernels even where it could take ours."""
     device, limits = tables.device, tables.limits
     check_weights_fit(spec, device, dtype)
@@ -102,4 +102,4 @@ def _load_model(
         weights = loading.result()
     log.info("loaded in %.1f s; %s", time.perf_counter() - began, description)
     ops = ParallelOps(ops) if spec.ranks > 1 else ops
-    return Forward(Decoder(spec, weights, ops, mixers), tables)
+    return Decoder(spec, weights, ops, mixers)

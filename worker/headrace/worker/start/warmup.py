@@ -5,7 +5,7 @@ import time
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
+from headrace.wire.plan import RESERVED_BLOCK, CacheSpec, Join, Plan, Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
@@ -13,6 +13,7 @@ from headrace.worker.speculation.draft_model import ModelDrafter
 from headrace.worker.speculation.ngram import NgramDrafter
 from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start import choices
+from headrace.worker.start.sizing import Split
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.runner import Runner
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def warm_up(
     forwards: list[Forward], settings: EngineSettings, offered: Limits
-) -> tuple[Runner, int]:
+) -> tuple[Runner, tuple[CacheSpec, ...]]:
     """The served model is first, then any draft model. The pools get what memory is left."""
     log.info("warming up")
     began, served, device = time.perf_counter(), forwards[0], forwards[0].device
@@ -36,11 +37,13 @@ def warm_up(
         run_worst_case(runner, settings.max_logprobs, longest)
     for rows in reversed(served.graphs.row_sizes):  # now, so that the pools leave room for them
         runners[0].sampler.capture(rows)
-    block_bytes = sum(each.pools.block_bytes for each in forwards)
-    kv_blocks = _count_blocks(settings, offered, device, block_bytes)
+    block_bytes = [*served.pools.block_bytes]
+    block_bytes[0] += sum(draft.pools.block_bytes[0] for draft in forwards[1:])
+    blocks = _count_blocks(settings, device, Split(served.windows, block_bytes, offered))
     for each in forwards:
-        each.pools.allocate(kv_blocks)
-    host_pool = HostPool(device, served.pools, settings) if settings.kv_offload_gib else None
+        each.pools.allocate(blocks[: len(each.windows)])
+    on_host = _count_host_blocks(settings, Split(served.windows, served.pools.block_bytes, offered))
+    host_pool = HostPool(device, served.pools, on_host) if settings.kv_offload_gib else None
     served.capture_all()  # which also runs every kernel once
     sampler, verifier = runners[0].sampler, None
     if settings.speculate:
@@ -50,10 +53,12 @@ def warm_up(
     if not choices.uses_graphs(settings):
         served.graphs.clear()
     device.synchronize()
-    seconds, gib = time.perf_counter() - began, kv_blocks * block_bytes / 2**30
-    tokens = kv_blocks * offered.block_size
-    log.info("warm after %.1f s; the KV pool holds %d tokens in %.2f GiB", seconds, tokens, gib)
-    return Runner(served, sampler, verifier, host_pool), kv_blocks
+    log.info(
+        "warm after %.1f s; %s", time.perf_counter() - began, _describe(served, blocks, block_bytes)
+    )
+    of_all_ranks = [size * settings.tensor_parallel for size in served.pools.block_bytes]
+    caches = tuple(map(CacheSpec, served.windows, blocks, on_host, of_all_ranks))
+    return Runner(served, sampler, verifier, host_pool), caches
 
 
 def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
@@ -84,27 +89,44 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
 def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: int) -> None:
     """Prompts of token 0, all of whose blocks are the reserved one."""
     lengths, block_size = [first_length, *counts[1:]], runner.forward.limits.block_size
+    caches = len(runner.forward.tables.windows)
     joins = [
-        Join(row, bytes(4 * n), n, sampling, [RESERVED_BLOCK] * ceil_div(n, block_size))
+        Join(row, bytes(4 * n), n, sampling, [[RESERVED_BLOCK] * ceil_div(n, block_size)] * caches)
         for row, n in enumerate(lengths)
     ]
     starts = [length - count for length, count in zip(lengths, counts, strict=True)]
     rows = list(range(len(counts)))
-    runner.run(Plan(joins, [], [], rows, starts, counts, [True] * len(rows)))()
+    runner.run(Plan(joins, [], rows, starts, counts, [True] * len(rows)))()
 
 
-def _count_blocks(
-    settings: EngineSettings, limits: Limits, device: Device, block_bytes: int
-) -> int:
+def _count_blocks(settings: EngineSettings, device: Device, split: Split) -> list[int]:
+    block_bytes, limits = sum(split.block_bytes), split.limits
     if settings.kv_blocks is None:
-        row_bytes = limits.blocks_per_row * block_bytes
-        blocks = device.default_pool_bytes(row_bytes, limits.max_running) // block_bytes
-        if blocks < 1:
+        memory = device.default_pool_bytes(limits.blocks_per_row * block_bytes, limits.max_running)
+        if memory < block_bytes:
             raise StartupError(
                 "no memory is left for the KV pool: raise --gpu-memory-fraction, "
                 "or lower --max-batch-tokens or --max-running"
             )
-        return blocks
-    if settings.kv_blocks > (most := device.spare_bytes() // block_bytes - 1):
+        return split.blocks(split.default_first(memory), memory)
+    memory = device.spare_bytes() - block_bytes  # without the reserved blocks
+    if settings.kv_blocks > (most := split.largest_first(memory)):
         raise StartupError(f"--kv-blocks {settings.kv_blocks}: only {max(most, 0)} fit in memory")
-    return settings.kv_blocks
+    return split.blocks(settings.kv_blocks, memory)
+
+
+def _count_host_blocks(settings: EngineSettings, split: Split) -> list[int]:
+    memory = int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel
+    if settings.kv_offload_gib and memory < sum(split.block_bytes):
+        raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
+    return split.blocks(split.default_first(memory), memory)
+
+
+def _describe(served: Forward, blocks: list[int], block_bytes: list[int]) -> str:
+    parts = []
+    for cache, window in enumerate(served.windows):
+        tokens, size = blocks[cache] * served.limits.block_size, blocks[cache] * block_bytes[cache]
+        layers = served.pools.cache_of_layer.count(cache)
+        whose = f"that of {layers} layers with a window of {window}" if cache else "the KV pool"
+        parts.append(f"{whose} holds {tokens} tokens in {size / 2**30:.2f} GiB")
+    return "; ".join(parts)

@@ -9,53 +9,62 @@ from headrace.worker.model.decoder import Decoder
 from headrace.worker.step.graphs import Graphs, round_up
 from headrace.worker.step.inputs import Inputs
 from headrace.worker.step.pools import Pools
-from headrace.worker.step.sharing import with_sharing
+from headrace.worker.step.sharing import saved_tokens, with_sharing
 from headrace.worker.step.tables import Tables
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, tables: Tables) -> None:
+    def __init__(self, decoder: Decoder, tables: Tables, is_draft: bool = False) -> None:
+        """A draft model reads whole histories as it catches up, so it uses only the first cache."""
         device, limits = tables.device, tables.limits
         self.decoder, self.device, self.limits, self.tables = decoder, device, limits, tables
-        self.inputs, self.graphs = Inputs(device, limits), Graphs(device, limits)
+        self.windows = windows = tables.windows[:1] if is_draft else tables.windows
+        self.inputs, self.graphs = Inputs(device, limits, len(windows)), Graphs(device, limits)
         shape = limits.max_batch_tokens, decoder.spec.hidden_size
         self.hidden = decoder.weights.embedding.new_zeros(shape)
-        self.pools = Pools(decoder.spec, limits.block_size, self.hidden.dtype, device.torch)
+        self.pools = Pools(
+            decoder.spec, limits.block_size, self.hidden.dtype, device.torch, windows
+        )
 
     def run(self, plan: Plan, shares_prefixes: bool = True) -> Batch:
-        """Leaves the final states in `hidden`, and returns the runs without their padding."""
-        batch = runs = self.tables.batch(plan)
+        """Leaves the final states in `hidden`, and returns the first cache's unpadded runs."""
+        batches = self.batches(plan)
         draws = self.tables.draws(plan, round_up(sum(plan.samples), self.graphs.row_sizes))
         least_saving = self.decoder.mixers.least_shared_saving
         if shares_prefixes and least_saving is not None:
-            batch = runs = with_sharing(runs, self.limits, least_saving)
+            batches = with_sharing(batches, self.limits, least_saving)
+        runs = batches[0]
         kind, graphs, sampling = runs.kind, self.graphs, self.tables.sampling
         sizes = graphs.row_sizes if kind.only_decodes else graphs.prefill_sizes
         tokens = round_up(runs.tokens, sizes)
-        if graphs.has(self._launch_graphed, kind, tokens):
-            batch = runs.for_graph(tokens, self.tables.spare_row, self.limits.block_size)
-        self.stage(batch, draws)
+        if graphed := graphs.has(self._launch_graphed, kind, tokens):
+            batches = self._for_graph(batches, tokens)
+        self.stage(batches, draws)
         with self.device.span(kind.value):
-            if batch.graphed:
+            if graphed:
                 graphs.run(self._launch_graphed, kind, tokens)
             elif kind.only_decodes or any(sampling[row].prompt_logprobs for row in plan.rows):
-                self.launch(batch.tokens)
+                self.launch(runs.tokens)
             else:
-                self.launch(batch.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
+                self.launch(runs.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
         return runs
 
-    def stage(self, batch: Batch, draws: Ints) -> None:
-        self.inputs.stage(draws, batch.places)
-        self.decoder.mixers.prepare(batch)
+    def batches(self, plan: Plan) -> list[Batch]:
+        return [self.tables.batch(plan, cache) for cache in range(len(self.windows))]
+
+    def stage(self, batches: list[Batch], draws: Ints) -> None:
+        self.inputs.stage(draws, batches)
+        self.decoder.mixers.prepare(batches, self.windows)
 
     def launch(self, tokens: int, wanted: Tensor | None = None) -> None:
-        hidden, places = self.hidden[:tokens], self.inputs.places[:tokens]
-        self.decoder.embed(self.tables.tokens, places, hidden)
-        self.decoder.forward(hidden, places, self.pools.by_layer, wanted)
+        hidden, places = self.hidden[:tokens], self.inputs.places(tokens).unbind()
+        self.decoder.embed(self.tables.tokens, places[0], hidden)
+        by_layer = [places[cache] for cache in self.pools.cache_of_layer]
+        self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted)
 
-    def bytes_read(self, kv_tokens: int, tokens: int = 1) -> int:
-        kv_bytes = kv_tokens * self.pools.block_bytes // self.limits.block_size
-        return self.decoder.weights.step_bytes(tokens) + kv_bytes
+    def bytes_read(self, runs: Batch) -> int:
+        kv_bytes = self.pools.bytes_read(runs.lengths, runs.counts, saved_tokens(runs.shared))
+        return self.decoder.weights.step_bytes(runs.tokens) + kv_bytes
 
     def capture_all(self) -> None:
         """Largest first, so that the smaller graphs fit in the memory that those took."""
@@ -68,9 +77,13 @@ class Forward:
             self.capture(kind, tokens)
 
     def capture(self, kind: Kind, tokens: int) -> None:
-        padding = empty_batch(kind).for_graph(tokens, self.tables.spare_row, self.limits.block_size)
+        padding = self._for_graph([empty_batch(kind)] * len(self.windows), tokens)
         self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
+
+    def _for_graph(self, batches: list[Batch], tokens: int) -> list[Batch]:
+        spare_row, block_size = self.tables.spare_row, self.limits.block_size
+        return [each.for_graph(tokens, spare_row, block_size) for each in batches]
 
     def _launch_graphed(self, kind: Kind, tokens: int) -> None:
         """The mixers have the kind from `stage`. Here it only tells graphs apart."""

@@ -32,14 +32,14 @@ def check_offload(settings: EngineSettings) -> None:
 
 
 class HostPool:
-    def __init__(self, device: Device, pools: Pools, settings: EngineSettings) -> None:
+    def __init__(self, device: Device, pools: Pools, sizes: list[int]) -> None:
+        """`sizes` has each cache's number of host blocks."""
         self._device = device
-        own_bytes = int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel
-        self.size = own_bytes // pools.block_bytes
-        if not self.size:
-            raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
-        by_block = [pool.flatten(2).view(torch.uint8).transpose(0, 1) for pool in pools.by_kind]
-        self._pairs = [(each, device.host_bytes((self.size, *each.shape[1:]))) for each in by_block]
+        self._pairs = []
+        for cache, size in enumerate(sizes):
+            for pool in pools.by_cache[cache]:
+                blocks = pool.flatten(2).view(torch.uint8).transpose(0, 1)
+                self._pairs.append((cache, blocks, device.host_bytes((size, *blocks.shape[1:]))))
         # Queuing a long history's copies takes longer than a step.
         self._copier = ThreadPoolExecutor(1)
         self._copies: dict[int, Future[Mark]] = {}  # by transfer group, while it may be running
@@ -70,6 +70,7 @@ class HostPool:
     def _queue(self, transfers: list[Transfer], earlier_plans: Mark) -> Mark:
         with self._device.aside():
             earlier_plans.wait()
-            for blocks, host_blocks in self._pairs:
-                self._device.transfer(transfers, blocks, host_blocks)
+            for cache, blocks, host_blocks in self._pairs:
+                own = [each for each in transfers if each.cache == cache]
+                self._device.transfer(own, blocks, host_blocks)
             return self._device.mark()

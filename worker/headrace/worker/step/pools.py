@@ -1,11 +1,13 @@
-"""The paged KV cache: a pool for each kind of cache that the model's mixers declare."""
+"""The paged KV on the device: for each cache, a pool for each shape that its layers declare."""
 
 import math
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.worker.base.batch import KEEP_ALL, Ints, Windows, cache_index
 from headrace.worker.base.packed import FP8
 from headrace.worker.model.specs import ModelSpec
 
@@ -13,28 +15,48 @@ _SLACK = 128  # FlashInfer reads past a head whose size it lacks
 
 
 class Pools:
-    """All pools share one block table. Until `allocate`, they hold only the reserved block."""
+    """A cache's pools share block tables. Until `allocate`, they hold only the reserved block."""
 
     def __init__(
-        self, spec: ModelSpec, block_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        spec: ModelSpec,
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        windows: Windows = KEEP_ALL,
     ) -> None:
-        self._kinds = [layer.mixer.cache for layer in spec.layers]
+        mixers = [layer.mixer for layer in spec.layers]
+        self.cache_of_layer = [cache_index(windows, each.window) for each in mixers]
+        self._kinds = [*zip(self.cache_of_layer, (each.cache for each in mixers), strict=True)]
         self._block_size, self._dtype, self._device = block_size, dtype, device
-        self.allocate(0)
-        self.block_bytes = sum(pool.nbytes for pool in self.by_kind)
+        self.allocate([0] * len(windows))
+        self.block_bytes = [sum(pool.nbytes for pool in pools) for pools in self.by_cache]
+        self._token_bytes: Counter[int | None] = Counter()  # by the layers' own window
+        for mixer, pool in zip(mixers, self.by_layer, strict=True):
+            self._token_bytes[mixer.window] += pool.nbytes // block_size
 
-    def allocate(self, blocks: int) -> None:
-        """`blocks` blocks and the reserved one, which must be zeros because padding reads it."""
-        pools = {}
-        for kind, layers in Counter(self._kinds).items():
-            shape = layers, blocks + 1, 2, kind.heads, self._block_size, kind.head_dim
-            size, dtype = math.prod(shape), FP8 if kind.fp8 else self._dtype
+    def allocate(self, blocks: list[int]) -> None:
+        """So many for each cache, and the reserved one, which must be zeros as padding reads it."""
+        self.by_cache: list[list[Tensor]] = [[] for _ in blocks]
+        unassigned = {}
+        for (cache, kv), layers in Counter(self._kinds).items():
+            shape = layers, blocks[cache] + 1, 2, kv.heads, self._block_size, kv.head_dim
+            size, dtype = math.prod(shape), FP8 if kv.fp8 else self._dtype
             cells = torch.zeros(size + _SLACK, dtype=dtype, device=self._device)
-            pools[kind] = cells[:size].view(shape)
-        self.by_kind = list(pools.values())
-        unassigned = {kind: iter(pool) for kind, pool in pools.items()}
+            self.by_cache[cache].append(pool := cells[:size].view(shape))
+            unassigned[cache, kv] = iter(pool)
         self.by_layer: list[Tensor] = [next(unassigned[kind]) for kind in self._kinds]
 
-    def clear(self, blocks: Tensor) -> None:
-        for pool in self.by_kind:
+    def clear(self, cache: int, blocks: Tensor) -> None:
+        for pool in self.by_cache[cache]:
             pool.view(torch.uint8).index_fill_(1, blocks, 0)
+
+    def bytes_read(self, lengths: Ints, counts: Ints | int = 1, shared_tokens: int = 0) -> int:
+        """By runs of these sizes. Layers without a window are spared `shared_tokens`."""
+
+        def tokens(window: int | None) -> int:
+            if window:
+                return int(np.minimum(lengths, window - 1 + counts).sum())
+            return int(lengths.sum()) - shared_tokens
+
+        return sum(size * tokens(window) for window, size in self._token_bytes.items())

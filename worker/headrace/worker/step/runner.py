@@ -15,7 +15,6 @@ from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.sampler import Sampler
-from headrace.worker.step.sharing import kv_tokens_read
 
 
 class Speculator(Protocol):
@@ -57,12 +56,16 @@ class Runner:
         return lambda: replace(
             read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-            bytes_read=forward.bytes_read(kv_tokens_read(batch), batch.tokens),
+            bytes_read=forward.bytes_read(batch),
         )
 
     def _clear_new_blocks(self, plan: Plan) -> None:
-        starts, blocks = dict(zip(plan.rows, plan.starts, strict=True)), [*plan.block_ids]
-        for join in plan.joins:
-            blocks += join.blocks[ceil_div(starts[join.row], self.forward.limits.block_size) :]
-        if blocks:
-            self.forward.pools.clear(self.forward.device.tensor(np.array(blocks)))
+        forward, starts = self.forward, dict(zip(plan.rows, plan.starts, strict=True))
+        for cache in range(len(forward.windows)):
+            blocks = [block for new in plan.appends if new.cache == cache for block in new.blocks]
+            for join in plan.joins:
+                blocks += join.blocks[cache][
+                    ceil_div(starts[join.row], forward.limits.block_size) :
+                ]
+            if blocks:
+                forward.pools.clear(cache, forward.device.tensor(np.array(blocks)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +56,7 @@ class Sampler:
 
     def capture(self, count: int, mixes: Sequence[int] = ALL_EXTRAS) -> None:
         forward = self._forward
-        forward.inputs.stage(forward.tables.draws(Plan(), count), np.zeros(0, np.int32))
+        forward.inputs.stage(forward.tables.draws(Plan(), count), [])
         for extras in reversed(mixes):
             forward.graphs.capture(self.launch, count, extras)
 

@@ -21,24 +21,24 @@ _FEW_PROMPT_TOKENS = 64
 _LONG_HISTORY_TOKENS = 2048
 
 
-def with_sharing(batch: Batch, limits: Limits, least_saving: int) -> Batch:
+def with_sharing(batches: list[Batch], limits: Limits, least_saving: int) -> list[Batch]:
+    """Only the first cache keeps every token, and so can share. The others take the same runs."""
+    batch, *others = batches
     if shared := shared_prefixes(batch, limits.block_size, least_saving):
         kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
         batch = replace(batch, kind=kind, shared=shared)
+        batches = [batch, *(replace(each, kind=kind) for each in others)]
     if not 0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS:
-        return batch
+        return batches
     history = int(batch.lengths[batch.decodes :].max())
     if history < _LONG_HISTORY_TOKENS or batch.tokens > limits.max_running:
-        return batch
+        return batches
     split = _a_run_for_each_token(batch, limits.block_size)
     split = replace(split, shared=shared_prefixes(split, limits.block_size, least_saving))
     # If other runs' prefix is the one that gets shared, each token would read all the history.
-    pays = split.shared and kv_tokens_read(split) < kv_tokens_read(batch) + 3 * history
-    return split if pays else batch
-
-
-def kv_tokens_read(batch: Batch) -> int:
-    return int(batch.lengths.sum()) - _saved_tokens(batch.shared)
+    if not split.shared or _tokens_read(split) >= _tokens_read(batch) + 3 * history:
+        return batches
+    return [split, *(_a_run_for_each_token(each, limits.block_size) for each in others)]
 
 
 def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[SharedPrefix, ...]:
@@ -71,11 +71,15 @@ def shared_prefixes(batch: Batch, block_size: int, least_saving: int) -> tuple[S
         for each in readerships
         if (tokens := _common_blocks(batch, each, full_blocks) * block_size) >= _SHORTEST_TOKENS
     )
-    return prefixes if _saved_tokens(prefixes) >= least_saving else ()
+    return prefixes if saved_tokens(prefixes) >= least_saving else ()
 
 
-def _saved_tokens(prefixes: tuple[SharedPrefix, ...]) -> int:
+def saved_tokens(prefixes: tuple[SharedPrefix, ...]) -> int:
     return sum((len(prefix.runs) - 1) * prefix.tokens for prefix in prefixes)
+
+
+def _tokens_read(batch: Batch) -> int:
+    return int(batch.lengths.sum()) - saved_tokens(batch.shared)
 
 
 def _a_run_for_each_token(batch: Batch, block_size: int) -> Batch:

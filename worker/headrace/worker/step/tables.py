@@ -12,16 +12,27 @@ import numpy as np
 import torch
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling
+from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling, blocks_behind
 from headrace.worker.base import draws as fields
-from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, SLOT, Batch, Ints, Kind, Limits
+from headrace.worker.base.batch import (
+    KEEP_ALL,
+    PLACE_FIELDS,
+    POSITION,
+    ROW,
+    SLOT,
+    Batch,
+    Ints,
+    Kind,
+    Limits,
+    Windows,
+)
 from headrace.worker.base.device import Device
 
 
 class Tables:
-    def __init__(self, device: Device, limits: Limits) -> None:
+    def __init__(self, device: Device, limits: Limits, windows: Windows = KEEP_ALL) -> None:
         self.device, self.limits, rows = device, limits, limits.max_running + 1
-        self.spare_row = limits.spare_row
+        self.spare_row, self.windows = limits.spare_row, windows
         # On the device, because a step reads tokens that the host has not seen yet.
         self.tokens = torch.zeros(
             rows, limits.max_model_len, dtype=torch.int32, device=device.torch
@@ -34,27 +45,41 @@ class Tables:
         self.prompt_lens = [0] * rows
         self._token_rows = self.tokens.unbind()
         self._how_to_draw = [fields.how_to_draw(Sampling())] * rows
-        self._blocks = [array("i") for _ in range(rows)]
-        self._blocks[self.spare_row] = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
+        spare = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
+        # Block tables, by cache and row.
+        self._blocks = [[*(array("i") for _ in range(rows - 1)), spare] for _ in windows]
+        self._sliding = [
+            (tables, blocks_behind(window, limits.block_size))
+            for tables, window in zip(self._blocks, windows, strict=True)
+            if window
+        ]
         self._block_size = limits.block_size
         self._counting = np.arange(max(limits.max_model_len, limits.block_size), dtype=np.int32)
 
     def apply(self, plan: Plan) -> None:
         for join in plan.joins:
             self._join(join)
-        for row, block in zip(plan.block_rows, plan.block_ids, strict=True):
-            self._blocks[row].append(block)
+        for each in plan.appends:
+            self._blocks[each.cache][each.row].fromlist(each.blocks)
+        # Kernels may read a passed block before they mask it, and another row may own it by now.
+        for tables, behind in self._sliding:
+            for row, start in zip(plan.rows, plan.starts, strict=True):
+                table, passed = tables[row], start // self._block_size - behind - 1
+                while passed >= 0 and table[passed]:
+                    table[passed] = RESERVED_BLOCK
+                    passed -= 1
 
-    def batch(self, plan: Plan) -> Batch:
+    def batch(self, plan: Plan, cache: int = 0) -> Batch:
+        tables, size = self._blocks[cache], self._block_size
         lengths, block_offsets, blocks, places = [], [0], array("i"), array("i")
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             lengths.append(start + count)
-            blocks += self._blocks[row][: ceil_div(start + count, self._block_size)]
+            blocks += (table := tables[row])[: ceil_div(start + count, size)]
             block_offsets.append(len(blocks))
             if count == 1:
-                places.extend((row, start, self.slot(row, start)))
+                places.extend((row, start, table[start // size] * size + start % size))
             else:
-                places.frombytes(self._chunk_places(row, start, count).tobytes())
+                places.frombytes(self._chunk_places(table, row, start, count).tobytes())
 
         decodes = _count_decodes(plan)
         kind = Kind.DECODE if decodes == len(lengths) else Kind.MIXED if decodes else Kind.PREFILL
@@ -68,9 +93,9 @@ class Tables:
             places=np.frombuffer(places, np.int32).reshape(-1, PLACE_FIELDS),
         )
 
-    def slot(self, row: int, position: int) -> int:
+    def slot(self, cache: int, row: int, position: int) -> int:
         size = self._block_size
-        return self._blocks[row][position // size] * size + position % size
+        return self._blocks[cache][row][position // size] * size + position % size
 
     def draws(self, plan: Plan, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
@@ -88,9 +113,9 @@ class Tables:
         """The sampling extras that any of these rows needs."""
         return reduce(or_, {self._extras[row] for row in rows}, 0)
 
-    def _chunk_places(self, row: int, start: int, count: int) -> Ints:
+    def _chunk_places(self, table: "array[int]", row: int, start: int, count: int) -> Ints:
         size, end = self._block_size, start + count
-        firsts = [block * size for block in self._blocks[row][start // size : ceil_div(end, size)]]
+        firsts = [block * size for block in table[start // size : ceil_div(end, size)]]
         slots = np.array(firsts, np.int32)[:, None] + self._counting[:size]
         places = np.empty((count, PLACE_FIELDS), np.int32)
         places[:, ROW] = row
@@ -108,7 +133,8 @@ class Tables:
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
         self._how_to_draw[row] = fields.how_to_draw(join.sampling)
-        self._blocks[row] = array("i", join.blocks)
+        for tables, blocks in zip(self._blocks, join.blocks, strict=True):
+            tables[row] = array("i", blocks)
 
 
 def _count_decodes(plan: Plan) -> int:

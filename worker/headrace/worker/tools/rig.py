@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,15 @@ from msgspec.structs import replace
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import Join, Plan, Result, Sampling
+from headrace.wire.plan import (
+    RESERVED_BLOCK,
+    CacheSpec,
+    Join,
+    Plan,
+    Result,
+    Sampling,
+    blocks_behind,
+)
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.cuda.assembly import Assembly
 from headrace.worker.backends.cuda.device import CudaDevice
@@ -43,7 +52,7 @@ class Rig:
         self.spec = forward.decoder.spec
         assert isinstance(forward.device, CudaDevice)
         self.assembly = Assembly(self.spec, forward.limits, forward.device, forward.hidden.dtype)
-        for pool in forward.pools.by_kind:
+        for pool in chain(*forward.pools.by_cache):
             for piece in pool.view(-1).split(1 << 26):  # zeros draw less power, and so run faster
                 piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))
         forward.tables.tokens.random_(self.spec.vocab_size)
@@ -70,28 +79,33 @@ class Rig:
 
     def plan(self, step: Step) -> Plan:
         """Seats the step's rows, and returns a plan that can run any number of times."""
-        size, random = self._capacity.block_size, np.random.default_rng(0)
-        shared = step.shared // size
-        own = ceil_div(step.context, size) - shared
-        self._check(step, shared + step.rows * own)
-        joins = []
+        capacity, random = self._capacity, np.random.default_rng(0)
+        _check(step.rows, "rows", capacity.max_running)
+        _check(step.context, "tokens of context", capacity.max_model_len - 1)
+        _check(step.rows * step.new_tokens, "new tokens", capacity.max_batch_tokens)
+        joins, tables = [], [self._block_tables(step, cache) for cache in capacity.caches]
         for row in range(step.rows):
             tokens = random.integers(self.spec.vocab_size, size=step.context, dtype=np.int32)
-            first = 1 + shared + row * own
-            blocks = [*range(1, 1 + shared), *range(first, first + own)]
+            blocks = [by_row[row] for by_row in tables]
             joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks))
         self.forward.tables.apply(Plan(joins))
         rows, start = step.rows, step.context - step.new_tokens
         starts, counts = [start] * rows, [step.new_tokens] * rows
         return Plan(rows=[*range(rows)], starts=starts, counts=counts, samples=[True] * rows)
 
-    def _check(self, step: Step, blocks: int) -> None:
-        capacity = self._capacity
-        for what, asked, most in [
-            ("rows", step.rows, capacity.max_running),
-            ("tokens of context", step.context, capacity.max_model_len - 1),
-            ("new tokens", step.rows * step.new_tokens, capacity.max_batch_tokens),
-            ("KV blocks", blocks, capacity.kv_blocks),
-        ]:
-            if asked > most:
-                raise StartupError(f"this step needs {asked} {what}, and at most {most} fit")
+    def _block_tables(self, step: Step, cache: CacheSpec) -> list[list[int]]:
+        size, passed = self._capacity.block_size, 0
+        if cache.window:
+            start = step.context - step.new_tokens
+            passed = max(0, start // size - blocks_behind(cache.window, size))
+        shared = max(0, step.shared // size - passed)
+        own = ceil_div(step.context, size) - passed - shared
+        _check(shared + step.rows * own, "KV blocks", cache.blocks)
+        front = [RESERVED_BLOCK] * passed + [*range(1, 1 + shared)]
+        firsts = (1 + shared + row * own for row in range(step.rows))
+        return [[*front, *range(first, first + own)] for first in firsts]
+
+
+def _check(asked: int, what: str, most: int) -> None:
+    if asked > most:
+        raise StartupError(f"this step needs {asked} {what}, and at most {most} fit")

@@ -57,7 +57,7 @@ class Calibration:
     def _write(self, first_tokens: list[int], seed: int) -> Tensor:
         rows, limits = list(range(len(first_tokens))), self._limits
         forward = Forward(self._decoder, Tables(self._device, limits))
-        forward.pools.allocate(len(rows) * limits.blocks_per_row)
+        forward.pools.allocate([len(rows) * limits.blocks_per_row])
         runner = Runner(forward, Sampler(forward, max_logprobs=0))
         joins = [
             self._join(row, first, Sampling(temperature=1, seed=seed + row))
@@ -65,22 +65,22 @@ class Calibration:
         ]
         for position in tqdm(range(self._length - 1), "writing calibration text", unit="step"):
             runs = rows, [position] * len(rows), [1] * len(rows), [True] * len(rows)
-            runner.run(Plan([] if position else joins, [], [], *runs))()
+            runner.run(Plan([] if position else joins, [], *runs))()
         return forward.tables.tokens[: len(rows)]
 
     def observe(self, passages: Tensor) -> Iterator[tuple[Layer, dict[str, InputSums]]]:
         """A float32 copy of each layer, and its matrices' inputs by their names."""
         tables = Tables(self._device, self._limits)
-        plan = Plan([self._join(0, 0, Sampling())], [], [], [0], [0], [self._length], [False])
+        plan = Plan([self._join(0, 0, Sampling())], [], [0], [0], [self._length], [False])
         tables.apply(plan)
         decoder = self._decoder
-        decoder.mixers.prepare(batch := tables.batch(plan))
+        decoder.mixers.prepare([batch := tables.batch(plan)])
         places = self._device.tensor(batch.places)
         states = decoder.weights.embedding[passages].float() * decoder.spec.embedding_scale
         for layer in map(_float32_copy, decoder.weights.layers):
             alone = replace(decoder.spec, layers=(layer.spec,))
             pools = Pools(alone, _BLOCK_SIZE, torch.float32, places.device)
-            pools.allocate(self._limits.blocks_per_row)
+            pools.allocate([self._limits.blocks_per_row])
             observed = replace(decoder, ops=(ops := _ObservingOps()))
             for hidden in states:
                 observed.apply_layer(layer, hidden, places, *pools.by_layer)
@@ -89,7 +89,7 @@ class Calibration:
     def _join(self, row: int, first_token: int, sampling: Sampling) -> Join:
         count = self._limits.blocks_per_row
         blocks = list(range(1 + row * count, 1 + (row + 1) * count))
-        return Join(row, np.int32(first_token).tobytes(), 1, sampling, blocks)
+        return Join(row, np.int32(first_token).tobytes(), 1, sampling, [blocks])
 
 
 def _float32_copy(layer: Layer) -> Layer:
