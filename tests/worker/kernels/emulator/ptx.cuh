@@ -91,6 +91,9 @@ DEVICE void copy_16(void* to, const void* from, bool valid) {
   emulator::self->copy_groups.back().push_back([=] { *(uint4*)to = piece; });
 }
 constexpr auto copy_16_once = copy_16;
+DEVICE void copy_16_if(bool wanted, uint4* to, int at, const void* from) {
+  if (wanted) copy_16(to + at, from, true);
+}
 DEVICE void arrive_when_copied(u64* barrier) {
   auto& copies = emulator::block().barriers.at(barrier).copies;
   for (auto& copy : std::exchange(emulator::self->copy_groups.back(), {})) copies.push_back(copy);

@@ -4,12 +4,14 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
+from headrace.worker.model.specs import LayerSpec, ModelSpec
 from headrace.worker.tools.breakdown import Breakdown, Interval, attribute
 from headrace.worker.tools.rig import Rig, Step
 
@@ -34,18 +36,24 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         if event.get("cat") in _DEVICE_EVENTS
     ]
     spec, weights, step_bytes = rig.spec, rig.forward.decoder.weights, results[0].bytes_read
+    itemsize = weights.embedding.itemsize
     known_bytes = {
-        f"{kernel}_{each.name}": each.weight_bytes(weights.embedding.itemsize)
+        f"{kernel}_{each.name}": each.weight_bytes(itemsize)
         for kernel in ("matvec", "matmul")
         for each in spec.distinct_products
     }
+    tokens = step.rows * step.new_tokens
+    known_bytes |= {
+        f"grouped_{each.name}": round(each.weight_bytes(itemsize) * experts.share_read(tokens))
+        for experts, products in spec.distinct_experts.items()
+        for each in products
+        if each.experts
+    }
     if not step.shared and step.new_tokens == 1:
-        known_bytes["decode_attention"] = (step_bytes - weights.step_bytes()) // len(spec.layers)
-    keys = step.context - (step.new_tokens - 1) / 2  # that a new token attends to, on average
-    matrices = [each for layer in spec.layers for each in spec.products(layer)]
-    per_token = sum(each.outputs * each.inputs for each in matrices)
-    attention = sum(2 * keys * each.mixer.heads * each.mixer.head_dim for each in spec.layers)
-    per_row = step.new_tokens * (per_token + attention) + spec.vocab_size * spec.hidden_size
+        kv_bytes = step_bytes - weights.step_bytes(tokens)
+        known_bytes["decode_attention"] = kv_bytes // len(spec.layers)
+    per_token = sum(_multiplications(spec, layer, step) for layer in spec.layers)
+    per_row = step.new_tokens * per_token + spec.vocab_size * spec.hidden_size
     return Breakdown(
         kernels=attribute(spans, _STEPS, known_bytes),
         step_s=untraced_s,
@@ -54,6 +62,18 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         bytes_per_s=_read_rate(),
         flops_per_s=_arithmetic_rate(weights.embedding.dtype),
     )
+
+
+def _multiplications(spec: ModelSpec, layer: LayerSpec, step: Step) -> float:
+    """For the step's average token."""
+    mixer, chosen = layer.mixer, layer.experts.chosen if layer.experts else 0
+    keys = np.arange(step.context - step.new_tokens, step.context) + 1
+    attention = 2 * float(keys.clip(max=mixer.window).mean()) * mixer.heads * mixer.head_dim
+    sizes = (
+        each.outputs * each.inputs * (chosen if each.experts else 1)
+        for each in spec.products(layer)
+    )
+    return attention + sum(sizes)
 
 
 def _read_rate() -> float:

@@ -50,7 +50,8 @@ class HopperExperts:
         self.spec, self._general = spec, GeneralExperts(spare_row)
         self._route = Route(router, spec, spare_row) if Route.covers(router, spec) else None
         self.gate_up, self.down = (
-            GroupedMatmul(each, fitted_tilings(each, spec), sm_count) for each in (gate_up, down)
+            GroupedMatmul(each, fitted_tilings(each, spec, sm_count), sm_count)
+            for each in (gate_up, down)
         )
         self._combine = Combine(down, spec)
 

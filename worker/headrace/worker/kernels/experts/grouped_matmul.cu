@@ -4,7 +4,7 @@
 // Layout. Weights are the tensor cores' left operand (wgmma), so they are widened in registers, and
 // tokens come in any multiple of 8. A tile is BANDS bands of weights (tiled.py) for each of
 // WARPGROUPS, by up to SLICES slices of COLUMNS tokens. A block goes from tile to tile. One more
-// warp keeps a ring in shared memory full of weights by TMA, and GATHER_WARPS add x to it.
+// warp keeps a ring in shared memory full of weights by TMA, and two add x to it.
 //
 // Why it is fast. With few tokens the time goes to reading weights, and a band is one stream. An
 // expert that nobody chose has no tile. With PDL the second product fills its ring while the first
@@ -18,7 +18,6 @@
 
 constexpr bool FIRST = EPILOGUE == GLU;
 constexpr int WARPS = 4 * WARPGROUPS, TOKENS = SLICES * COLUMNS;
-constexpr int THREADS = 32 * (WARPS + 1 + GATHER_WARPS);
 constexpr int ALL_BANDS = OUTPUTS / 64, TILE_BANDS = WARPGROUPS * BANDS;
 constexpr int BAND_TILES = ceil_div(ALL_BANDS, TILE_BANDS);
 constexpr int STEPS = INPUTS / 64, SPANS = STEPS / SPAN_STEPS;
@@ -108,26 +107,26 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights) {
 
 // Eight threads take a token. Rows without one keep what they held, and their sums are dropped.
 DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int tokens) {
-  constexpr int AT_ONCE = 4 * GATHER_WARPS, ROUNDS = ceil_div(TOKENS, AT_ONCE);
-  const int first = threadIdx.x / 8 - 4 * (WARPS + 1), piece = threadIdx.x % 8;
+  const int first = threadIdx.x / 8 % 8, piece = threadIdx.x % 8;
   Cursor<STAGES> at;
   for_each_tile(shared.before, [&](Tile tile) {
-    u32 rows[ROUNDS];
+    const u32* listed = members + tile.expert * tokens + tile.member + first;
+    const int left = tile.count - first;
+    u32 rows[TOKENS / 8] = {};
 #pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) {
-      const int token = min(first + i * AT_ONCE, tile.count - 1);
-      rows[i] = FIRST ? load_fresh(members + tile.expert * tokens + tile.member + token)
-                      : tile.row + token;
-    }
+    for (int i = 0; i < TOKENS / 8; ++i)
+      if (FIRST && 8 * i < left) rows[i] = load_fresh(listed + 8 * i);
+    const uint4* from = x + u64(FIRST ? 0 : tile.row + first) * 8 * STEPS + piece;
 #pragma unroll 1
-    for (int step = 0; step < STEPS; step += STAGE_STEPS, at.advance()) {
+    for (int step = 0; step < STEPS; step += STAGE_STEPS, from += 8 * STAGE_STEPS, at.advance()) {
+      uint4* to = (uint4*)shared.inputs[at.stage][0][first] + (piece ^ first);
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
 #pragma unroll
-      for (int i = 0; i < ROUNDS * STAGE_STEPS; ++i) {
-        const int token = first + i / STAGE_STEPS * AT_ONCE, within = i % STAGE_STEPS;
-        if (token >= tile.count || (STEPS % STAGE_STEPS && step + within >= STEPS)) continue;
-        const uint4* from = x + 8 * (step + within) + piece + u64(rows[i / STAGE_STEPS]) * 8 * STEPS;
-        copy_16((uint4*)shared.inputs[at.stage][within][token] + (piece ^ token % 8), from, true);
+      for (int i = 0; i < TOKENS / 8 * STAGE_STEPS; ++i) {
+        const int eight = i / STAGE_STEPS, within = i % STAGE_STEPS;
+        const uint4* row = from + u64(FIRST ? rows[eight] : 8 * eight) * (8 * STEPS);
+        const bool inside = within < (STEPS - 1) % STAGE_STEPS + 1 || step + within < STEPS;
+        copy_16_if(8 * eight < left && inside, to, 8 * (within * TOKENS + 8 * eight), row + 8 * within);
       }
       arrive_when_copied(&shared.filled[at.stage]);
     }
@@ -223,16 +222,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = warp_index();
   if (thread < STAGES)
-    barrier_init(&shared.filled[thread], 1 + 32 * GATHER_WARPS),
+    barrier_init(&shared.filled[thread], 1 + 64),
         barrier_init(&shared.emptied[thread], WARPS);
   if (FIRST) wait_for_previous_kernel(), let_next_kernel_start();
   if (warp == WARPS) add_up(shared.before, counts, starts);
   __syncthreads();
 
-  constexpr bool TRADES_REGISTERS = WARPGROUPS == 2 && GATHER_WARPS == 3 && RESIDENT == 1;
+  constexpr bool TRADES_REGISTERS = THREADS == 32 * WARPS + 128;  // which takes a whole warpgroup
   if (warp >= WARPS) {
     if constexpr (TRADES_REGISTERS) give_up_registers<72>();
-    if (warp == WARPS) return fetch_weights(shared, weights);
+    if (warp == WARPS + 2) fetch_weights(shared, weights);
+    if (warp >= WARPS + 2) return;
     // The results are written only once x has come, so this wait covers them too.
     if (!FIRST) wait_for_previous_kernel(), let_next_kernel_start();
     gather(shared, x, members, tokens);

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.experts import tiled
 from headrace.worker.kernels.experts.routing import Routing
 from headrace.worker.kernels.runtime import warpgroup
@@ -24,14 +25,18 @@ class Tiling(NamedTuple):
     stage_steps: int = 1  # of 64 inputs
 
 
-def fitted_tilings(product: Product, spec: ExpertsSpec) -> dict[int, Tiling]:
+def fitted_tilings(product: Product, spec: ExpertsSpec, sm_count: int) -> dict[int, Tiling]:
     """By the most tokens in the batch."""
     steps = 16 // (product.packing.bits if product.packing else 16)
     share = spec.count // spec.chosen  # so many tokens give each expert one
+    warpgroups = min(3, ceil_div(spec.chosen * product.outputs // tiled.BAND, sm_count))
     return {
-        8: Tiling(1, 1, 8, 1, blocks=2, room=2, stage_steps=steps),
-        max(8 * share, 16): Tiling(2, 1, 16, 2, room=2, stage_steps=steps),
-        1 << 30: Tiling(2, 1, 128, 2),
+        1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
+        8: Tiling(1, 1, 8, 1, blocks=4, stage_steps=steps),
+        max(4 * share, 16): Tiling(2, 1, 16, 1, blocks=2, stage_steps=steps),
+        max(16 * share, 32): Tiling(2, 1, 32, 1, blocks=2, stage_steps=max(1, steps // 2)),
+        64 * share: Tiling(2, 2, 64, 1, stage_steps=min(2, steps)),
+        1 << 30: Tiling(2, 1, 64, 3),
     }
 
 
@@ -58,7 +63,9 @@ class GroupedMatmul:
 def _compile(product: Product, tiling: Tiling) -> Kernel:
     packing, group = product.packing, tiled.scale_columns(product)
     resident = tiling.blocks * tiling.room
-    gather_warps = 1 if tiling.columns * tiling.slices <= 32 else 3
+    # Three warps fetch. Large tiles need their registers, which only four can give up.
+    is_large = tiling.warpgroups == 2 and tiling.bands * tiling.columns * tiling.slices > 128
+    threads = tiling.warpgroups * warpgroup.THREADS + 32 * (4 if is_large else 3)
     defines = {
         **product.defines,
         **warpgroup.product_defines(tiling.columns),
@@ -71,9 +78,8 @@ def _compile(product: Product, tiling: Tiling) -> Kernel:
         "BANDS": tiling.bands,
         "SLICES": tiling.slices,
         "STAGE_SPANS": max(1, tiling.stage_steps * tiled.STEP // max(group, tiled.STEP)),
-        "GATHER_WARPS": gather_warps,
+        "THREADS": threads,
         "RESIDENT": resident,
     }
-    threads = tiling.warpgroups * warpgroup.THREADS + 32 * (1 + gather_warps)
     shared_bytes = (228 // resident - 1) << 10  # each block costs 1 KiB more
     return Kernel("grouped_matmul.cu", f"grouped_{product.name}", defines, threads, shared_bytes)

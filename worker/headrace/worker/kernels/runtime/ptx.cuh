@@ -145,6 +145,13 @@ DEVICE void copy_16(void* to, const void* from, bool valid) {
                "l"(from), "r"(valid ? 16 : 0)
                : "memory");
 }
+// To to[at], and only if `wanted`. Spelled out so, the compiler keeps no address for each copy.
+DEVICE void copy_16_if(bool wanted, uint4* to, int at, const void* from) {
+  asm volatile("{ .reg .pred p; .reg .b32 to; setp.ne.b32 p, %3, 0; add.u32 to, %0, %1;\n"
+               "@p cp.async.cg.shared.global.L2::128B [to], [%2], 16; }" ::"r"(shared_address(to)),
+               "r"(16 * at), "l"(from), "r"(int(wanted))
+               : "memory");
+}
 DEVICE void copy_16_once(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                    shared_address(to)), "l"(from), "r"(valid ? 16 : 0), "l"(read_once_policy())
