@@ -17,7 +17,7 @@ _COMBINE_THREADS = 128
 
 
 class Route:
-    most_tokens = 256  # beyond these, each cluster reading the router again costs too much
+    most_tokens = 128  # beyond these, each cluster reading the router again costs too much
 
     def __init__(self, router: Product, spec: ExpertsSpec, spare_row: int) -> None:
         defines = {
