@@ -1,6 +1,7 @@
 """Checkpoints for tests: tiny ones with random weights, and the real default model."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,10 +28,54 @@ TINY = {
 }
 
 
-def real_checkpoint():
+# What each of the newer families adds to TINY, so that all its parts are at work.
+_WINDOW, _EXPERTS = {"sliding_window": 21}, {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GEMMA4 = _WINDOW | {
+    "num_hidden_layers": 3,
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 2.0,
+}
+VARIANTS = {
+    "mixtral": ("mixtral", _EXPERTS | _WINDOW),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        _EXPERTS
+        | _WINDOW
+        | {"moe_intermediate_size": 32, "use_sliding_window": True, "num_hidden_layers": 4}
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "granitemoe": (
+        "granitemoe",
+        _EXPERTS
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+        | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
+    ),
+    "gpt-oss": ("gpt_oss", _EXPERTS | _WINDOW | {"swiglu_limit": 1.0}),
+    "gemma2": ("gemma2", _WINDOW | {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 1.0}),
+    "gemma3": (
+        "gemma3_text",
+        _WINDOW
+        | {"query_pre_attn_scalar": 24, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"attention_k_eq_v": True, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
+    ),
+    "phi4-mini": ("phi3", {"partial_rotary_factor": 0.75}),
+}
+
+
+def real_checkpoint(name=REAL_MODEL):
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
 
 
 def tiny_checkpoint(folder, family="qwen3", dtype="float32", shard_size="1GB", **overrides):
@@ -40,11 +85,26 @@ def tiny_checkpoint(folder, family="qwen3", dtype="float32", shard_size="1GB", *
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | overrides))
-    for vector in (each for each in model.parameters() if each.ndim == 1):
-        vector.data += 0.2 * torch.randn_like(vector)  # norms of 1 and biases of 0 hide faults
+    randomize(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def tiny_variant(folder, name, **overrides):
+    family, fields = VARIANTS[name]
+    return tiny_checkpoint(folder, family, **deepcopy(fields) | overrides)
+
+
+def randomize(model):
+    """Norms and scalars of 1, biases of 0 and experts that were left empty would hide faults."""
+    import torch
+
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif any(part in name for part in (".experts.", ".router.", ".gate.")):
+            tensor.normal_(std=0.1)
 
 
 def edit_config(folder, *dropped, **changed):

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import FineGrainedFP8Config
 
 from tests.checkpoints import edit_config
 from tests.e2e.serving import ROOT, lacking
@@ -110,11 +110,27 @@ def block_fp8(folder):
     return rewrite(folder, convert, **json.loads(config.to_json_string()))
 
 
+def as_stored(folder):
+    """Modules named as in the file, with a Linear for each projection, also each expert's."""
+    model = torch.nn.Module()
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        module, (*path, kind) = model, name.split(".")
+        for step in path:
+            if not hasattr(module, step):
+                is_linear = step.endswith("_proj")
+                module.add_module(
+                    step, torch.nn.Linear(1, 1, False) if is_linear else type(model)()
+                )
+            module = getattr(module, step)
+        setattr(module, kind, torch.nn.Parameter(tensor.float(), requires_grad=False))
+    return model
+
+
 def compressed_tensors(folder, activations=None, ignore=(), **weights):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    model = as_stored(folder)
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     config = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head", *ignore]}
     quantization.apply_quantization_config(model, quantization.QuantizationConfig(**config))

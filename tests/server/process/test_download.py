@@ -1,5 +1,7 @@
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
+from headrace.server.process import download
 from headrace.server.process.download import resolve_checkpoint
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
@@ -18,3 +20,20 @@ def test_an_adapter_is_warned_of_beside_weights_and_refused_alone(tmp_path, capl
     (tmp_path / "config.json").unlink()
     with pytest.raises(StartupError, match="it is an adapter"):
         resolve()
+
+
+def test_the_copies_in_gpt_osss_subfolders_are_not_fetched(tmp_path, monkeypatch):
+    wanted = ["config.json", "model-00000-of-00002.safetensors"]
+    copies = ["original/config.json", "original/model.safetensors", "metal/model.bin"]
+    fetched = []
+
+    def snapshot(name, revision, tqdm_class, **patterns):
+        for file in filter_repo_objects(wanted + copies, **patterns):
+            fetched.append(file)
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr(download, "_check_support", lambda *_: None)
+    resolve_checkpoint("mill/gpt-oss", None, EngineSettings())
+    assert fetched == wanted

@@ -20,7 +20,7 @@ from headrace.worker.loading.fill import load_weights
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.specs import MlpSpec
 from headrace.worker.model.weights import Linear
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import VARIANTS, tiny_checkpoint, tiny_variant
 from tests.worker.engine import Engine, random_prompts
 from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.ranks import TwoRanks
@@ -43,13 +43,14 @@ def wide(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("wide"), "qwen2", **WIDE)
 
 
-def assert_like_one_rank(ranks, folder, arguments, **settings):
+def assert_like_one_rank(ranks, folder, arguments, copied=0, **settings):
+    """`copied` is the share of a step's bytes that both ranks may hold."""
     quantization = settings.get("quantization")
     alone = Engine(folder, keep_logits=True, kv_blocks=32, quantization=quantization)
     expected = alone.generate(*arguments)
     outcomes = ranks.generate(folder, *arguments, keep_logits=True, **settings)
     for answers, _, held in outcomes:
-        assert 2 * held == alone.runner.forward.decoder.weights.step_bytes()
+        assert 1 <= 2 * held / alone.runner.forward.decoder.weights.step_bytes() <= 1 + copied
         for ours, theirs in zip(answers, expected, strict=True):
             assert ours.tokens == theirs.tokens
             assert np.allclose(ours.logits, torch.stack(theirs.logits), atol=2e-4)
@@ -71,6 +72,27 @@ def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
         ranks, folder, arguments, kv_blocks=8, max_running=4, speculate="ngram"
     )
     assert load.preemptions > 0 and load.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_experts_sinks_post_norms_and_copied_kv_heads(ranks, tmp_path, variant):
+    folder, arguments = tiny_variant(tmp_path, variant), (random_prompts([30, 5], 320), 4)
+    assert_like_one_rank(ranks, folder, arguments, copied=0.05, kv_blocks=8, max_running=2)
+
+
+def test_ranks_that_outnumber_the_kv_heads_get_the_head_of_their_queries(tmp_path):
+    shape = {"num_attention_heads": 8, "num_local_experts": 8, "num_hidden_layers": 1}
+    spec = read_spec(folder := tiny_variant(tmp_path, "gpt-oss", **shape))
+    whole, *quarters = (
+        load_weights(Checkpoint(folder), each, CpuDevice(), torch.float32).layers[0].mixer.qkv
+        for each in [spec, *(shard([spec], rank, 4)[0] for rank in range(4))]
+    )
+    for rank, own in enumerate(quarters):
+        heads = [2 * rank, 2 * rank + 1, 8 + rank // 2, 10 + rank // 2]
+        assert own.weight.equal(whole.weight.view(12, 16, -1)[heads].flatten(0, 1))
+        assert own.bias.equal(whole.bias.view(12, 16)[heads].flatten())
+    with pytest.raises(StartupError, match=r"these do: 1, 2, 4, 8$"):
+        shard([spec], 0, 3)
 
 
 def add_to_a_massive_residual(rank, meeting):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,7 +9,7 @@ from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.fill import load_weights
 from headrace.worker.start.choices import served_spec
-from tests.checkpoints import edit_tensors, tiny_checkpoint
+from tests.checkpoints import edit_tensors, tiny_checkpoint, tiny_variant
 from tests.worker.engine import Engine, random_prompts, relative_error
 
 ATTENTION = "model.layers.0.self_attn"
@@ -31,6 +33,22 @@ def test_stored_scales_bring_keys_and_values_into_range(tmp_path, family):
     scales = {f"{ATTENTION}.k_scale": 3000.0, f"{ATTENTION}.v_proj.v_scale": 0.0002}
     edit_tensors(folder, **{name: torch.tensor(scale) for name, scale in scales.items()})
     assert relative_error(logits(folder, kv_cache_dtype="fp8"), expected) < 1e-5
+
+
+@pytest.mark.parametrize("variant", ["gpt-oss", "gemma2", "gemma3", "gemma4-moe", "phi4-mini"])
+def test_scales_change_nothing_but_the_rounding(tmp_path, variant):
+    """With sinks, biases, caps, post-norms, norms of 1 + weight, a V norm and partial RoPE."""
+    folder = tiny_variant(tmp_path, variant)
+    expected = logits(folder)
+    scales = {f"{ATTENTION}.k_scale": 4.0, f"{ATTENTION}.v_scale": 1000.0}
+    edit_tensors(folder, **{name: torch.tensor(scale) for name, scale in scales.items()})
+    spec = served_spec(folder, EngineSettings(kv_cache_dtype="fp8"))
+    folded = load_weights(Checkpoint(folder), spec, CpuDevice(), torch.float32)
+    engine = Engine(folder, keep_logits=True, kv_blocks=8)  # whose pool does not round
+    layers = engine.runner.forward.decoder.weights.layers
+    layers[0] = replace(folded.layers[0], spec=layers[0].spec)
+    (answer,) = engine.generate(random_prompts([40], 320), 1)
+    assert relative_error(answer.logits[0], expected) < 1e-5
 
 
 def test_packed_weights_take_the_scales_and_keep_their_zeros(tmp_path):

@@ -14,7 +14,7 @@ FP8_MAX = 448.0
 BLOCK = 128  # rows and columns that share a scale in block FP8
 UNIT = 32  # columns that are packed together; rows and groups are whole units
 FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # e2m1, by the three bits below the sign
-_MANTISSA_BITS = 23  # of float32
+MANTISSA_BITS = 23  # of float32
 _LEAST_SCALE = 2.0**-24  # float16's smallest, for a group of zeros
 
 
@@ -110,7 +110,7 @@ class Quantized:
     def packed(self) -> "Packed":
         words = self.scales.T.contiguous().view(torch.int32)
         if self.packing == MXFP4:
-            words = (words >> _MANTISSA_BITS).byte()
+            words = (words >> MANTISSA_BITS).byte()
         elif not self.packing.fp8:
             words = words & ~0xFF | self.zeros.T
         codes = _pack(self.codes, self.packing.bits)

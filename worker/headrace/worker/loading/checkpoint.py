@@ -14,13 +14,14 @@ from torch import Tensor
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.worker.base.device import Device
+from headrace.worker.base.packed import FP8
 
 log = logging.getLogger(__name__)
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 _PIECE_ELEMENTS = 16 << 20
-_EXACT = {torch.int32: ("I32",), torch.int8: ("I8",), torch.float8_e4m3fn: ("F8_E4M3",)}
+_EXACT = {torch.int32: ("I32",), torch.int8: ("I8",), torch.uint8: ("U8",), FP8: ("F8_E4M3",)}
 
 
 class Span(NamedTuple):
@@ -53,6 +54,19 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
+
+    @property
+    def modules(self) -> set[str]:
+        """All that `name` may be asked about."""
+        return {*self._homes, *(name.rpartition(".")[0] for name in self._homes)}
+
+    def name(self, module: str, kind: str = "weight") -> str:
+        """Of a module's tensor. A bare parameter `x` is its own weight, with `x_bias` beside."""
+        bare = module + f"_{kind}".removeprefix("_weight")
+        return bare if bare in self else f"{module}.{kind}"
+
+    def is_dense(self, module: str) -> bool:
+        return (name := self.name(module)) in self and self.stored_as(name) in FLOATS
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._stored(name).get_shape())
@@ -91,8 +105,8 @@ class Reader:
 
     checkpoint: Checkpoint
     device: Device
-    # By tensor. The answers stay on the device, so that loading never waits for one.
-    _finite: list[tuple[str, Tensor]] = field(default_factory=list)
+    # Whether these tensors are finite. The answers stay on the device, so loading waits for none.
+    _finite: list[tuple[list[str], Tensor]] = field(default_factory=list)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *spans: Span) -> Tensor:
         """`shape` is the stored one. With a span for each axis, only that part is read."""
@@ -101,7 +115,26 @@ class Reader:
         self.fill(target, name, shape, *spans)
         return target
 
+    def stack(
+        self, module: str, kind: str, shape: tuple[int, ...], dtype: torch.dtype, experts: Span
+    ) -> Tensor:
+        """[experts, *shape]. They are stored so, unless `module` has a {} for the expert."""
+        if "{}" not in module:
+            name = self.checkpoint.name(module, kind)
+            return self.tensor(name, (experts.whole, *shape), dtype, experts, *map(Span.all, shape))
+        numbers = range(experts.start, experts.start + experts.size)
+        names = [self.checkpoint.name(module.format(each), kind) for each in numbers]
+        stack = torch.empty((experts.size, *shape), dtype=dtype, device=self.device.torch)
+        for target, name in zip(stack, names, strict=True):
+            self._copy(target, name, shape)
+        self._watch(stack, names)
+        return stack
+
     def fill(self, target: Tensor, name: str, shape: tuple[int, ...], *spans: Span) -> None:
+        self._copy(target, name, shape, *spans)
+        self._watch(target, [name])
+
+    def _copy(self, target: Tensor, name: str, shape: tuple[int, ...], *spans: Span) -> None:
         checkpoint, allowed = self.checkpoint, _EXACT.get(target.dtype, FLOATS)
         if (found := checkpoint.shape(name)) != shape:
             implied = f"config.json implies {list(shape)}"
@@ -112,19 +145,23 @@ class Reader:
         pieces = checkpoint.pieces(name, rows, tuple(map(Span.of, spans, shape)))
         for part, piece in zip(torch.atleast_1d(target).split(rows), pieces, strict=True):
             self.device.load(part, piece)
+
+    def _watch(self, target: Tensor, names: list[str]) -> None:
         if target.is_floating_point():
-            self._finite.append((name, _is_finite(target)))
+            self._finite.append((names, _is_finite(target)))
 
     def check_finite(self) -> None:
         """Checks every tensor that has been read."""
-        for name in sorted({name for name, finite in self._finite if not finite}):
+        suspects = [names for names, finite in self._finite if not finite]
+        for name in sorted({name for names in suspects for name in names}):
             if not all(map(_is_finite, self.checkpoint.pieces(name, rows=1024))):
                 raise self.checkpoint.fault(name, "is not finite")
+        for name in sorted({names[0] for names in suspects}):
             log.warning("%s overflows this --dtype, so requests that use it will fail", name)
 
 
 def _is_finite(tensor: Tensor) -> Tensor:
-    if tensor.dtype == torch.float8_e4m3fn:
+    if tensor.dtype == FP8:
         return (tensor.view(torch.uint8) & 0x7F).max() != 0x7F
     return torch.stack(tensor.aminmax()).isfinite().all()
 

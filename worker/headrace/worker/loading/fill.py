@@ -10,11 +10,12 @@ from headrace.worker.base.device import Device
 from headrace.worker.base.packed import Packed, Quantized, round_to_nearest
 from headrace.worker.loading.allocate import Departures, allocate
 from headrace.worker.loading.checkpoint import FLOATS, Checkpoint, Reader, Span
+from headrace.worker.loading.experts import ExpertsFiller
 from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
 from headrace.worker.loading.layouts import StoredMatrix
 from headrace.worker.loading.sharding import Part, layer_parts, names_of, parts, stacked_rows
-from headrace.worker.model.specs import ModelSpec
-from headrace.worker.model.weights import Linear, Norm, Weights
+from headrace.worker.model.specs import ModelSpec, Product
+from headrace.worker.model.weights import Layer, Linear, Norm, Weights
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def load_weights(
 class Filler:
     def __init__(self, reader: Reader, spec: ModelSpec) -> None:
         self._reader, self._checkpoint, self._spec = reader, reader.checkpoint, spec
-        self._names = names = names_of(spec)
+        self._names = names = names_of(spec, reader.checkpoint.modules)
         self._parts = layer_parts(spec, names)
         self._tables = [names.embedding, names.head]
         if spec.tied_head:  # either may be left out
@@ -49,12 +50,14 @@ class Filler:
     def departures(self) -> Departures:
         unquantized, reordered = set(), set()
         if stored := self._spec.stored:
-            for index, products in enumerate(self._parts):
-                for name, each in products.items():
-                    if all(map(self._is_dense, each)):
-                        unquantized.add((index, name))
-                    elif StoredMatrix(self._reader, stored, *each[0]).order() is not None:
-                        reordered.add((index, name))
+            for index, layer in enumerate(self._spec.layers):
+                for product in (each for each in self._spec.products(layer) if each.packing):
+                    stacked = self._parts[index][product.name]
+                    first = StoredMatrix(self._reader, stored, *stacked[0])
+                    if self._are_dense(stacked):
+                        unquantized.add((index, product.name))
+                    elif not product.experts and first.order() is not None:
+                        reordered.add((index, product.name))
         if count := len(unquantized):
             log.info("%d matrices are stored unquantized, and take general kernels", count)
         # As in transformers, a head that was saved and differs wins over the config's tie.
@@ -69,35 +72,67 @@ class Filler:
             self._dense(weights.head.dense, *parts(spec, spec.head, [names.head]))
         self._norm(weights.final_norm, names.final_norm)
         for index, layer in enumerate(weights.layers):
-            for name, linear in layer.linears.items():
-                self._linear(linear, self._parts[index][name])
-            for name, norm in layer.norms.items():
-                self._norm(norm, *names.modules(index, name))
-            feeding = [(layer.mixer.norm, layer.mixer.qkv)]
-            feeding += [(layer.mlp.norm, layer.mlp.gate_up)] if layer.mlp else []
-            for norm, fed in feeding:
-                if fed.order is not None:
-                    norm.weight.copy_(norm.weight[fed.order])
+            self._layer(index, layer)
         self._reader.check_finite()
         fit_to_fp8_pool(weights.layers, names, self._reader)
         self._check_unread()
         self._reader.device.finish_loading()
 
+    def _layer(self, index: int, layer: Layer) -> None:
+        names, stacked = self._names, self._parts[index]
+        for product in self._spec.products(layer.spec):
+            if not product.experts:
+                self._linear(layer.linears[product.name], product, stacked[product.name])
+        if layer.experts:
+            filler = ExpertsFiller(self._reader, self._spec, names)
+            filler.fill(layer.experts, stacked["experts_gate_up"], stacked["experts_down"])
+        for name, norm in layer.norms.items():
+            self._norm(norm, *names.modules(index, name))
+        for name, vector in layer.vectors.items():
+            size, (stored,) = len(vector), names.modules(index, name)
+            own = Span.all(size)
+            if name == "sinks":  # they follow their heads
+                own = Span(self._spec.rank * size, size, self._spec.ranks * size)
+            self._reader.fill(vector, stored, (own.whole,), own)
+        feeding = [(layer.mixer.norm, layer.mixer.qkv)]
+        feeding += [(layer.mlp.norm, layer.mlp.gate_up)] if layer.mlp else []
+        for norm, fed in feeding:
+            if fed.order is not None:
+                norm.weight.copy_(norm.weight[fed.order])
+
     def _check_unread(self) -> None:
         names, checkpoint = self._names, self._checkpoint
         ours = f"{names.embedding}.", f"{names.layers}.", f"{names.final_norm}.", f"{names.head}."
-        unused = sorted(name for name in checkpoint.unread if not name.endswith(_UNNEEDED))
+        elsewhere = {  # the experts of other ranks
+            part.module.format(expert)
+            for layer, products in zip(self._spec.layers, self._parts, strict=True)
+            if layer.experts
+            for part in products["experts_gate_up"] + products["experts_down"]
+            for expert in range(layer.experts.count)
+            if expert not in layer.experts.held
+        }
+        unused = sorted(
+            name
+            for name in checkpoint.unread
+            if not (name.endswith(_UNNEEDED) or name.startswith(names.skipped))
+            and name.rpartition(".")[0] not in elsewhere
+        )
         if stranger := next((name for name in unused if name.startswith(ours)), None):
             raise checkpoint.fault(stranger, "has no place in the model that config.json describes")
         if count := len(unused):
             log.warning("%d tensors outside the decoder are unused, such as %r", count, unused[0])
 
     def _norm(self, norm: Norm, module: str) -> None:
-        self._reader.fill(norm.weight, f"{module}.weight", tuple(norm.weight.shape))
+        name, shape = self._checkpoint.name(module), tuple(norm.weight.shape)
+        if offset := self._names.norm_offset:  # added in float32, so that the sum is rounded once
+            norm.weight.copy_(self._reader.tensor(name, shape, torch.float32) + offset)
+        else:
+            self._reader.fill(norm.weight, name, shape)
 
-    def _linear(self, linear: Linear, stacked: list[Part]) -> None:
-        weight, stored = linear.weight, self._spec.stored
-        dense = not self._spec.packing or (stored and all(map(self._is_dense, stacked)))
+    def _linear(self, linear: Linear, product: Product, stacked: list[Part]) -> None:
+        """What is stored quantized but not served so, such as a router, is widened."""
+        weight = linear.weight
+        dense = self._are_dense(stacked) if self._spec.stored else not product.packing
         for part, rows in stacked_rows(stacked):
             if isinstance(weight, Packed):
                 self._packed(weight, rows, part)
@@ -144,9 +179,9 @@ class Filler:
         weight = self._reader.tensor(name, shape, dtype, part.outputs, Span.all(shape[1]))
         return round_to_nearest(weight, self._spec.packing)
 
-    def _is_dense(self, part: Part) -> bool:
-        name = f"{part.module}.weight"
-        return name in self._checkpoint and self._checkpoint.stored_as(name) in FLOATS
+    def _are_dense(self, stacked: list[Part]) -> bool:
+        """Experts are judged by the first."""
+        return all(self._checkpoint.is_dense(part.module.format(0)) for part in stacked)
 
 
 def _same_order(one: Tensor | None, other: Tensor | None) -> bool:

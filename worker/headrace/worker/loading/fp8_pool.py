@@ -44,8 +44,9 @@ def fit_to_fp8_pool(layers: list[Layer], names: Names, reader: Reader) -> None:
         else:
             _scale_rows(mixer.qkv, slice(q_end), k_scale)
             _scale_rows(mixer.qkv, slice(q_end, k_end), 1 / k_scale)
-        _scale_rows(mixer.qkv, slice(k_end, None), 1 / v_scale)
-        _scale_rows(Linear(mixer.out.weight), slice(None), v_scale)
+        if not spec.v_norm:  # which would undo the scale, and by itself keeps V in range
+            _scale_rows(mixer.qkv, slice(k_end, None), 1 / v_scale)
+            _scale_rows(Linear(mixer.out.weight), slice(None), v_scale)
     if risky:
         log.warning(
             "--kv-cache-dtype fp8 may ruin this model's answers: the K bias or K norm is above "

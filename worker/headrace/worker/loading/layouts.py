@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.worker.base.packed import FP8, DiskFormat, Layout, Quantized
+from headrace.worker.base.packed import FP8, MANTISSA_BITS, UNIT, DiskFormat, Layout, Quantized
 from headrace.worker.loading.checkpoint import Reader, Span
 
 # Where each of 8 neighbouring columns is in AWQ's word.
@@ -29,9 +29,21 @@ class StoredMatrix:
         return replace(matrix, codes=matrix.codes[:, order], order=order)
 
     def _read(self) -> Quantized:
+        if self.stored.layout is Layout.MXFP4_BLOCKS:
+            return self._mxfp4()
         if self._is_by_rows:
             return self._by_rows()
         return self._awq() if self.stored.layout is Layout.AWQ else self._gptq()
+
+    def _mxfp4(self) -> Quantized:
+        shape = self.outputs.whole, self._groups
+        blocks = self._tensor("blocks", torch.uint8, *shape, UNIT // 2)
+        exponents = self._tensor("scales", torch.uint8, *shape)
+        scales = (exponents.int() << MANTISSA_BITS).view(torch.float32)
+        if scales.isinf().any():
+            raise self.reader.checkpoint.fault(self._name("scales"), "is not finite")
+        codes = torch.stack([blocks & 0xF, blocks >> 4], dim=-1).flatten(1)
+        return Quantized(self.stored.packing, codes, scales, torch.zeros_like(exponents))
 
     def _awq(self) -> Quantized:
         def fields(kind: str, rows: int) -> Tensor:
@@ -93,15 +105,17 @@ class StoredMatrix:
         kind, inputs = "weight_g_idx" if self._is_by_rows else "g_idx", self.inputs.whole
         if self.stored.layout is Layout.AWQ or not self._has(kind):
             return None
-        name = f"{self.module}.{kind}"
-        groups = self.reader.tensor(name, (inputs,), torch.int32)
+        name, groups = self._name(kind), self._column_groups(kind)
         in_order = torch.arange(inputs).to(groups) // (self.stored.packing.group or inputs)
-        if torch.equal(groups, in_order):
+        if (groups == in_order).all():
             return None
         ascending, order = groups.sort(stable=True)
-        if not torch.equal(ascending, in_order):
+        if not (ascending == in_order).all():
             raise self.reader.checkpoint.fault(name, "does not give each group its size")
         return order
+
+    def _column_groups(self, kind: str) -> Tensor:
+        return self.reader.tensor(self._name(kind), (self.inputs.whole,), torch.int32)
 
     def _words(self, kind: str, rows: int, fields: int) -> Tensor:
         return self._tensor(kind, torch.int32, rows, fields * self.stored.packing.bits // 32)
@@ -109,21 +123,58 @@ class StoredMatrix:
     def _tensor(self, kind: str, dtype: torch.dtype, *shape: int) -> Tensor:
         """This rank's part of a tensor that is stored in this shape."""
         spans = (self.outputs, self.inputs) if self._is_by_rows else (self.inputs, self.outputs)
-        return self.reader.tensor(f"{self.module}.{kind}", shape, dtype, *spans)
+        return self.reader.tensor(self._name(kind), shape, dtype, *spans)
+
+    def _name(self, kind: str) -> str:
+        return f"{self.module}.{kind}"
 
     def _has(self, kind: str) -> bool:
-        return f"{self.module}.{kind}" in self.reader.checkpoint
+        return self._name(kind) in self.reader.checkpoint
 
     def _shape(self, kind: str) -> tuple[int, ...]:
-        return self.reader.checkpoint.shape(f"{self.module}.{kind}")
+        return self.reader.checkpoint.shape(self._name(kind))
 
     @property
     def _is_by_rows(self) -> bool:
-        return self.stored.layout in (Layout.PACKED_ROWS, Layout.BYTES)
+        return self.stored.layout in (Layout.PACKED_ROWS, Layout.BYTES, Layout.MXFP4_BLOCKS)
 
     @property
     def _groups(self) -> int:
         return self.stored.packing.groups(self.inputs.whole)
+
+
+@dataclass(frozen=True)
+class StoredExperts(StoredMatrix):
+    """Several experts' whole matrices, read as one in which they lie one below the other."""
+
+    experts: Span
+
+    def read(self) -> Quantized:
+        if self.order() is not None:
+            cause = "is in activation order, which is not supported for experts"
+            kind = "weight_packed" if self._is_by_rows else "qweight"
+            raise self.reader.checkpoint.fault(self._name(kind), cause)
+        return self._read()
+
+    def _for_each_row(self, shared: Tensor) -> Tensor:
+        by_expert, rows = shared.reshape(self.experts.size, -1, shared.shape[1]), self.outputs.size
+        sharing = rows if by_expert.shape[1] == 1 else self.stored.scale_rows
+        return by_expert.repeat_interleave(sharing, dim=1)[:, :rows].flatten(0, 1)
+
+    def _column_groups(self, kind: str) -> Tensor:
+        return self.reader.stack(self.module, kind, (self.inputs.whole,), torch.int32, self.experts)
+
+    def _tensor(self, kind: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        stack = self.reader.stack(self.module, kind, shape, dtype, self.experts)
+        if len(shape) < 2:  # one scale or zero for each matrix
+            return stack.view(-1, 1)
+        return stack.flatten(0, 1) if self._is_by_rows else stack.transpose(0, 1).flatten(1)
+
+    def _name(self, kind: str) -> str:
+        return self.reader.checkpoint.name(self.module.format(self.experts.start), kind)
+
+    def _shape(self, kind: str) -> tuple[int, ...]:
+        return super()._shape(kind)[0 if "{}" in self.module else 1 :]
 
 
 def gptq_tensors(matrix: Quantized) -> dict[str, Tensor]:

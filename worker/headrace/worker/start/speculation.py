@@ -49,14 +49,16 @@ def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
     kind = served.device.torch.type
     packed = isinstance(served.decoder.weights.layers[0].mixer.qkv.weight, Packed)
 
-    def step(model: Forward) -> int:
+    def step(model: Forward, tokens: int = 1) -> int:
         weights = model.decoder.weights
-        return weights.step_bytes() + len(weights.layers) * _LAYER_BYTES[kind]
+        return weights.step_bytes(tokens) + len(weights.layers) * _LAYER_BYTES[kind]
 
+    # A draft for each row opens about as large a share of further experts, however many rows run.
+    more_experts = step(served, tokens=2) - step(served)
     token_bytes = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS
     return DraftCosts(
         fixed=_FIXED_COST,
-        per_draft=step(draft) / step(served) if draft else 0,
+        per_draft=(more_experts + (step(draft) if draft else 0)) / step(served),
         per_token=_TOKEN_COST[kind],
         # A row's drafts read its history together, so the cache serves about a third.
         per_context_token=token_bytes * 2 / 3 / step(served),
