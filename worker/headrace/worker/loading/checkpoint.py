@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,7 +107,7 @@ class Reader:
     checkpoint: Checkpoint
     device: Device
     # Whether these tensors are finite. The answers stay on the device, so loading waits for none.
-    _finite: list[tuple[list[str], Tensor]] = field(default_factory=list)
+    _finite: list[tuple[list[str], torch.dtype, Tensor]] = field(default_factory=list)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *spans: Span) -> Tensor:
         """`shape` is the stored one. With a span for each axis, only that part is read."""
@@ -141,23 +142,31 @@ class Reader:
             raise checkpoint.fault(name, f"has shape {list(found)}, but {implied}")
         if (stored_as := checkpoint.stored_as(name)) not in allowed:
             raise checkpoint.fault(name, f"is stored as {stored_as}, not {' or '.join(allowed)}")
-        rows = max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
+        rows = _rows_at_once(shape)
         pieces = checkpoint.pieces(name, rows, tuple(map(Span.of, spans, shape)))
         for part, piece in zip(torch.atleast_1d(target).split(rows), pieces, strict=True):
             self.device.load(part, piece)
 
     def _watch(self, target: Tensor, names: list[str]) -> None:
         if target.is_floating_point():
-            self._finite.append((names, _is_finite(target)))
+            self._finite.append((names, target.dtype, _is_finite(target)))
 
     def check_finite(self) -> None:
         """Checks every tensor that has been read."""
-        suspects = [names for names, finite in self._finite if not finite]
-        for name in sorted({name for names in suspects for name in names}):
-            if not all(map(_is_finite, self.checkpoint.pieces(name, rows=1024))):
+        failed = ((names, dtype) for names, dtype, finite in self._finite if not finite)
+        suspects = {name: dtype for names, dtype in failed for name in names}
+        for name, dtype in sorted(suspects.items()):
+            pieces = partial(
+                self.checkpoint.pieces, name, _rows_at_once(self.checkpoint.shape(name))
+            )
+            if not all(map(_is_finite, pieces())):
                 raise self.checkpoint.fault(name, "is not finite")
-        for name in sorted({names[0] for names in suspects}):
-            log.warning("%s overflows this --dtype, so requests that use it will fail", name)
+            if not all(_is_finite(piece.to(dtype)) for piece in pieces()):
+                log.warning("%s overflows this --dtype, so requests that use it will fail", name)
+
+
+def _rows_at_once(shape: tuple[int, ...]) -> int:
+    return max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
 
 
 def _is_finite(tensor: Tensor) -> Tensor:
