@@ -96,7 +96,7 @@ def tiny_variant(folder, name, **overrides):
     return tiny_checkpoint(folder, family, **deepcopy(fields) | overrides)
 
 
-def randomize(model):
+def randomize(model, deviation=0.1):
     """Norms and scalars of 1, biases of 0 and experts that were left empty would hide faults."""
     import torch
 
@@ -104,7 +104,7 @@ def randomize(model):
         if tensor.ndim == 1:
             tensor += 0.2 * torch.randn_like(tensor)
         elif any(part in name for part in (".experts.", ".router.", ".gate.")):
-            tensor.normal_(std=0.1)
+            tensor.normal_(std=deviation)
 
 
 def edit_config(folder, *dropped, **changed):
