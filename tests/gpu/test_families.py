@@ -36,8 +36,12 @@ WIDTHS = {
     "mixtral-8x7b": sized("mixtral", 1, 4096, 14336, 32, 8),
     "granite-1b-a400m": sized(
         *("granitemoe", 3, 1024, 512, 16, 8),
-        **{"num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 1 / 64},
-        **{"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0},
+        num_local_experts=32,
+        num_experts_per_tok=8,
+        attention_multiplier=1 / 64,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        logits_scaling=6.0,
     ),
 }
 
