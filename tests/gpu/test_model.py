@@ -107,7 +107,7 @@ def test_the_same_batch_gives_the_same_bits(case, lengths):
         answers = case.engine.generate(random_prompts(lengths, VOCAB), 40, Sampling(0.8, top_p=0.9))
         runs.append(torch.stack([row for answer in answers for row in answer.logits]))
     assert all(torch.equal(runs[0], run) for run in runs[1:])
-    assert case.engine.pool[:, 0].isfinite().all()
+    assert all(pool[:, 0].isfinite().all() for pool in case.engine.pools)
 
 
 def test_plans_behind_a_delayed_stream_keep_their_own_inputs(case):

@@ -44,7 +44,7 @@ class Cache:
 
     def join(self, request: Request, length: int) -> None:
         table = request.blocks[self.index]
-        table += [self.pool.allocate() for _ in range(length - len(table))]
+        table += self.pool.allocate(length - len(table))
 
     def release(self, request: Request) -> None:
         self.pool.release(request.blocks[self.index])
@@ -61,7 +61,7 @@ class Cache:
             if pool.has(key):
                 pool.share(found := pool.find([key]))
             else:
-                found = [pool.allocate(sparing=self._kept_from_restores)]
+                found = pool.allocate(1, sparing=self._kept_from_restores)
                 if key not in host:  # a small host cache may have lost it to the evicted block
                     pool.release(found)
                     return False
@@ -92,8 +92,8 @@ class Cache:
 class WindowCache(Cache):
     """A request gets its blocks chunk by chunk, and frees those that its window has passed.
 
-    They stay cached, but a hit needs only the window before its end. This cache is smaller than the
-    first, so a long prompt would flush it: blocks that lead up to no fork count as long shots.
+    They stay cached, but a hit needs only the window before its end. A cache after the first is
+    small, and a long prompt would flush it. There, blocks that lead to no fork are long shots.
     """
 
     def __init__(self, index: int, capacity: Capacity, groups: TransferGroups, load: Load) -> None:
@@ -127,20 +127,20 @@ class WindowCache(Cache):
         first = stop = self._first_needed(length)
         while first and table[first - 1]:
             first -= 1
-        for index in range(first, stop):
-            likely = not self.index or any(index in self._leading_to(n) for n in request.forks)
-            self.pool.release([table[index]], long_shots=not likely)
-            table[index] = RESERVED_BLOCK
+        self.pool.release(table[first:stop], long_shots=self.index > 0)
+        table[first:stop] = [RESERVED_BLOCK] * (stop - first)
+        for fork in request.forks:
+            if fork > first and (start := self._before(fork)) < stop:
+                self.pool.renew(request.block_keys[max(first, start) : min(fork, stop)])
 
     def release(self, request: Request) -> None:
         super().release(request)
         for fork in sorted({*request.forks, request.published_blocks}, reverse=True):
-            blocks = self._leading_to(fork)
-            self.pool.renew(request.block_keys[blocks.start : blocks.stop])
+            self.pool.renew(request.block_keys[self._before(fork) : fork])
 
     def _first_needed(self, length: int) -> int:
         return max(0, length - self._behind)
 
-    def _leading_to(self, fork: int) -> range:
-        """With one block more, as a chat template may rewrite a turn's last few tokens."""
-        return range(self._first_needed(fork - 1), fork)
+    def _before(self, fork: int) -> int:
+        """One block more than a hit there needs, as a chat template may rewrite a turn's end."""
+        return self._first_needed(fork - 1)

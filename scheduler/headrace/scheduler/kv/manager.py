@@ -79,11 +79,9 @@ class KvManager:
             if blocks - len(tables[cache.index]) > cache.pool.free:
                 return self._stop_restoring() and self.grow(request, length, plan)
         for cache in self._caches:
-            table, new = tables[cache.index], []
-            while len(table) < blocks:
-                table.append(block := cache.pool.allocate())
-                new.append(block)
-            if new:
+            if (missing := blocks - len(tables[cache.index])) > 0:
+                new = cache.pool.allocate(missing)
+                tables[cache.index] += new
                 plan.appends.append(Append(cache.index, request.row, new))
         return True
 

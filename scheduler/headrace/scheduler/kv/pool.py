@@ -32,13 +32,15 @@ class BlockPool:
     def usage(self) -> float:
         return (self.size - self.free) / self.size
 
-    def allocate(self, sparing: int = 0) -> int:
-        """Evicts a block, if it can, rather than take one of the last `sparing` blank ones."""
-        blank = len(self._blank)
-        block = self._evict() if blank <= sparing and blank < self.free else self._blank.pop()
-        self._holders[block] = 1
-        self.free -= 1
-        return block
+    def allocate(self, count: int, sparing: int = 0) -> list[int]:
+        """Evicts blocks, if it can, rather than take the last `sparing` blank ones."""
+        blank, holders, blocks = self._blank, self._holders, []
+        for _ in range(count):
+            evicts = len(blank) <= sparing and (self._evictable or self._long_shots)
+            blocks.append(block := self._evict() if evicts else blank.pop())
+            holders[block] = 1
+        self.free -= count
+        return blocks
 
     def share(self, blocks: list[int]) -> None:
         """Holds cached blocks for one more request."""
@@ -67,15 +69,15 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, keys: list[bytes], blocks: list[int]) -> None:
+        by_key = self._block_by_key
         for key, block in zip(keys, blocks, strict=True):
             # Two requests may have computed the same block. A copy that is held stays the cached
             # one, while a free one might soon be evicted.
-            if not block or self._holders[copy := self._block_by_key.get(key, RESERVED_BLOCK)]:
-                continue
-            if copy:
+            if key in by_key and block and not self._holders[by_key[key]]:
                 self.forget([key])
-            self._block_by_key[key] = block
-            self._key_by_block[block] = key
+            if block and key not in by_key:
+                by_key[key] = block
+                self._key_by_block[block] = key
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The cached block of each key, or none."""

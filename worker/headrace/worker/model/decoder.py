@@ -34,7 +34,7 @@ class Decoder:
         *earlier, (last, places, last_cache) = layers
         updates = _zeroed_updates(last, hidden)
         for layer, own, cache in earlier:
-            self._update(layer, self._mix(layer, hidden, own, cache), own, hidden, updates)
+            self.apply_layer(layer, hidden, own, cache, updates)
         mixed = self._mix(last, hidden, places, last_cache)
         if wanted is None:
             self._update(last, mixed, places, hidden, updates)
@@ -43,9 +43,16 @@ class Decoder:
             self._update(last, mixed[wanted], places[wanted], states, _zeroed_updates(last, states))
             hidden[wanted] = states
 
-    def apply_layer(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> None:
+    def apply_layer(
+        self,
+        layer: Layer,
+        hidden: Tensor,
+        places: Tensor,
+        cache: Tensor,
+        updates: list[Tensor] | None = None,
+    ) -> None:
         mixed = self._mix(layer, hidden, places, cache)
-        self._update(layer, mixed, places, hidden, _zeroed_updates(layer, hidden))
+        self._update(layer, mixed, places, hidden, updates or _zeroed_updates(layer, hidden))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.weights.final_norm, self.weights.head)

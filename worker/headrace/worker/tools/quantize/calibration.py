@@ -83,7 +83,7 @@ class Calibration:
             pools.allocate([self._limits.blocks_per_row])
             observed = replace(decoder, ops=(ops := _ObservingOps()))
             for hidden in states:
-                observed.apply_layer(layer, hidden, places, *pools.by_layer)
+                observed.apply_layer(layer, hidden, places, pools.by_layer[0])
             yield layer, {name: ops.inputs[id(each)] for name, each in layer.linears.items()}
 
     def _join(self, row: int, first_token: int, sampling: Sampling) -> Join:
