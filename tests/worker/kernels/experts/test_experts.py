@@ -5,6 +5,7 @@ import torch
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.experts import GeneralExperts, HopperExperts
+from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.plain.ops import PlainOps, route
 from headrace.worker.base.batch import PLACE_FIELDS, ROW
 from headrace.worker.base.packed import MXFP4, Packing, round_to_nearest
@@ -12,7 +13,7 @@ from headrace.worker.kernels.experts.ends import Route
 from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, Tiling
 from headrace.worker.kernels.experts.routing import Routing
 from headrace.worker.model.specs import GEGLU, ExpertsSpec, Glu, MlpSpec
-from headrace.worker.model.weights import ExpertsWeights, Linear
+from headrace.worker.model.weights import ExpertsWeights, Linear, MlpWeights
 from tests.worker.kernels.twins import (
     ROUNDING,
     assert_rows_close,
@@ -27,6 +28,7 @@ SPARE_ROW = 7
 CLAMPED = Glu(1.702, up_offset=1, limit=1.5)
 FP8_BLOCKS = Packing(8, 128, floating=True)
 GPT_OSS = {"bias": True, "glu": CLAMPED, "router_bias": True}
+SHARED = {"shared": MlpSpec(512)}
 GEMMA = {"glu": GEGLU, "router_norm": True, "router_scale": 0.6, "expert_scales": True}
 
 
@@ -48,6 +50,12 @@ class Case:
             ExpertsWeights(spec, router_norm, router, norm, gate_up, down, scales)
             for router, gate_up, down in zip(*map(self._linears, self.products), strict=True)
         )
+        if spec.shared:
+            pairs = zip(*map(self._linears, spec.shared.products(hidden)), strict=True)
+            self.experts, self.exact = (
+                replace(each, shared=MlpWeights(norm, *pair))
+                for each, pair in zip((self.experts, self.exact), pairs, strict=True)
+            )
 
     def _linears(self, product):
         rows, inputs = product.rows, product.inputs
@@ -97,12 +105,12 @@ class Case:
             residual = random(self.device, *x.shape, scale=0.1)
             expected = residual.float()
             PlainOps().experts_add(x.float(), self.exact, places, expected)
-            if tokens > 2:
+            if tokens > 2 and not self.spec.shared:
                 places[2, ROW], expected[2] = SPARE_ROW, residual[2]
             first, second = poison(self.device, 2, tokens + 2, self.hidden)
             for out in (first, second):
                 out[1:-1] = residual
-                kernels.add(x, experts, places, out[1:-1])
+                kernels.add(x, experts, places, out[1:-1], CudaOps([]).mlp_add)
             # Two products, each with its own three roundings.
             assert_rows_close(first[1:-1], expected, 2 * ROUNDING)
             assert first[[0, -1]].isnan().all()
@@ -117,7 +125,7 @@ class Case:
         ((4, 2, 192, 64), MXFP4, GPT_OSS, Tiling(2, 1, 16, 2, 1, 2, stage_steps=2), [3]),
         ((3, 2, 128, 128), FP8_BLOCKS, {"held": range(1, 3)}, Tiling(2, 2, 8, 2), [5]),
         ((3, 1, 128, 64), Packing(4, 32), GEMMA, Tiling(1, 1, 8, 3, stage_steps=4), [80]),
-        ((2, 1, 128, 64), Packing(8), {}, Tiling(2, 1, 64, 2), [9]),
+        ((2, 1, 128, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
     ],
     ids=["bf16", "mxfp4", "fp8", "int4", "int8"],
 )
@@ -131,7 +139,7 @@ def test_odd_sizes(device, sizes, packing, options, tiling, batches):
     [
         ((3, 2, 72, 40), None, GEMMA | {"renormalize": False}, 30),
         ((5, 2, 96, 32), MXFP4, GPT_OSS | {"held": range(2, 5)}, 4),
-        ((2, 1, 128, 64), Packing(3, 64), {}, 3),
+        ((2, 1, 128, 64), Packing(3, 64), SHARED, 3),
     ],
     ids=["bf16", "mxfp4", "int3"],
 )
@@ -146,7 +154,7 @@ def test_routing_among_many_experts_survives_nan(device, general):
     case = Case(device, 150, 6, 96, 8, held=range(20, 150))
     x, places = case.inputs(3)
     x[1] = torch.nan
-    routing = Routing.empty(places.new_zeros(130), case.spec, len(x))
+    routing = Routing.empty(places.new_zeros(130), case.spec, x)
     kernel = GeneralExperts(SPARE_ROW).route if general else Route(case.products[0], case.spec, 7)
     kernel(x, case.experts, places, routing)
 
@@ -188,9 +196,10 @@ def test_the_compiler_lets_products_overlap(inputs, tmp_path, monkeypatch, caplo
         ((128, 8, 2048, 768), Packing(4, 128), {"held": range(32)}),
         ((32, 4, 2880, 2880), MXFP4, GPT_OSS | {"held": range(16)}),
         ((128, 8, 2816, 704), Packing(8, floating=True), GEMMA | {"held": range(64)}),
+        ((256, 8, 2048, 512), None, SHARED),
         ((8, 2, 4096, 14336), Packing(8), {"held": range(2)}),
     ],
-    ids=["qwen3", "qwen3-fp8", "qwen3-int4", "gpt-oss", "gemma-fp8", "mixtral-int8"],
+    ids=["qwen3", "qwen3-fp8", "qwen3-int4", "gpt-oss", "gemma-fp8", "qwen3.5", "mixtral-int8"],
 )
 def test_full_sizes(device, sizes, packing, options, general):
     case = Case(device, *sizes, packing, **options)

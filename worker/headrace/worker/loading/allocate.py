@@ -9,9 +9,20 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT, Packed
-from headrace.worker.model.specs import ROUTER, ExpertsSpec, LayerSpec, ModelSpec, Product
+from headrace.worker.model.specs import (
+    GATES,
+    ROUTER,
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LayerSpec,
+    ModelSpec,
+    Product,
+)
 from headrace.worker.model.weights import (
     AttentionWeights,
+    DeltaNetWeights,
+    DeltaWeights,
     ExpertsWeights,
     HeadWeights,
     Layer,
@@ -81,22 +92,35 @@ def allocate(
 
     def layer(index: int, of: LayerSpec) -> Layer:
         named = {each.name: linear(matrix(index, each), each) for each in spec.products(of)}
-        dim, eps = of.mixer.head_dim, of.mixer.qk_norm_eps
-        qk_norms = None if eps is None else (norm(dim, eps), norm(dim, eps))
-        heads = HeadWeights(qk_norms, empty(of.mixer.heads) if of.mixer.sinks else None)
         return Layer(
             of,
-            AttentionWeights(norm(), named["qkv"], heads, named["out"]),
+            mixer(of.mixer, named),
             MlpWeights(norm(), named["gate_up"], named["down"]) if of.mlp else None,
             experts(of.experts, named) if of.experts else None,
             post_norms(of) if of.post_norms else None,
         )
 
+    def mixer(
+        of: AttentionSpec | DeltaNetSpec, named: dict[str, Linear]
+    ) -> AttentionWeights | DeltaNetWeights:
+        if isinstance(of, DeltaNetSpec):
+            by_head = (empty(of.value_heads).float() for _ in range(2))
+            conv, of_results = empty(of.conv_width, of.channels), norm(of.value_dim, of.norm_eps)
+            delta = DeltaWeights(conv, next(by_head), next(by_head), of_results)
+            return DeltaNetWeights(norm(), named["qkv"], named.get(GATES), delta, named["out"])
+        dim, eps = of.head_dim, of.qk_norm_eps
+        qk_norms = None if eps is None else (norm(dim, eps), norm(dim, eps))
+        heads = HeadWeights(qk_norms, empty(of.heads) if of.sinks else None)
+        return AttentionWeights(norm(), named["qkv"], heads, named["out"])
+
     def experts(of: ExpertsSpec, named: dict[str, Linear]) -> ExpertsWeights:
         own_norm, scales = norm(), empty(of.count) if of.expert_scales else None
         router = norm() if of.router_norm else own_norm, named[ROUTER]
         matrices = named["experts_gate_up"], named["experts_down"]
-        return ExpertsWeights(of, *router, own_norm, *matrices, scales)
+        shared = None
+        if of.shared:
+            shared = MlpWeights(own_norm, named["shared_gate_up"], named["shared_down"])
+        return ExpertsWeights(of, *router, own_norm, *matrices, scales, shared)
 
     def post_norms(of: LayerSpec) -> tuple[PostNorm, PostNorm]:
         of_updates = (norm(), norm()) if of.mlp and of.experts else ()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.worker.model.seam import Mixers, Ops
-from headrace.worker.model.specs import ModelSpec
-from headrace.worker.model.weights import Layer, Weights
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
+from headrace.worker.model.weights import DeltaNetWeights, Layer, Weights
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,15 @@ class Decoder:
         return self.ops.logits(hidden, self.weights.final_norm, self.weights.head)
 
     def _mix(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> Tensor:
-        qkv = self.ops.norm_linear(hidden, layer.mixer.norm, layer.mixer.qkv)
-        return self.mixers[layer.spec.mixer].attend(qkv, layer.mixer.heads, places, cache)
+        mixer, spec = layer.mixer, layer.spec.mixer
+        if isinstance(mixer, DeltaNetWeights):
+            assert self.mixers.recurrence
+            gates = self.ops.norm_linear(hidden, mixer.norm, mixer.gates) if mixer.gates else None
+            qkv = self.ops.norm_linear(hidden, mixer.norm, mixer.qkv)
+            return self.mixers.recurrence.mix(qkv, gates, mixer.heads, places, cache)
+        assert isinstance(spec, AttentionSpec)
+        qkv = self.ops.norm_linear(hidden, mixer.norm, mixer.qkv)
+        return self.mixers[spec].attend(qkv, mixer.heads, places, cache)
 
     def _update(
         self, layer: Layer, mixed: Tensor, places: Tensor, hidden: Tensor, updates: list[Tensor]

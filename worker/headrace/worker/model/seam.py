@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.worker.base.batch import KEEP_ALL, Batch, Windows, cache_index
 from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import (
+    DeltaWeights,
     ExpertsWeights,
     HeadWeights,
     Linear,
@@ -76,8 +77,40 @@ class Attention(Protocol):
         """
 
 
+class Recurrence(Protocol):
+    """A layer's `states` are uint8 [slots, state_bytes]. Only a backend knows what is in a slot.
+
+    Between steps a slot holds exactly its row's confirmed tokens, so it can be copied anywhere. A
+    run that starts at position 0 ignores what its slot held. Padding has slot 0, may leave anything
+    there, and must get finite results.
+    """
+
+    def prepare(self, batch: Batch) -> None:
+        """Once a step, outside the graph. The batch has no blocks, and a place's SLOT is a state's.
+
+        It has the plan's own runs, and the `kind` and `graphed` of attention's batch. So a SHARED
+        batch may have runs of up to 64 tokens, and up to `max_running` tokens in all. Only in a
+        SPECULATIVE one does a row have several runs: `width` of them, one token each.
+        """
+
+    def mix(
+        self, qkv: Tensor, gates: Tensor | None, heads: DeltaWeights, places: Tensor, states: Tensor
+    ) -> Tensor:
+        """Returns [tokens, value_heads * value_dim]. Without `gates`, they are the end of `qkv`.
+
+        In a speculative batch it takes positions from `places`, and leaves the states as they are.
+        """
+
+    def keep(self, heads: DeltaWeights, places: Tensor, states: Tensor, accepted: Tensor) -> None:
+        """After a speculative `mix`, and in a later graph: each row's first token and its accepted
+        drafts enter its state. `accepted` is int64 [rows].
+        """
+
+
 class Mixers(dict[AttentionSpec, Attention]):
     """One for each distinct spec. A step may use only what all of them can do."""
+
+    recurrence: Recurrence | None = None
 
     def prepare(self, batches: list[Batch], windows: Windows = KEEP_ALL) -> None:
         """Gives each the batch of its own cache."""

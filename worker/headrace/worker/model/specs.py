@@ -9,7 +9,7 @@ from typing import NamedTuple
 from headrace.worker.base.packed import MXFP4, DiskFormat, Packing
 from headrace.worker.model.rope import Rope
 
-ROUTER = "router"  # the name of its product, which is never quantized
+ROUTER, GATES = "router", "gates"  # the names of products that are never quantized
 
 
 class Epilogue(enum.Enum):
@@ -97,6 +97,7 @@ class AttentionSpec:
     v_from_k: bool = False  # checkpoints have no matrix for V, so its rows repeat K's
     cap: float = 0.0  # unless 0, scaled scores become cap * tanh(scores / cap)
     sinks: bool = False  # each head has a learned score that takes mass, and has no value
+    gated: bool = False  # a fourth part follows Q, K and V, and its sigmoid multiplies the result
     qkv_bias: bool = False
     out_bias: bool = False
     fp8_kv: bool = False
@@ -108,9 +109,46 @@ class AttentionSpec:
 
     def products(self, hidden: int) -> list[Product]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        qkv = Product("qkv", Epilogue.STORE, q + 2 * kv, hidden, stacked=(q, kv, kv))
+        parts = (q, kv, kv, q) if self.gated else (q, kv, kv)
+        qkv = Product("qkv", Epilogue.STORE, sum(parts), hidden, stacked=parts)
         out = Product("out", Epilogue.ADD, hidden, q, bias=self.out_bias)
         return [replace(qkv, bias=self.qkv_bias), out]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """Gated DeltaNet, a recurrent mixer. backends/plain/recurrence.py has its mathematics."""
+
+    key_heads: int  # each serves value_heads / key_heads adjacent value heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    norm_eps: float
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: Q, K and V."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def state_bytes(self, itemsize: int) -> int:
+        """What a layer keeps for each request: float32 matrices, and the convolution's inputs."""
+        matrices = 4 * self.value_heads * self.key_dim * self.value_dim
+        return matrices + itemsize * self.conv_width * self.channels
+
+    def products(self, hidden: int, packed: bool) -> list[Product]:
+        """Q, K, V and the output's gate Z; then each head's write strength, and its decay.
+
+        Checkpoints never quantize those last two, so with packed weights they stand apart.
+        """
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        wide, narrow = (keys, keys, values, values), (self.value_heads,) * 2
+        stacks = {"qkv": wide, GATES: narrow} if packed else {"qkv": wide + narrow}
+        inputs = [
+            Product(name, Epilogue.STORE, sum(parts), hidden, stacked=parts)
+            for name, parts in stacks.items()
+        ]
+        return [*inputs, Product("out", Epilogue.ADD, hidden, values)]
 
 
 @dataclass(frozen=True)
@@ -141,9 +179,12 @@ class ExpertsSpec:
     router_norm: bool = False  # the router has a norm of its own, and not the experts'
     router_scale: float = 1.0  # of its logits
     expert_scales: bool = False  # each expert has a learned factor on its result
+    # Every token also takes this one, weighed by the sigmoid of one more row of the router.
+    shared: MlpSpec | None = None
 
     def products(self, hidden: int) -> list[Product]:
-        sizes = self.count, hidden
+        """The router's, and the two of the routed experts."""
+        sizes = self.count + bool(self.shared), hidden
         router = Product(ROUTER, Epilogue.LOGITS, *sizes, scale=self.router_scale)
         return [
             replace(router, bias=self.router_bias),
@@ -160,7 +201,7 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec  # mixes tokens, and so has a cache
+    mixer: AttentionSpec | DeltaNetSpec  # mixes tokens, and so has a cache
     # The ffn is either of these, or the sum of both.
     mlp: MlpSpec | None
     experts: ExpertsSpec | None = None
@@ -196,8 +237,15 @@ class ModelSpec:
 
     @property
     def mixers(self) -> list[AttentionSpec]:
-        """Each distinct one, once."""
-        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+        """Each distinct kind of attention, once."""
+        distinct = dict.fromkeys(layer.mixer for layer in self.layers)
+        return [each for each in distinct if isinstance(each, AttentionSpec)]
+
+    @property
+    def recurrent(self) -> DeltaNetSpec | None:
+        """The recurrent layers are all alike."""
+        mixers = (layer.mixer for layer in self.layers)
+        return next((each for each in mixers if isinstance(each, DeltaNetSpec)), None)
 
     @property
     def head(self) -> Product:
@@ -206,19 +254,28 @@ class ModelSpec:
 
     def products(self, layer: LayerSpec) -> list[Product]:
         def served(each: Product) -> Product:
-            packed = each.experts or (each.name != ROUTER and self.packing != MXFP4)
+            packed = each.experts or (each.name not in (ROUTER, GATES) and self.packing != MXFP4)
             scale = layer.residual_scale if each.epilogue is Epilogue.ADD else each.scale
             packing = self.packing if packed else None
             return replace(each, norm_eps=self.norm_eps, packing=packing, scale=scale)
 
-        parts = (part for part in (layer.mixer, layer.mlp, layer.experts) if part)
-        return [served(each) for part in parts for each in part.products(self.hidden_size)]
+        hidden, mixer, experts = self.hidden_size, layer.mixer, layer.experts
+        if isinstance(mixer, DeltaNetSpec):
+            products = mixer.products(hidden, packed=self.packing is not None)
+        else:
+            products = mixer.products(hidden)
+        products += layer.mlp.products(hidden) if layer.mlp else []
+        if experts:
+            shared = experts.shared.products(hidden) if experts.shared else []
+            products += [replace(each, name=f"shared_{each.name}") for each in shared]
+            products += experts.products(hidden)
+        return [*map(served, products)]
 
     @property
     def distinct_products(self) -> list[Product]:
         """With the head, and without experts or routers. Later ones of one name get a number."""
-        layers = (replace(layer, experts=None) for layer in dict.fromkeys(self.layers))
-        products = (each for layer in layers for each in self.products(layer))
+        every = (each for layer in dict.fromkeys(self.layers) for each in self.products(layer))
+        products = (each for each in every if not each.experts and each.name != ROUTER)
         named: dict[str, Product] = {}
         for each in [*dict.fromkeys(products), self.head]:
             name = f"{each.name}_{len(named)}" if each.name in named else each.name
@@ -236,7 +293,11 @@ class ModelSpec:
         return replace(self, layers=tuple(changed[layer] for layer in self.layers))
 
     def with_mixers(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "ModelSpec":
-        return self.with_layers(lambda layer: replace(layer, mixer=change(layer.mixer)))
+        """Changes each kind of attention."""
+        changed: dict[object, AttentionSpec] = {each: change(each) for each in self.mixers}
+        return self.with_layers(
+            lambda each: replace(each, mixer=changed.get(each.mixer, each.mixer))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,25 @@ class AttentionWeights:
     out: Linear
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaWeights:
+    """What the recurrence itself needs, between its products."""
+
+    conv: Tensor  # [conv_width, channels], the oldest token's row first
+    log_rates: Tensor  # float32 [value_heads]: `A_log`
+    step_bias: Tensor  # float32 [value_heads]: `dt_bias`
+    norm: Norm  # of each head's result
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    norm: Norm
+    qkv: Linear  # its rows are as DeltaNetSpec stacks them
+    gates: Linear | None
+    heads: DeltaWeights
+    out: Linear
+
+
 @dataclass(frozen=True)
 class MlpWeights:
     norm: Norm
@@ -74,6 +93,7 @@ class ExpertsWeights:
     gate_up: Linear
     down: Linear
     scales: Tensor | None = None  # [count]
+    shared: MlpWeights | None = None  # its norm is `norm`
 
 
 @dataclass(frozen=True)
@@ -88,7 +108,7 @@ class PostNorm:
 @dataclass(frozen=True)
 class Layer:
     spec: LayerSpec
-    mixer: AttentionWeights
+    mixer: AttentionWeights | DeltaNetWeights
     mlp: MlpWeights | None
     experts: ExpertsWeights | None = None
     post_norms: tuple[PostNorm, PostNorm] | None = None  # of the mixer, and of the ffn
@@ -97,17 +117,24 @@ class Layer:
     def linears(self) -> dict[str, Linear]:
         """By their products' names."""
         named = {"qkv": self.mixer.qkv, "out": self.mixer.out}
+        if isinstance(self.mixer, DeltaNetWeights) and self.mixer.gates:
+            named["gates"] = self.mixer.gates
         if mlp := self.mlp:
             named |= {"gate_up": mlp.gate_up, "down": mlp.down}
         if experts := self.experts:
             named |= {"router": experts.router, "experts_gate_up": experts.gate_up}
             named |= {"experts_down": experts.down}
+            if shared := experts.shared:
+                named |= {"shared_gate_up": shared.gate_up, "shared_down": shared.down}
         return named
 
     @property
     def norms(self) -> dict[str, Norm]:
         named = {"mixer_norm": self.mixer.norm}
-        named |= zip(("q_norm", "k_norm"), self.mixer.heads.qk_norms or (), strict=False)
+        if isinstance(heads := self.mixer.heads, DeltaWeights):
+            named["result_norm"] = heads.norm
+        else:
+            named |= zip(("q_norm", "k_norm"), heads.qk_norms or (), strict=False)
         if self.mlp:
             named["mlp_norm"] = self.mlp.norm
         if experts := self.experts:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
-from headrace.worker.model.specs import LayerSpec, ModelSpec
+from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
 from headrace.worker.tools.breakdown import Breakdown, Interval, attribute
 from headrace.worker.tools.rig import Rig, Step
 
@@ -67,13 +67,17 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
 def _multiplications(spec: ModelSpec, layer: LayerSpec, step: Step) -> float:
     """For the step's average token."""
     mixer, chosen = layer.mixer, layer.experts.chosen if layer.experts else 0
-    keys = np.arange(step.context - step.new_tokens, step.context) + 1
-    attention = 2 * float(keys.clip(max=mixer.window).mean()) * mixer.heads * mixer.head_dim
+    if isinstance(mixer, DeltaNetSpec):
+        mixing = 3.0 * mixer.value_heads * mixer.key_dim * mixer.value_dim
+    else:
+        keys = np.arange(step.context - step.new_tokens, step.context) + 1
+        seen = float(np.minimum(keys, mixer.window or step.context).mean())
+        mixing = 2 * seen * mixer.heads * mixer.head_dim
     sizes = (
         each.outputs * each.inputs * (chosen if each.experts else 1)
         for each in spec.products(layer)
     )
-    return attention + sum(sizes)
+    return mixing + sum(sizes)
 
 
 def _read_rate() -> float:

@@ -1,5 +1,6 @@
 """A layer's experts on a GPU: routing, two grouped products, and the sum of their results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -13,7 +14,9 @@ from headrace.worker.kernels.experts.ends import Combine, Route
 from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, fitted_tilings
 from headrace.worker.kernels.experts.routing import Routing
 from headrace.worker.model.specs import ExpertsSpec, Product
-from headrace.worker.model.weights import ExpertsWeights
+from headrace.worker.model.weights import ExpertsWeights, MlpWeights
+
+MlpAdd = Callable[[Tensor, MlpWeights, Tensor], None]  # as in the seam
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,12 @@ class GeneralExperts:
     def __init__(self, spare_row: int) -> None:
         self._spare_row = spare_row
 
-    def add(self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor) -> None:
+    def add(
+        self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor, mlp_add: MlpAdd
+    ) -> None:
         routing = _new_routing(x, experts.spec)
         normed = self.route(x, experts, places, routing)
+        _add_shared(x, experts, routing, mlp_add)
         activated = general.product(normed, experts.gate_up, routing, first=True)
         results = general.product(activated, experts.down, routing, first=False)
         general.combine(results, routing, experts.down.scale, residual)
@@ -67,15 +73,25 @@ class HopperExperts:
         gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
         return TiledExperts(**vars(replace(experts, gate_up=gate_up, down=down)))
 
-    def add(self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor) -> None:
+    def add(
+        self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor, mlp_add: MlpAdd
+    ) -> None:
         routing = _new_routing(x, experts.spec)
         route = self._route if self._route and len(x) <= Route.most_tokens else self._general.route
-        activated = self.gate_up(route(x, experts, places, routing), experts.gate_up, routing)
-        self._combine(self.down(activated, experts.down, routing), routing, residual)
+        normed = route(x, experts, places, routing)
+        _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
+        activated = self.gate_up(normed, experts.gate_up, routing, just_routed=not experts.shared)
+        results = self.down(activated, experts.down, routing, just_routed=False)
+        self._combine(results, routing, residual)
+
+
+def _add_shared(x: Tensor, experts: ExpertsWeights, routing: Routing, mlp_add: MlpAdd) -> None:
+    if experts.shared and routing.shared is not None:
+        mlp_add(x, experts.shared, routing.shared)
 
 
 def _new_routing(x: Tensor, spec: ExpertsSpec) -> Routing:
-    return Routing.empty(_counts(x.device, len(spec.held)), spec, len(x))
+    return Routing.empty(_counts(x.device, len(spec.held)), spec, x)
 
 
 @cache

@@ -98,9 +98,9 @@ class CudaOps:
         self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor
     ) -> None:
         if isinstance(experts, TiledExperts):
-            self._experts[experts.spec].add(x, experts, places, residual)
+            self._experts[experts.spec].add(x, experts, places, residual, self.mlp_add)
         else:
-            self._general_experts.add(x, experts, places, residual)
+            self._general_experts.add(x, experts, places, residual, self.mlp_add)
 
     def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:
         self._norm_add(updates, post_norm, residual)

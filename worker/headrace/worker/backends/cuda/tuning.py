@@ -13,7 +13,7 @@ from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
 from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
-from headrace.worker.model.specs import LayerSpec, ModelSpec
+from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -43,6 +43,8 @@ def _sizes(layer: LayerSpec) -> tuple[int, ...]:
     mixer, experts = layer.mixer, layer.experts
     of_mlp = [layer.mlp.size] if layer.mlp else []
     of_experts = [len(experts.held), experts.each.size] if experts else []
+    if isinstance(mixer, DeltaNetSpec):
+        return *of_mlp, *of_experts, mixer.value_heads, mixer.key_heads, mixer.value_dim
     return *of_mlp, *of_experts, mixer.heads, mixer.kv_heads, mixer.head_dim
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import RESERVED_BLOCK
 from headrace.worker.backends.plain.ops import rms_norm
+from headrace.worker.backends.plain.recurrence import PlainRecurrence
 from headrace.worker.base.batch import POSITION, SLOT, Batch, Kind, Limits, offsets
 from headrace.worker.base.device import Device
 from headrace.worker.base.packed import FP8, to_fp8
@@ -123,4 +124,6 @@ class PlainAttention:
 
 
 def plain_mixers(spec: ModelSpec, limits: Limits, device: Device) -> Mixers:
-    return Mixers({each: PlainAttention(each, limits, device) for each in spec.mixers})
+    mixers = Mixers({each: PlainAttention(each, limits, device) for each in spec.mixers})
+    mixers.recurrence = PlainRecurrence(spec.recurrent) if spec.recurrent else None
+    return mixers

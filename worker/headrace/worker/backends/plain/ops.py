@@ -31,7 +31,7 @@ def route(x: Tensor, experts: ExpertsWeights) -> tuple[Tensor, Tensor]:
     spec, router = experts.spec, experts.router
     bias = None if router.bias is None else router.bias.float()
     logits = F.linear(rms_norm(x.float(), experts.router_norm), router.dense.float(), bias)
-    weights, chosen = (logits * router.scale).softmax(dim=1).topk(spec.chosen)
+    weights, chosen = (logits[:, : spec.count] * router.scale).softmax(dim=1).topk(spec.chosen)
     if spec.renormalize:
         weights /= weights.sum(dim=1, keepdim=True)
     return chosen, weights if experts.scales is None else weights * experts.scales[chosen]
@@ -71,6 +71,10 @@ class PlainOps:
             activated = glu(_of_expert(normed[tokens], experts.gate_up, *at), experts.gate_up.glu)
             result = _of_expert(activated, experts.down, *at)
             total[tokens] += weights[tokens, choices, None] * result
+        if experts.shared:
+            self.mlp_add(x, experts.shared, shared := torch.zeros_like(x))
+            logit = rms_norm(x.float(), experts.router_norm) @ experts.router.dense[-1:].T.float()
+            residual.addcmul_(shared, logit.sigmoid())
         residual.add_(total, alpha=experts.down.scale)
 
     def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:

@@ -10,7 +10,8 @@ constexpr int PIECES = SIZE / 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const uint4* results, int* counts, const u32* starts, const u32* picks,
-           const u32* weights, uint4* residual, int tokens) {
+           const u32* weights, const uint4* shared, const u32* shared_weights, uint4* residual,
+           int tokens) {
   let_next_kernel_start();
   const int at = blockIdx.x * THREADS + threadIdx.x, token = min(at / PIECES, tokens - 1);
   int rows[CHOSEN];
@@ -32,6 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (rows[i] >= 0) parts[i] = load_fresh(results + u64(rows[i]) * PIECES + at % PIECES);
   const Eight before(load_fresh(residual + at));
   Eight sum;
+  if (shared)
+    sum = Eight(load_fresh(shared + at)) * __uint_as_float(load_fresh(shared_weights + token));
 #pragma unroll
   for (int i = 0; i < CHOSEN; ++i)
     if (rows[i] >= 0) sum = sum + Eight(parts[i]) * shares[i];

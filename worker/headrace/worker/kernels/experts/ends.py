@@ -20,6 +20,7 @@ class Route:
     most_tokens = 128  # beyond these, each cluster reading the router again costs too much
 
     def __init__(self, router: Product, spec: ExpertsSpec, spare_row: int) -> None:
+        assert not (spec.shared and spec.router_norm)
         defines = {
             **router.defines,
             "COUNT": spec.count,
@@ -28,11 +29,12 @@ class Route:
             "FIRST_HELD": spec.held.start,
             "RENORMALIZE": int(spec.renormalize),
             "EXPERT_SCALES": int(spec.expert_scales),
+            "SHARED_EXPERT": int(bool(spec.shared)),
             "PLACE_FIELDS": PLACE_FIELDS,
             "ROW": ROW,
             "SPARE_ROW": spare_row,
         }
-        shared_bytes = 32 * _TILE * ceil_div(spec.count, _TILE) + 48
+        shared_bytes = 32 * _TILE * ceil_div(spec.count, _TILE) + 80
         self._kernel = Kernel("route.cu", "route", defines, _THREADS, shared_bytes)
 
     @staticmethod
@@ -51,7 +53,8 @@ class Route:
             ceil_div(len(x), _CLUSTER) * _CLUSTER,
             *(x, experts.router_norm.weight, router.dense, router.bias),
             *(experts.norm.weight, experts.scales, places, normed),
-            *(routing.counts, routing.members, routing.picks, routing.weights, len(x)),
+            *(routing.counts, routing.members, routing.picks, routing.weights),
+            *(routing.shared, routing.shared_weights, len(x)),
             cluster=_CLUSTER,
         )
         return normed
@@ -67,5 +70,5 @@ class Combine:
         self._kernel.launch(
             ceil_div(residual.numel(), 8 * _COMBINE_THREADS),
             *(results, routing.counts, routing.starts, routing.picks, routing.weights),
-            *(residual, len(residual)),
+            *(routing.shared, routing.shared_weights, residual, len(residual)),
         )

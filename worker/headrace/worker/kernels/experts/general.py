@@ -24,9 +24,11 @@ def choose(
 ) -> None:
     """Fills the routing from the router's product, before its bias and scale."""
     spec, router = experts.spec, experts.router
+    if routing.shared is not None:
+        routing.shared.zero_()
     choose_kernel[(len(logits),)](
         *(logits, router.bias, experts.scales, places),
-        *(routing.counts, routing.members, routing.picks, routing.weights),
+        *(routing.counts, routing.members, routing.picks, routing.weights, routing.shared_weights),
         *(spare_row, router.scale, spec.renormalize, spec.count, spec.chosen),
         *(spec.held.start, len(spec.held)),
         num_warps=1,
@@ -58,7 +60,8 @@ def product(x: Tensor, linear: Linear, routing: Routing, first: bool) -> Tensor:
 def combine(results: Tensor, routing: Routing, scale: float, residual: Tensor) -> None:
     (tokens, size), chosen = residual.shape, routing.picks.shape[1]
     combine_kernel[tokens, triton.cdiv(size, _FEATURES.value)](
-        *(results, routing.counts, routing.starts, routing.picks, routing.weights, residual),
+        *(results, routing.counts, routing.starts, routing.picks, routing.weights),
+        *(routing.shared, routing.shared_weights, residual),
         *(scale, size, chosen, len(routing.counts)),
     )
 
@@ -73,6 +76,7 @@ def choose_kernel(
     members: tl.tensor,
     picks: tl.tensor,
     weights: tl.tensor,
+    shared_weights: tl.tensor,
     SPARE_ROW: tl.constexpr,
     SCALE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -83,7 +87,12 @@ def choose_kernel(
 ) -> None:
     token, experts = tl.program_id(0), tl.arange(0, next_power_of_2(COUNT))
     exists = experts < COUNT
-    scores = tl.load(logits + token * COUNT + experts, exists, other=0)
+    if shared_weights is None:
+        logits += token * COUNT
+    else:
+        logits += token * (COUNT + 1)
+        tl.store(shared_weights + token, tl.sigmoid(tl.load(logits + COUNT)))
+    scores = tl.load(logits + experts, exists, other=0)
     if bias is not None:
         scores += tl.load(bias + experts, exists, other=0).to(tl.float32)
     scores *= SCALE
@@ -185,6 +194,8 @@ def combine_kernel(
     starts: tl.tensor,
     picks: tl.tensor,
     weights: tl.tensor,
+    shared: tl.tensor,
+    shared_weights: tl.tensor,
     residual: tl.tensor,
     SCALE: tl.constexpr,
     SIZE: tl.constexpr,
@@ -202,5 +213,8 @@ def combine_kernel(
         row = (tl.load(starts + pick % HELD, pick >= 0) + pick // HELD).to(tl.int64)
         result = tl.load(results + row * SIZE + features, (pick >= 0) & (features < SIZE), other=0)
         sums += result.to(tl.float32) * tl.load(weights + token * CHOSEN + choice, pick >= 0, 0)
-    cells = residual + token * SIZE + features
-    tl.store(cells, tl.load(cells, features < SIZE).to(tl.float32) + sums * SCALE, features < SIZE)
+    cells, inside = token * SIZE + features, features < SIZE
+    sums = tl.load(residual + cells, inside).to(tl.float32) + sums * SCALE
+    if shared is not None:
+        sums += tl.load(shared + cells, inside).to(tl.float32) * tl.load(shared_weights + token)
+    tl.store(residual + cells, sums, inside)

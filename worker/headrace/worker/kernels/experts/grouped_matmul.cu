@@ -7,8 +7,8 @@
 // warp keeps a ring in shared memory full of weights by TMA, and two add x to it.
 //
 // Why it is fast. With few tokens the time goes to reading weights, and a band is one stream. An
-// expert that nobody chose has no tile. With PDL the second product fills its ring while the first
-// still runs, since the routing is older than both. With many tokens, a tile multiplies only the
+// expert that nobody chose has no tile. With PDL the ring fills while the previous product still
+// runs, unless the previous kernel is the router's. With many tokens, a tile multiplies only the
 // slices that it has, so little is padding.
 #include "warpgroup.cuh"
 #include "product.cuh"
@@ -218,13 +218,13 @@ DEVICE void take_tile(Shared& shared, Cursor<STAGES>& at, Tile tile, const bf16*
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     KERNEL(const uint4* x, const Span* weights, const bf16* bias, const u32* counts,
-           const u32* members, int* starts, bf16* out, int tokens) {
+           const u32* members, int* starts, bf16* out, int tokens, int just_routed) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = warp_index();
   if (thread < STAGES)
     barrier_init(&shared.filled[thread], 1 + 64),
         barrier_init(&shared.emptied[thread], WARPS);
-  if (FIRST) wait_for_previous_kernel(), let_next_kernel_start();
+  if (just_routed) wait_for_previous_kernel(), let_next_kernel_start();
   if (warp == WARPS) add_up(shared.before, counts, starts);
   __syncthreads();
 
@@ -234,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (warp == WARPS + 2) fetch_weights(shared, weights);
     if (warp >= WARPS + 2) return;
     // The results are written only once x has come, so this wait covers them too.
-    if (!FIRST) wait_for_previous_kernel(), let_next_kernel_start();
+    if (!just_routed) wait_for_previous_kernel(), let_next_kernel_start();
     gather(shared, x, members, tokens);
   } else {
     if constexpr (TRADES_REGISTERS) take_registers<216>();

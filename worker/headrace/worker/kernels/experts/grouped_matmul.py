@@ -48,15 +48,18 @@ class GroupedMatmul:
             compiled = pool.map(partial(_compile, product), tilings.values())
         self._kernels = dict(zip(tilings, compiled, strict=True))
 
-    def __call__(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
-        """Takes tiled weights. Rows beyond the members' are left unwritten."""
+    def __call__(self, x: Tensor, linear: Linear, routing: Routing, just_routed: bool) -> Tensor:
+        """Takes tiled weights. Rows beyond the members' are left unwritten.
+
+        Unless `just_routed`, a kernel that waits before it lets the next start has come between.
+        """
         tokens, halves = len(routing.picks), 2 if self.product.epilogue is Epilogue.GLU else 1
         most = next(most for most in self._tilings if tokens <= most)
         out = x.new_empty(routing.picks.numel(), self.product.outputs // halves)
         self._kernels[most].launch(
             self._tilings[most].blocks * self._sm_count,
             *(x, linear.dense, linear.bias, routing.counts, routing.members, routing.starts),
-            *(out, tokens),
+            *(out, tokens, int(just_routed)),
         )
         return out
 

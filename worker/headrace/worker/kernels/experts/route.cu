@@ -21,7 +21,7 @@ static_assert(INPUTS % 32 == 0 && COUNT <= INDEX_MASK + 1 && CHOSEN <= 32);
 
 struct Shared {
   float2 sums[WARPS][PAIRS];  // of two adjacent experts, over one warp's columns
-  float squares[WARPS];
+  float2 own[WARPS];  // of the block's own token: squares, and the shared expert's logit
   u64 received;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -66,9 +66,11 @@ DEVICE int choose(const Shared& shared, const bf16 (&biases)[2 * LANE_PAIRS], fl
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const uint4* x, const uint4* router_norm, const uint4* router, const bf16* bias,
            const uint4* norm, const bf16* expert_scales, const int* places, uint4* normed,
-           int* counts, int* members, int* picks, float* weights, int tokens) {
+           int* counts, int* members, int* picks, float* weights, uint4* shared_results,
+           float* shared_weights, int tokens) {
   Shared& shared = *(Shared*)shared_memory();
-  const int thread = threadIdx.x, warp = warp_index(), lane = thread % 32, g = lane / 4, t = lane % 4;
+  const int thread = threadIdx.x, warp = warp_index(), lane = thread % 32;
+  const int g = lane / 4, t = lane % 4;
   const int rank = blockIdx.x % BLOCKS, token = blockIdx.x, first_token = token - rank;
   if (thread == 0) {
     barrier_init(&shared.received, 1);
@@ -77,7 +79,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   // A unit that the warp lacks repeats another, so that no load has a condition.
   const auto has = [&](int u) { return 4 * (u * WARPS + warp) < PIECES; };
   const auto piece = [&](int u) { return (has(u) ? 4 * (u * WARPS + warp) : 0) + t; };
-  uint4 rows[TILES][2][UNITS], column_norms[UNITS], row_norms[ROUNDS];
+  const auto own_piece = [&](int i) { return min(i * THREADS + thread, PIECES - 1); };
+  uint4 rows[TILES][2][UNITS], column_norms[UNITS], row_norms[ROUNDS], last_row[ROUNDS];
 #pragma unroll
   for (int i = 0; i < 2 * TILES * UNITS; ++i) {
     const int tile = i / (2 * UNITS), half = i / UNITS % 2, u = i % UNITS;
@@ -87,7 +90,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int u = 0; u < UNITS; ++u) column_norms[u] = load_fresh(router_norm + piece(u));
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) row_norms[i] = load_fresh(norm + min(i * THREADS + thread, PIECES - 1));
+  for (int i = 0; i < ROUNDS; ++i) {
+    row_norms[i] = load_fresh(norm + own_piece(i));
+    if (SHARED_EXPERT) last_row[i] = load_fresh(router + COUNT * PIECES + own_piece(i));
+  }
   bf16 biases[2 * LANE_PAIRS] = {};
 #pragma unroll
   for (int i = 0; i < 2 * LANE_PAIRS * BIAS; ++i)
@@ -102,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     columns[u] = load_fresh(x + min(first_token + g, tokens - 1) * PIECES + piece(u));
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i)
-    own[i] = load_fresh(x + min(token, tokens - 1) * PIECES + min(i * THREADS + thread, PIECES - 1));
+    own[i] = load_fresh(x + min(token, tokens - 1) * PIECES + own_piece(i));
   const u32* row = (const u32*)places + min(token, tokens - 1) * PLACE_FIELDS + ROW;
   const bool is_padding = load_fresh(row) == SPARE_ROW;
 #pragma unroll
@@ -125,19 +131,28 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
 
-  float squares = 0;
+  float squares = 0, logit = 0;
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) squares += i * THREADS + thread < PIECES ? Eight(own[i]).squares() : 0;
-  squares = warp_total(squares);
-  if (lane == 0) shared.squares[warp] = squares;
+  for (int i = 0; i < ROUNDS; ++i) {
+    if (i * THREADS + thread >= PIECES) continue;
+    squares += Eight(own[i]).squares();
+    if (SHARED_EXPERT) logit += (Eight(own[i]) * Eight(row_norms[i]) * Eight(last_row[i])).sum();
+  }
+  const float2 of_warp = {warp_total(squares), SHARED_EXPERT ? warp_total(logit) : 0};
+  if (lane == 0) shared.own[warp] = of_warp;
   __syncthreads();
-  squares = 0;
-  for (const float part : shared.squares) squares += part;
+  squares = logit = 0;
+  for (const float2 part : shared.own) squares += part.x, logit += part.y;
   const float scale = scale_of(squares);
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i)
-    if (token < tokens && i * THREADS + thread < PIECES)
-      normed[token * PIECES + i * THREADS + thread] = (Eight(own[i]) * scale * Eight(row_norms[i])).packed();
+  for (int i = 0; i < ROUNDS; ++i) {
+    if (token >= tokens || i * THREADS + thread >= PIECES) continue;
+    const int at = token * PIECES + own_piece(i);
+    normed[at] = (Eight(own[i]) * scale * Eight(row_norms[i])).packed();
+    if (SHARED_EXPERT) shared_results[at] = {};
+  }
+  if (SHARED_EXPERT && thread == THREADS - 1 && token < tokens)
+    shared_weights[token] = __fdividef(1, 1 + __expf(-logit * scale));
 
   if (warp) return;
   barrier_wait(&shared.received, 0);  // even with no token: a block that has ended cannot be sent to

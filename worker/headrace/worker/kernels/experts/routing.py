@@ -20,9 +20,14 @@ class Routing(NamedTuple):
     starts: Tensor  # int32 [held]: each expert's first row; the first product writes it
     picks: Tensor  # int32 [tokens, chosen]: member * held + expert, or -1 for no expert
     weights: Tensor  # float32 [tokens, chosen]
+    # With a shared expert: [tokens, hidden_size] zeros for its result, and [tokens] weights.
+    shared: Tensor | None = None
+    shared_weights: Tensor | None = None
 
     @classmethod
-    def empty(cls, counts: Tensor, spec: ExpertsSpec, tokens: int) -> "Routing":
-        members, starts = counts.new_empty(len(counts), tokens), torch.empty_like(counts)
-        picks = counts.new_empty(tokens, spec.chosen)
-        return cls(counts, members, starts, picks, torch.empty_like(picks, dtype=torch.float32))
+    def empty(cls, counts: Tensor, spec: ExpertsSpec, x: Tensor) -> "Routing":
+        members, starts = counts.new_empty(len(counts), len(x)), torch.empty_like(counts)
+        picks = counts.new_empty(len(x), spec.chosen)
+        weights = torch.empty_like(picks, dtype=torch.float32)
+        shared = (torch.empty_like(x), weights.new_empty(len(x))) if spec.shared else ()
+        return cls(counts, members, starts, picks, weights, *shared)

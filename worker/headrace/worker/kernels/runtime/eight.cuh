@@ -17,11 +17,12 @@ struct Eight {
   DEVICE Eight operator+(Eight b) const { return each([&](int i) { return values[i] + b.values[i]; }); }
   DEVICE Eight operator*(Eight b) const { return each([&](int i) { return values[i] * b.values[i]; }); }
   DEVICE Eight operator*(float factor) const { return each([&](int i) { return values[i] * factor; }); }
-  DEVICE float squares() const {
-    float sum = 0;
-    for (const float value : values) sum += value * value;
-    return sum;
+  DEVICE float sum() const {
+    float total = 0;
+    for (const float value : values) total += value;
+    return total;
   }
+  DEVICE float squares() const { return (*this * *this).sum(); }
   DEVICE uint4 packed() const {
     const float* v = values;
     return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
