@@ -57,6 +57,7 @@ def test_a_draft_costs_the_experts_that_it_opens(tmp_path):
 
 
 @pytest.mark.skipif(not os.getenv("HEADRACE_TEST_LARGE"), reason="it downloads 2.7 GB")
+@pytest.mark.timeout(1800)
 def test_real_granite_gives_transformers_greedy_tokens():
     folder = real_checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
     tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -76,6 +76,11 @@ class Checkpoint:
         """The number format, as safetensors names it."""
         return str(self._stored(name).get_dtype())
 
+    def whole(self, name: str) -> Tensor:
+        self.unread.discard(name)
+        tensor: Tensor = self._homes[name][1].get_tensor(name)
+        return tensor
+
     def pieces(self, name: str, rows: int, part: tuple[slice, ...] = ()) -> Iterator[Tensor]:
         """The tensor or a part, `rows` rows at a time, so that no whole copy is made."""
         stored, shape = self._stored(name), self.shape(name)
@@ -142,6 +147,10 @@ class Reader:
             raise checkpoint.fault(name, f"has shape {list(found)}, but {implied}")
         if (stored_as := checkpoint.stored_as(name)) not in allowed:
             raise checkpoint.fault(name, f"is stored as {stored_as}, not {' or '.join(allowed)}")
+        if not spans and math.prod(shape) <= _PIECE_ELEMENTS:
+            # Slicing would take longer than the copy, for each of thousands of experts.
+            self.device.load(target, checkpoint.whole(name))
+            return
         rows = _rows_at_once(shape)
         pieces = checkpoint.pieces(name, rows, tuple(map(Span.of, spans, shape)))
         for part, piece in zip(torch.atleast_1d(target).split(rows), pieces, strict=True):
