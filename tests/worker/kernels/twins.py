@@ -8,7 +8,7 @@ from headrace.worker.backends.plain.ops import PlainOps, soft_cap
 from headrace.worker.base.packed import FP8, MXFP4, Packing, Quantized
 from headrace.worker.model.rope import Rope
 from headrace.worker.model.specs import AttentionSpec, Epilogue
-from headrace.worker.model.weights import Linear, Norm
+from headrace.worker.model.weights import HeadWeights, Linear, Norm
 
 # Three roundings to bfloat16's 8 bits: of an input, of the weights or the scores, of the result.
 ROUNDING = 3 * 2.0**-9
@@ -26,13 +26,13 @@ PACKINGS = [
 ]
 
 
-def attention_spec(heads, kv_heads, head_dim, qk_norm=False, window=None, fp8_kv=False):
+def attention_spec(heads, kv_heads, head_dim, qk_norm=False, window=None, fp8_kv=False, **more):
     """Its scale is not the usual one, so that no kernel can assume that."""
     rope = Rope(rope_type="default", rope_theta=1e4, original_max_position_embeddings=8200)
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "window": window}
     eps = 1e-6 if qk_norm else None
     return AttentionSpec(
-        **sizes, scale=0.9 / head_dim**0.5, rope=rope, qk_norm_eps=eps, fp8_kv=fp8_kv
+        **sizes, scale=0.9 / head_dim**0.5, rope=rope, qk_norm_eps=eps, fp8_kv=fp8_kv, **more
     )
 
 
@@ -42,6 +42,13 @@ def random(device, *shape, scale=1.0):
 
 def random_norm(device, size):
     return Norm(1 + random(device, size, scale=0.2), eps=1e-6)
+
+
+def random_head_weights(device, spec):
+    """Some sinks outweigh hundreds of keys, so one that is missed or counted twice shows."""
+    norms = tuple(random_norm(device, spec.head_dim) for _ in "qk") if spec.qk_norm_eps else None
+    sinks = torch.linspace(7, -1, spec.heads, device=device.torch).bfloat16()
+    return HeadWeights(norms, sinks if spec.sinks else None)
 
 
 def random_residual(device, tokens, size):

@@ -16,6 +16,7 @@ from tests.worker.kernels.twins import (
     make_keys_extreme,
     poison,
     random,
+    random_head_weights,
 )
 
 pytestmark = pytest.mark.hopper
@@ -31,7 +32,8 @@ def check(device, spec, block_size, sm_count, counts, lengths):
     qkv = random(device, tokens, heads + 2 * kv_heads, dim, scale=2)
     kv = random(device, len(blocks) + 1, 2, kv_heads, block_size, dim)
     kv = to_fp8(kv) if spec.fp8_kv else kv
-    make_keys_extreme(kv, blocks[starts[lengths.argmax()] :])
+    if not spec.cap:  # which would make all these scores alike
+        make_keys_extreme(kv, blocks[starts[lengths.argmax()] :])
     limits = Limits(
         max_model_len=lengths.max(),
         max_running=len(counts),
@@ -40,15 +42,16 @@ def check(device, spec, block_size, sm_count, counts, lengths):
     )
     twin = PlainAttention(spec, limits, device)
     twin.prepare(batch)
-    expected = twin.read(qkv[:, :heads].float(), kv)
+    sinks = random_head_weights(device, spec).sinks
+    expected = twin.read(qkv[:, :heads].float(), kv, sinks)
     for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
         kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
 
     kernel = ChunkAttention(Heads(spec, limits, device, sm_count), prefixes=False)
-    kernel.prepare(plan_chunks(batch, kernel.most_queries, spec.window))
+    kernel.prepare(plan_chunks(batch, slice(2, len(counts)), kernel.most_queries, spec.window))
     first, second = poison(device, 2, tokens + 1, heads * dim)
     for out in (first, second):
-        kernel.attend(qkv, kv, out)
+        kernel.attend(qkv, kv, out, sinks=sinks)
     assert_rows_close(first[2:-1], expected[2:])
     assert first[[0, 1, -1]].isnan().all()
     assert torch.equal(first[2:-1], second[2:-1])
@@ -66,6 +69,18 @@ def check(device, spec, block_size, sm_count, counts, lengths):
 def test_odd_chunks(device, heads, kv_heads, dim, block_size, window, fp8_kv):
     spec = attention_spec(heads, kv_heads, dim, window=window, fp8_kv=fp8_kv)
     check(device, spec, block_size, 2, counts=[33, 1, 70, 19], lengths=[33, 1, 331, 64])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "options"),
+    [
+        (8, 64, {"sinks": True, "cap": 3.0, "window": 40}),
+        (5, 256, {"sinks": True, "window": 60}),
+        (3, 512, {"fp8_kv": True}),
+    ],
+)
+def test_sinks_caps_and_wide_heads(device, heads, dim, options):
+    check(device, attention_spec(heads, 1, dim, **options), 16, 1, [27], lengths=[90])
 
 
 @pytest.mark.needs_gpu

@@ -16,7 +16,7 @@ from tests.worker.kernels.twins import (
     make_keys_extreme,
     poison,
     random,
-    random_norm,
+    random_head_weights,
 )
 
 pytestmark = pytest.mark.hopper
@@ -34,18 +34,19 @@ class Case:
         sm_count=12,
         window=None,
         fp8_kv=False,
+        **more,
     ):
         self.fp8_kv = fp8_kv
         self.device, self.block_size = device, block_size
         self.heads, self.kv_heads, self.dim = heads, kv_heads, dim
-        spec = attention_spec(heads, kv_heads, dim, qk_norm, window, fp8_kv)
+        self.spec = spec = attention_spec(heads, kv_heads, dim, qk_norm, window, fp8_kv, **more)
         limits = Limits(
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
         self.twin = PlainAttention(spec, limits, device)
         served = Heads(spec, limits, device, sm_count)
         self.rope = served.rope
-        self.norms = (random_norm(device, dim), random_norm(device, dim)) if qk_norm else None
+        self.weights = random_head_weights(device, spec)
         self.kernel = DecodeAttention(served)
         self.rotate = Rotate(served)
 
@@ -74,23 +75,23 @@ class Case:
         qkv = random(device, len(lengths), (self.heads + 2 * self.kv_heads) * self.dim)
         kv = random(device, blocks + 1, 2, self.kv_heads, self.block_size, self.dim)
         kv = to_fp8(kv) if self.fp8_kv else kv
-        twin = self.twin
+        twin, norms, sinks = self.twin, self.weights.qk_norms, self.weights.sinks
         twin.prepare(replace(batch, lengths=batch.places[:, 1] + 1))
         expected_kv = kv.float()
-        q = rotate_and_store(qkv.float(), self.norms, self.rope, places, expected_kv)
+        q = rotate_and_store(qkv.float(), norms, self.rope, places, expected_kv, self.spec.v_norm)
 
         self.kernel.prepare(batch)
         outs = poison(device, 2, len(lengths) + 1, self.heads * self.dim)
         if not fused:
-            self.rotate(qkv, self.norms, places, kv)
+            self.rotate(qkv, norms, places, kv)
         for out in outs:
             if fused:
-                self.kernel.rotate_store_and_attend(qkv, self.norms, places, kv, out)
+                self.kernel.rotate_store_and_attend(qkv, self.weights, places, kv, out)
             else:
-                self.kernel.attend(qkv, kv, out)
+                self.kernel.attend(qkv, kv, out, sinks)
         assert_stored(kv, expected_kv)
         # At a tie FP8 may round either way, and the two are far apart.
-        assert_rows_close(outs[0, :-1], twin.read(q, kv if self.fp8_kv else expected_kv))
+        assert_rows_close(outs[0, :-1], twin.read(q, kv if self.fp8_kv else expected_kv, sinks))
         assert outs[:, -1].isnan().all()
         assert torch.equal(outs[0, :-1], outs[1, :-1])
 
@@ -175,6 +176,35 @@ def test_shared_prefixes(device, dim, fp8_kv):
     Case(device, 7, 1, dim, fp8_kv=fp8_kv).check(
         lengths, [([0, 2, 4], 512), ([3, 5], 272)], fused=False
     )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "options"),
+    [
+        (7, 1, 96, {"qk_norm": False, "sinks": True, "cap": 2.0, "rotary_dim": 72}),
+        (4, 2, 256, {"v_norm": True, "rotary_dim": 64, "window": 100, "fp8_kv": True}),
+        (3, 1, 512, {"v_norm": True, "sinks": True}),
+    ],
+)
+def test_sinks_caps_and_wide_heads(device, heads, kv_heads, dim, options):
+    case = Case(device, heads, kv_heads, dim, sm_count=4, **options)
+    case.check([1, 260])
+    case.check_drafts([62], width=3, slack=4)
+    case.check([70, 65], [([0, 1], 64)] if case.kernel.can_share else (), fused=False)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "options"),
+    [
+        (64, 8, 64, {"qk_norm": False, "sinks": True, "window": 128}),
+        (32, 16, 256, {"v_norm": True, "window": 1024}),
+        (32, 4, 512, {"v_norm": True}),
+    ],
+)
+def test_drafts_at_full_sizes(device, heads, kv_heads, dim, options):
+    case = Case(device, heads, kv_heads, dim, sm_count=device.sm_count, **options)
+    case.check_drafts([40, 8180], width=8, slack=7)
 
 
 @pytest.mark.needs_gpu

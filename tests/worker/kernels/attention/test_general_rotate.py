@@ -13,12 +13,18 @@ from tests.worker.kernels.twins import (
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "qk_norm"),
-    [(32, 8, 128, True), (9, 3, 96, True), (7, 1, 64, False)],
+    ("heads", "kv_heads", "dim", "turned", "qk_norm", "v_norm"),
+    [
+        (32, 8, 128, 128, True, False),
+        (9, 3, 96, 96, True, True),
+        (7, 1, 64, 64, False, False),
+        (6, 2, 128, 96, False, False),
+        (4, 2, 512, 64, True, True),
+    ],
 )
-def test_rotate_and_store(device, heads, kv_heads, dim, qk_norm):
+def test_rotate_and_store(device, heads, kv_heads, dim, turned, qk_norm, v_norm):
     rope = Rope(rope_type="default", rope_theta=1e4, original_max_position_embeddings=99)
-    angles = rope_table(rope, dim, 99, device.torch)
+    angles = rope_table(rope, turned, 99, device.torch)
     norms = (random_norm(device, dim), random_norm(device, dim)) if qk_norm else None
     places = torch.tensor([[0, 98, 63], [0, 0, 16], [0, 7, 17]], device=device.torch).int()
     qkv, kv = (
@@ -26,9 +32,12 @@ def test_rotate_and_store(device, heads, kv_heads, dim, qk_norm):
         random(device, 4, 2, kv_heads, 16, dim),
     )
     expected_kv = kv.float()
-    expected = rotate_and_store(qkv.float(), norms, angles, places, expected_kv)
-    assert_rows_close(general_rotate.rotate_and_store(qkv, norms, angles, places, kv), expected)
+    expected = rotate_and_store(qkv.float(), norms, angles, places, expected_kv, v_norm)
+    assert_rows_close(
+        general_rotate.rotate_and_store(qkv, norms, angles, places, kv, v_norm), expected
+    )
     assert_rows_close(kv, expected_kv)
+    assert torch.equal(qkv[0].view(-1, dim)[heads:], kv[3, :, :, 15].flatten(0, 1))
 
 
 def test_an_fp8_pool_saturates(device):

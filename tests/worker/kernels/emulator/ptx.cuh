@@ -17,6 +17,7 @@ DEVICE u32 warp_reduce(u32 value, Join join) {
 }
 DEVICE u32 warp_max(u32 value) { return warp_reduce(value, [](u32 a, u32 b) { return max(a, b); }); }
 DEVICE u32 warp_sum(u32 value) { return warp_reduce(value, std::plus<u32>()); }
+DEVICE void sync_warps(int number, int warps) { meet(emulator::block().named[number], 32 * warps); }
 DEVICE u32 multiprocessor_index() { return blockIdx.x; }
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}

@@ -33,7 +33,7 @@ struct CopyBarrier { int arrivals, missing, bytes = 0, parity = 0; Copies copies
 struct Warp { Meeting meeting; const void* offers[32]; };
 struct Block {
   std::vector<uint4> memory;
-  Meeting meeting;
+  Meeting meeting, named[16];
   Warp warps[32];
   std::map<const void*, CopyBarrier> barriers;
 };

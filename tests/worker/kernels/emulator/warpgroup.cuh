@@ -63,6 +63,20 @@ DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, in
     });
   });
 }
+template <Manner MANNER = PLAIN>
+DEVICE void add_product(float (&sums)[COLUMNS / 2], const bf16* a, const bf16* box, int k) {
+  assert(((char*)a - shared_memory()) % 1024 == 0 && ((char*)box - shared_memory()) % 1024 == 0);
+  const int g = threadIdx.x % 128 / 32 * 16 + emulator::lane() / 4, t = emulator::lane() % 4;
+  emulator::self->copy_groups.back().push_back([&sums, a, box, k, g, t] {
+    for (int cell = 0; cell < COLUMNS / 2; ++cell) {
+      const int row = g + cell % 4 / 2 * 8, column = cell / 4 * 8 + 2 * t + cell % 2;
+      if (MANNER == OVERWRITE) sums[cell] = 0;
+      for (int inner = 16 * k; inner < 16 * k + 16; ++inner)
+        sums[cell] += low(a[swizzled(row, inner)]) * low(box[swizzled(column, inner)]);
+    }
+    __syncwarp();  // one lane gives the stage back for all
+  });
+}
 
 DEVICE void store_matrices(uint4* row, uint4 m) {
   emulator::with_warp((u32*)row, [&](auto of) {

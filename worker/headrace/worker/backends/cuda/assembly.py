@@ -11,9 +11,10 @@ from headrace.worker.backends.cuda.attention import GeneralAttention, HopperAtte
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
-from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Version
+from headrace.worker.backends.cuda.paged import Version
 from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tuning, tuning_path
 from headrace.worker.base.batch import Limits
+from headrace.worker.kernels.attention.general_attention import LARGEST_HEAD
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
@@ -47,10 +48,10 @@ class Assembly:
         if self.device.capability < _AMPERE:
             raise StartupError(f"{self.device.name} is too old: a GPU must be Ampere or newer")
         for size in (each.head_dim for each in self.spec.mixers):
-            if size % 16 or size > max(HEAD_SIZES):
+            if size % 16 or size > LARGEST_HEAD:
                 raise StartupError(
                     f"head size {size} does not run on a GPU; "
-                    f"multiples of 16 up to {max(HEAD_SIZES)} do"
+                    f"multiples of 16 up to {LARGEST_HEAD} do"
                 )
         if reason := "--kernels general" if general else self.why_general():
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
@@ -123,9 +124,8 @@ class Assembly:
     def _attention(
         self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None
     ) -> Attention:
-        """Ours if given `part_tokens`, the shortest part of a history, or else FlashInfer's."""
+        """Ours if given `part_tokens`, the shortest part of a history, or else the general one."""
         heads = Heads(spec, self.limits, self.device, self.device.sm_count)
-        paged = partial(PagedAttention, heads, self.dtype)
         if part_tokens and heads.have_kernels:
-            return HopperAttention(heads, part_tokens, paged(for_chunks))
-        return GeneralAttention(heads.rope, paged("fa2"), paged(for_chunks))
+            return HopperAttention(heads, part_tokens)
+        return GeneralAttention(heads, self.dtype, for_chunks)

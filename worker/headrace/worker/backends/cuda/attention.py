@@ -1,27 +1,50 @@
 """Attention on a GPU: which kernel takes which of a step's runs."""
 
+import torch
 from torch import Tensor
 
-from headrace.worker.backends.cuda.paged import PagedAttention, Planned
+from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Version
 from headrace.worker.base.batch import Batch, Kind
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.general_attention import Planned, TritonAttention
 from headrace.worker.kernels.attention.general_rotate import rotate_and_store
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import plan_chunks
 from headrace.worker.model.weights import HeadWeights
 
+# Up to this window the time goes to reading Q and writing the result, which sinks make FlashInfer
+# do twice.
+_SHORT_WINDOW = 256
+
+
+def _suits_flashinfer(heads: Heads) -> bool:
+    return heads.spec.head_dim <= max(HEAD_SIZES) and not heads.spec.cap
+
+
+def _ours_takes_long_chunks(heads: Heads) -> bool:
+    """FlashInfer's paged kernel for heads of 256 has tiles of only 32 keys."""
+    spec = heads.spec
+    short_with_sinks = spec.sinks and spec.window is not None and spec.window <= _SHORT_WINDOW
+    return spec.head_dim > 128 or short_with_sinks or not _suits_flashinfer(heads)
+
 
 class GeneralAttention:
     least_shared_saving: int | None = None
     follows_places = False  # FlashInfer plans on the host
 
-    def __init__(self, rope: Tensor, decode: PagedAttention, chunks: PagedAttention) -> None:
-        self._rope = rope
-        self._decode = decode
-        self._chunks = chunks
-        self.reads_unwritten_slots = chunks.reads_unwritten_slots
+    def __init__(self, heads: Heads, dtype: torch.dtype, for_chunks: Version) -> None:
+        self._rope, self._v_norm = heads.rope, heads.spec.v_norm
+        self._decode: PagedAttention | TritonAttention
+        self._chunks: PagedAttention | TritonAttention
+        if _suits_flashinfer(heads):
+            self._decode = PagedAttention(heads, dtype, "fa2")
+            self._chunks = PagedAttention(heads, dtype, for_chunks)
+        else:
+            self._decode = TritonAttention(heads, decodes=True)
+            self._chunks = TritonAttention(heads, decodes=False)
+        self.reads_unwritten_slots = self._chunks.reads_unwritten_slots
         self._planned: list[Planned] = []
 
     def prepare(self, batch: Batch) -> None:
@@ -31,25 +54,26 @@ class GeneralAttention:
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
-        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv)
+        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._v_norm)
         out = q.new_empty(q.shape)
         for planned in self._planned:
-            planned(qkv.view(len(q), -1, q.shape[2]), kv, out)
+            planned(qkv.view(len(q), -1, q.shape[2]), kv, heads.sinks, out)
         return out.flatten(1)
 
 
 class HopperAttention:
     follows_places = True
 
-    def __init__(self, heads: Heads, part_tokens: int, long_chunks: PagedAttention) -> None:
+    def __init__(self, heads: Heads, part_tokens: int) -> None:
         self.decode = DecodeAttention(heads, part_tokens)
         # Sharing adds two launches a layer, which take as long as reading about this many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
-        self._rope, self._window = heads.rope, heads.spec.window
+        self._rope, self._window, self._v_norm = heads.rope, heads.spec.window, heads.spec.v_norm
         self._rotate = Rotate(heads)
-        self._short_chunks = ChunkAttention(heads, prefixes=False)
-        self._long_chunks = long_chunks
-        self.reads_unwritten_slots = long_chunks.reads_unwritten_slots
+        self._chunks = ChunkAttention(heads, prefixes=False)
+        ours = _ours_takes_long_chunks(heads)
+        self._long_chunks = paged = None if ours else PagedAttention(heads, torch.bfloat16, "fa3")
+        self.reads_unwritten_slots = paged is not None and paged.reads_unwritten_slots
         self._kind = Kind.DECODE
         self._planned: list[Planned] = []  # FlashInfer's part
 
@@ -59,26 +83,26 @@ class HopperAttention:
             self.decode.prepare(batch)
         if batch.kind.only_decodes:
             return
-        if batch.graphed:
-            chunks = self._short_chunks
-            chunks.prepare(plan_chunks(batch, chunks.most_queries, self._window))
+        runs = slice(batch.decodes, len(batch.counts))
+        if self._long_chunks and not batch.graphed:
+            self._planned = self._long_chunks.plan(batch, runs)
         else:
-            self._planned = self._long_chunks.plan(batch, slice(batch.decodes, len(batch.counts)))
+            self._chunks.prepare(plan_chunks(batch, runs, self._chunks.most_queries, self._window))
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         _, _, kv_heads, _, dim = kv.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * dim)
         if self._kind in (Kind.DECODE, Kind.SPECULATIVE):
-            self.decode.rotate_store_and_attend(qkv, heads.qk_norms, places, kv, out)
+            self.decode.rotate_store_and_attend(qkv, heads, places, kv, out)
             return out
         if self._planned:  # FlashInfer may read K and V from `qkv`
-            rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv)
+            rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._v_norm)
         else:
             self._rotate(qkv, heads.qk_norms, places, kv)
         if self._kind is not Kind.PREFILL:
-            self.decode.attend(qkv, kv, out)
+            self.decode.attend(qkv, kv, out, heads.sinks)
         for planned in self._planned:
-            planned(qkv.view(len(qkv), -1, dim), kv, out.view(len(qkv), -1, dim))
+            planned(qkv.view(len(qkv), -1, dim), kv, heads.sinks, out.view(len(qkv), -1, dim))
         if not (self._planned or self._kind.only_decodes):
-            self._short_chunks.attend(qkv, kv, out)
+            self._chunks.attend(qkv, kv, out, sinks=heads.sinks)
         return out

@@ -1,6 +1,6 @@
 """FlashInfer's paged attention: planned once a step, outside the graph, and run in each layer."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,12 +12,11 @@ from torch.nn import functional as F
 from headrace.worker.backends.cuda.device import pinned
 from headrace.worker.base.batch import Batch, offsets
 from headrace.worker.base.packed import FP8
+from headrace.worker.kernels.attention.general_attention import Planned, merge
 from headrace.worker.kernels.attention.heads import Heads
 
 HEAD_SIZES = (64, 128, 256)
 Version = Literal["fa2", "fa3"]
-# Takes rotated Q, K and V as [tokens, all their heads, dim], a layer's pool, and the output.
-Planned = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class PagedAttention:
@@ -88,17 +87,27 @@ class PagedAttention:
             disable_split_kv=chunks and batch.graphed and self._version == "fa2",
             **self._options,
         )
-        heads = self._shape[0]
-        return lambda qkv, kv, out: self._run(wrapper, qkv[tokens, :heads], kv, out[tokens])
+        return partial(self._run_paged, wrapper, tokens)
 
-    def _run(self, wrapper: Any, q: Tensor, kv: Tensor, out: Tensor) -> None:
+    def _run_paged(
+        self,
+        wrapper: Any,
+        tokens: slice,
+        qkv: Tensor,
+        kv: Tensor,
+        sinks: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        q, out = qkv[tokens, : self._shape[0]], out[tokens]
         if not self._padding:
-            wrapper.run(q, kv, out=out)
+            _run(wrapper, (q, kv), sinks, out)
             return
         # A padded head runs on into the next token's. Zeros in Q cancel that in the keys, and what
         # it gives in the values is dropped, so the pool itself needs no padding.
         overlapping = kv.as_strided((*kv.shape[:-1], self._shape[2]), kv.stride())
-        out.copy_(wrapper.run(F.pad(q, (0, self._padding)), overlapping)[:, :, : q.shape[2]])
+        padded = F.pad(q, (0, self._padding))
+        _run(wrapper, (padded, overlapping), sinks, attended := torch.empty_like(padded))
+        out.copy_(attended[:, :, : q.shape[2]])
 
     def _plan_unpaged(self, batch: Batch, runs: slice) -> Planned:
         """Runs with no history read the step's own K and V, which FA3 does a sixth faster."""
@@ -109,7 +118,9 @@ class PagedAttention:
         options = self._options | {"kv_data_type": self._options["q_data_type"]}
         wrapper.plan(bounds, bounds, heads, kv_heads, dim, causal=True, **options)
         sizes = [heads, kv_heads, kv_heads]
-        return lambda qkv, _, out: wrapper.run(*qkv[tokens].split(sizes, dim=1), out=out[tokens])
+        return lambda qkv, _, sinks, out: _run(
+            wrapper, qkv[tokens].split(sizes, dim=1), sinks, out[tokens]
+        )
 
     def _graph_wrapper(self, tokens: int, runs: int) -> Any:
         if tokens not in self._by_graph:
@@ -125,3 +136,11 @@ class PagedAttention:
                 max_total_num_rows=tokens,
             )
         return self._by_graph[tokens]
+
+
+def _run(wrapper: Any, inputs: tuple[Tensor, ...], sinks: Tensor | None, out: Tensor) -> None:
+    if sinks is None:
+        wrapper.run(*inputs, out=out)
+    else:  # FlashInfer's own sinks would be another module to compile
+        _, log_masses = wrapper.run(*inputs, out=out, return_lse=True)
+        merge(out, log_masses, sinks, out)

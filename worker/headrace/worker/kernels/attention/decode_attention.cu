@@ -1,6 +1,7 @@
 // Paged attention of one new token a run (flash-decoding). If FUSED, it also norms and rotates Q
 // and K and stores K and V; otherwise an earlier kernel has done that. The pool is BF16 or FP8.
-// With a WINDOW, only so many of the newest tokens count.
+// With a WINDOW, only so many of the newest tokens count. With SINKS, a head's learned score joins
+// the softmax of a run's first own part, and so counts once.
 //
 // With DRAFTS, each `width` adjacent runs are successive tokens of one history, and their positions
 // come from `places`: the host knows only a lower bound. A block makes the keys and values of the
@@ -8,7 +9,8 @@
 //
 // Layout. The host cuts the runs into items (work.py). A block takes one item for one KV head, with
 // that head's GQA GROUP of query heads as the 8 columns of the tensor core's product. Its warps
-// take turns at tiles of 16 tokens, each through a ring of its own.
+// take turns at tiles of 16 tokens, each through a ring of its own. A head too wide for one warp's
+// registers is cut into SLICES: a squad of so many warps shares each tile, and adds up its scores.
 //
 // Why it is fast. Old keys and values do not depend on this step, so with PDL the rings fill while
 // the QKV product still runs. A run that is cut into parts (split-KV) needs no second launch: the
@@ -19,7 +21,8 @@
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 16;
 constexpr int VECTORS = GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V, the newest first
 constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
-constexpr int STEPS = DIM / 16, PADDED = DIM + 8;  // padded against bank conflicts
+constexpr int WIDTH = DIM / SLICES, SQUADS = WARPS / SLICES;
+constexpr int STEPS = WIDTH / 16, PADDED = DIM + 8;  // padded against bank conflicts
 
 struct Item {
   int run, blocks_at, length;   // the run's block table is at work[blocks_at]
@@ -29,9 +32,9 @@ struct Item {
 };
 static_assert(sizeof(Item) == ITEM_FIELDS * sizeof(int), "work.py lays out another record");
 
-using Tile = Stored[2][TILE][DIM + PIECE];
+using Tile = Stored[2][TILE][WIDTH + PIECE];
 struct WarpResult {
-  float weighted[8][DIM + 4], best[8], mass[8];
+  float weighted[8][WIDTH + 4], best[8], mass[8];
 };
 struct Shared {
   union {
@@ -41,7 +44,8 @@ struct Shared {
   bf16 fresh[VECTORS][PADDED];
   int ticket;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= 8 && DIM % 32 == 0 && DIM <= 128);
+static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= 8 && WIDTH % 32 == 0 && WIDTH <= 128);
+static_assert(STAGES >= 2, "a stage's scores must outlast the squad's next barrier");
 
 // A softmax-weighted mean of four features, built up from parts. Scores are in units of log 2.
 struct Mean {
@@ -49,7 +53,7 @@ struct Mean {
   float4 sum = {};
   DEVICE void add(float part_best, float part_mass, float4 part) {
     const float new_best = fmaxf(best, part_best);
-    const float keep = exp2f(best - new_best), take = exp2f(part_best - new_best);
+    const float keep = power_of_two(best - new_best), take = power_of_two(part_best - new_best);
     sum = {sum.x * keep + part.x * take, sum.y * keep + part.y * take,
            sum.z * keep + part.z * take, sum.w * keep + part.w * take};
     best = new_best, mass = mass * keep + part_mass * take;
@@ -69,11 +73,12 @@ DEVICE void fetch(Tile& tile, const Stored* kv, const int* blocks, int kv_head, 
   for (int half = 0; half < TILE; half += 8) {
     const auto keys = kv + key_offset(blocks, kv_head, first + half < end ? first + half : first);
 #pragma unroll
-    for (int i = 0; i * 32 * PIECE < 8 * DIM; ++i) {
-      const int at = (i * 32 + lane) * PIECE, row = half + at / DIM;
-      if (8 * DIM % (32 * PIECE) && at >= 8 * DIM) break;
-      copy_16_once(&tile[0][row][at % DIM], keys + at, first + row < end);
-      copy_16_once(&tile[1][row][at % DIM], keys + VALUE_OFFSET + at, first + row < end);
+    for (int i = 0; i * 32 * PIECE < 8 * WIDTH; ++i) {
+      const int at = (i * 32 + lane) * PIECE, row = half + at / WIDTH;
+      if (8 * WIDTH % (32 * PIECE) && at >= 8 * WIDTH) break;
+      const Stored* from = keys + at + at / WIDTH * (DIM - WIDTH);
+      copy_16_once(&tile[0][row][at % WIDTH], from, first + row < end);
+      copy_16_once(&tile[1][row][at % WIDTH], from + VALUE_OFFSET, first + row < end);
     }
   }
 }
@@ -87,37 +92,38 @@ DEVICE void store_8(Stored* to, uint4 features) {
 // Puts the run's queries for this KV head into `fresh`, and the keys and values of its own token
 // and of so many `earlier` ones. Waits for the QKV product.
 DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32* k_norm,
-                    const float2* angles, int kv_head, int earlier) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, word = lane % HALF;
+                    const float* rope, int position, int kv_head, int earlier) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int count = GROUP + 2 + 2 * earlier;
   const auto age = [&](int v) { return DRAFTS && v >= GROUP && v < count ? (v - GROUP) / 2 : 0; };
   const auto is_value = [](int v) { return v >= GROUP && (v - GROUP) % 2; };
-  float2 cos[ROUNDS], sin[ROUNDS];
-  Halves weights[ROUNDS] = {}, vectors[ROUNDS] = {};
+  constexpr int AT_ONCE = DIM > 256 && ROUNDS > 3 ? 3 : ROUNDS;  // as many as registers hold
+#pragma unroll 1
+  for (int first = 0; first < (AT_ONCE < ROUNDS ? count : 1); first += AT_ONCE * WARPS) {
+    Angles angles[AT_ONCE];
+    Vector weights[AT_ONCE], vectors[AT_ONCE];
 #pragma unroll
-  for (int round = 0; round < ROUNDS; ++round) {
-    const int v = round * WARPS + warp, at = word - age(v) * 2 * HALF;
-    cos[round] = angles[at], sin[round] = angles[HALF + at];
-    const u32* norm = v < GROUP ? q_norm : k_norm;
-    if (FUSED && QK_NORM) weights[round] = {norm[word], norm[HALF + word]};
-  }
-  wait_for_previous_kernel();
+    for (int round = 0; round < AT_ONCE; ++round) {
+      const int v = first + round * WARPS + warp;
+      angles[round].load(rope, position - age(v));
+      if (FUSED && QK_NORM) weights[round].load(v < GROUP ? q_norm : k_norm);
+    }
+    wait_for_previous_kernel();
 #pragma unroll
-  for (int round = 0; round < ROUNDS; ++round) {
-    const int v = round * WARPS + warp;
-    const int head = v < GROUP ? kv_head * GROUP + v : HEADS + is_value(v) * KV_HEADS + kv_head;
-    const u32* from = qkv - age(v) * QKV_WORDS + head * 2 * HALF + word;
-    if (v < count && lane < HALF) vectors[round] = {load_fresh(from), load_fresh(from + HALF)};
-  }
+    for (int round = 0; round < AT_ONCE; ++round) {
+      const int v = first + round * WARPS + warp;
+      const int head = v < GROUP ? kv_head * GROUP + v : HEADS + is_value(v) * KV_HEADS + kv_head;
+      const u32* from = qkv - age(v) * QKV_WORDS + head * 2 * HALF;
+      if (v < count && lane < HALF) vectors[round].load_fresh(from);
+    }
 #pragma unroll
-  for (int round = 0; round < ROUNDS; ++round) {
-    const int v = round * WARPS + warp;
-    if (v >= count) continue;
-    if (FUSED && !is_value(v))
-      vectors[round] = rotate(vectors[round], weights[round], cos[round], sin[round]);
-    if (lane >= HALF) continue;
-    ((u32*)shared.fresh[v])[word] = vectors[round].first;
-    ((u32*)shared.fresh[v])[HALF + word] = vectors[round].second;
+    for (int round = 0; round < AT_ONCE; ++round) {
+      const int v = first + round * WARPS + warp;
+      if (v >= count) continue;
+      if (FUSED && !is_value(v)) vectors[round].rotate(weights[round], angles[round]);
+      else if (FUSED && V_NORM) vectors[round].norm();
+      if (lane < HALF) vectors[round].store((u32*)shared.fresh[v]);
+    }
   }
   __syncthreads();
 }
@@ -142,21 +148,43 @@ DEVICE uint4 load_values(const Tile& tile, int i, int lane) {
           fp8_pair<0, 2>(late), fp8_pair<1, 3>(late)};
 }
 
+// Each warp of a squad gets the same sums. They pass through the padding of the tiles' 32 rows.
+DEVICE void add_up_slices(Shared& shared, int stage, float (&scores)[4]) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, squad = warp / SLICES;
+  const auto padding = [&](int of) {
+    return (float4*)&shared.warps[of].ring[stage][lane / 16][lane % 16][WIDTH];
+  };
+  *padding(warp) = {scores[0], scores[1], scores[2], scores[3]};
+  sync_warps(1 + squad, SLICES);
+  scores[0] = scores[1] = scores[2] = scores[3] = 0;
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    const float4 part = *padding(squad * SLICES + slice);
+    scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
+  }
+}
+
 // One warp's online softmax. Lane 4g + t has query heads 2t and 2t + 1.
 struct Attender {
   u32 queries[STEPS][2];
   float weighted[STEPS][4] = {}, best[2] = {NOTHING, NOTHING}, mass[2] = {};
 
-  DEVICE Attender(const Shared& shared, int g, int t) {
+  DEVICE Attender(const Shared& shared, int feature, int g, int t) {
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; ++i) {
       const int word = FP8 ? i / 2 * 8 + 2 * t + i % 2 : 4 * i + t;
-      queries[i / 2][i % 2] = g < GROUP ? ((const u32*)shared.fresh[g])[word] : 0;
+      queries[i / 2][i % 2] = g < GROUP ? ((const u32*)&shared.fresh[g][feature])[word] : 0;
     }
   }
 
-  // Attends to the tile's tokens from `first` up to `end`.
-  DEVICE void attend(const Tile& tile, int first, int end) {
+  // Call it before any tile. The lanes' masses are added up later, so only the first row has one.
+  DEVICE void add_sinks(const float (&sinks)[2], int g) {
+    for (int h = 0; h < 2; ++h) best[h] = sinks[h] * LOG2_E, mass[h] = g == 0;
+  }
+
+  // Attends to the stage's tokens from `first` up to `end`.
+  DEVICE void attend(Shared& shared, int stage, int first, int end) {
+    const Tile& tile = shared.warps[threadIdx.x / 32].ring[stage];
     const int lane = threadIdx.x % 32, g = lane / 4;
     const auto sees = [&](int token) { return token < end && (!WINDOW || token >= first); };
     float scores[4] = {}, odd[4] = {};  // [token, head]
@@ -164,9 +192,12 @@ struct Attender {
     for (int i = 0; i < STEPS; ++i)
       mma(i % 2 ? odd : scores, load_keys(tile, i, lane), queries[i][0], queries[i][1]);
 #pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] += odd[i];
+    if (SLICES > 1) add_up_slices(shared, stage, scores);
+#pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float upper = sees(g) ? (scores[h] + odd[h]) * float(SCALE) : NOTHING;
-      const float lower = sees(g + 8) ? (scores[2 + h] + odd[2 + h]) * float(SCALE) : NOTHING;
+      const float upper = sees(g) ? capped(scores[h]) * float(SCALE) : NOTHING;
+      const float lower = sees(g + 8) ? capped(scores[2 + h]) * float(SCALE) : NOTHING;
       float top = fmaxf(best[h], fmaxf(upper, lower));
       for (int mask = 4; mask < 32; mask *= 2) top = fmaxf(top, from_lane_xor(top, mask));
       const float keep = exp2f(best[h] - top);
@@ -196,35 +227,51 @@ struct Attender {
   }
 };
 
-// Four features of one head, over all of a run's partials.
-DEVICE Mean merge(const float* means, const float* log_masses, const Item& item, int head, int at) {
-  constexpr int AT_ONCE = 16;  // loads in flight
-  Mean mean;
-  for (int first = 0; first < item.partials; first += AT_ONCE) {
-    uint4 parts[AT_ONCE];
-    u32 logs[AT_ONCE];
+// Writes the means over all of a run's partials. A thread takes several cells of four features at
+// once, since the time goes to waiting for loads.
+DEVICE void merge(const float* means, const float* log_masses, const Item& item, int kv_head,
+                  bf16* attended) {
+  constexpr int CELLS = (GROUP * DIM / 4 + THREADS - 1) / THREADS;
+  constexpr int AT_ONCE = CELLS == 1 ? 16 : 24 / CELLS;  // as many partials as registers hold
+  const auto for_each_cell = [](auto take) {
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const int row = (item.first_partial + first + i) * HEADS + head;
-      if (first + i >= item.partials) continue;
-      parts[i] = load_fresh((const uint4*)(means + u64(row) * DIM + at));
-      logs[i] = load_fresh((const u32*)log_masses + row);
+    for (int cell = 0; cell < CELLS; ++cell) {
+      const int at = 4 * (cell * THREADS + threadIdx.x);
+      if ((cell + 1) * THREADS * 4 <= GROUP * DIM || at < GROUP * DIM) take(cell, at);
     }
+  };
+  Mean merged[CELLS];
+  for (int first = 0; first < item.partials; first += AT_ONCE) {
+    uint4 parts[CELLS][AT_ONCE];
+    u32 logs[CELLS][AT_ONCE];
+    for_each_cell([&](int cell, int at) {
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i)
-      if (first + i < item.partials) mean.add(__uint_as_float(logs[i]), 1, (float4&)parts[i]);
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const int row = (item.first_partial + first + i) * HEADS + kv_head * GROUP;
+        if (first + i >= item.partials) continue;
+        parts[cell][i] = load_fresh((const uint4*)(means + u64(row) * DIM + at));
+        logs[cell][i] = load_fresh((const u32*)log_masses + row + at / DIM);
+      }
+    });
+    for_each_cell([&](int cell, int) {
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i)
+        if (first + i < item.partials)
+          merged[cell].add(__uint_as_float(logs[cell][i]), 1, (float4&)parts[cell][i]);
+    });
   }
-  return mean;
+  for_each_cell([&](int cell, int at) { (uint2&)attended[at] = merged[cell].packed(); });
 }
 
 // work: the number of items, the items, and their tables. tickets: zeros, [runs, KV_HEADS].
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL(const int* work, const bf16* qkv, const u32* q_norm, const u32* k_norm,
            const float* rope, const int* places, Stored* kv, float* means, float* log_masses,
-           int* tickets, bf16* out, int width) {
+           int* tickets, bf16* out, int width, const bf16* sinks) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
   const int kv_head = blockIdx.x % KV_HEADS;
+  const int squad = warp / SLICES, feature = warp % SLICES * WIDTH;
   auto& ring = shared.warps[warp].ring;
   let_next_kernel_start();
   if (!FUSED) wait_for_previous_kernel();
@@ -240,36 +287,41 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int position = item.length - 1, earlier = DRAFTS ? item.run % width : 0;
     const int stored = FUSED ? min(item.end, position - earlier) : item.end;
     const auto fetch_into = [&](int stage, int first) {
-      if (first < item.end) fetch(ring[stage], kv, blocks, kv_head, first, stored);
+      if (first < item.end) fetch(ring[stage], kv + feature, blocks, kv_head, first, stored);
       close_copy_group();
     };
-    const int start = item.start + warp * TILE;
+    const int start = item.start + squad * TILE;
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) fetch_into(stage, start + stage * WARPS * TILE);
-    Stored* new_key = kv + key_offset(blocks, kv_head, position);
-    prepare(shared, (const u32*)qkv + u64(item.run) * QKV_WORDS, q_norm, k_norm,
-            (const float2*)(rope + u64(position) * DIM), kv_head, earlier);
+    for (int stage = 0; stage < STAGES; ++stage) fetch_into(stage, start + stage * SQUADS * TILE);
+    Stored* new_key = kv + key_offset(blocks, kv_head, position) + feature;
+    float sink_scores[2];
+    for (int h = 0; SINKS && h < 2; ++h)
+      sink_scores[h] = low(sinks[kv_head * GROUP + min(lane % 4 * 2 + h, GROUP - 1)]);
+    prepare(shared, (const u32*)qkv + u64(item.run) * QKV_WORDS, q_norm, k_norm, rope, position,
+            kv_head, earlier);
 
-    Attender attender(shared, lane / 4, lane % 4);
-    for (int first = start, stage = 0; first < item.end; first += WARPS * TILE) {
+    Attender attender(shared, feature, lane / 4, lane % 4);
+    if (SINKS && item.part == 0 && squad == 0) attender.add_sinks(sink_scores, lane / 4);
+    for (int first = start, stage = 0; first < item.end; first += SQUADS * TILE) {
       wait_for_copy_groups<STAGES - 1>();
       __syncwarp();
       if (FUSED && position - earlier < min(first + TILE, item.end)) {
         const int which = lane / 16, at = lane % 16 * 8;
-        for (int age = 0; age <= earlier && at < DIM; ++age) {
+        for (int age = 0; age <= earlier && at < WIDTH; ++age) {
           const int row = position - age - first;
           if (DRAFTS && (row < 0 || row >= TILE)) continue;
-          const uint4 piece = (uint4&)shared.fresh[GROUP + 2 * age + which][at];
+          const uint4 piece = (uint4&)shared.fresh[GROUP + 2 * age + which][feature + at];
           store_8(&ring[stage][which][row][at], piece);
           if (age == 0) store_8(&new_key[which * VALUE_OFFSET + at], piece);
         }
         __syncwarp();
       }
-      attender.attend(ring[stage], item.length - WINDOW - first, item.end - first);
+      attender.attend(shared, stage, item.length - WINDOW - first, item.end - first);
       __syncwarp();
-      fetch_into(stage, first + STAGES * WARPS * TILE);
+      fetch_into(stage, first + STAGES * SQUADS * TILE);
       if (++stage == STAGES) stage = 0;
     }
+    if (SLICES > 1) sync_warps(1 + squad, SLICES);  // the result lies over the last scores
     attender.store(shared.warps[warp].result, lane / 4, lane % 4);
     __syncthreads();
 
@@ -279,9 +331,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       const int h = at / DIM, row = partial * HEADS + kv_head * GROUP + h;
       Mean mean;
 #pragma unroll
-      for (int w = 0; w < WARPS; ++w) {
-        const WarpResult& result = shared.warps[w].result;
-        mean.add(result.best[h], result.mass[h], (const float4&)result.weighted[h][at % DIM]);
+      for (int w = 0; w < WARPS; w += SLICES) {
+        const WarpResult& result = shared.warps[w + at % DIM / WIDTH].result;
+        mean.add(result.best[h], result.mass[h], (const float4&)result.weighted[h][at % WIDTH]);
       }
       if (item.partials == 1) {
         (uint2&)attended[at] = mean.packed();
@@ -299,10 +351,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       if (shared.ticket < item.parts - 1) continue;
       if (thread == 0) *counter = 0;
     }
-    for (int at = 4 * thread; at < GROUP * DIM; at += 4 * THREADS) {
-      const int head = kv_head * GROUP + at / DIM;
-      (uint2&)attended[at] = merge(means, log_masses, item, head, at % DIM).packed();
-    }
+    merge(means, log_masses, item, kv_head, attended);
   }
   wait_for_previous_kernel();  // even with no item, so that this kernel never ends before that one
 }

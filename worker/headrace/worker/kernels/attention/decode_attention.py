@@ -1,21 +1,26 @@
 """Specializes decode_attention.cu to a model's heads, and holds the buffers that it works in."""
 
+import math
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import MAX_DRAFTS
 from headrace.worker.base.batch import Batch, Kind
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import Heads
-from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, plan_decodes
+from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, TILE, plan_decodes
 from headrace.worker.kernels.runtime.nvrtc import Kernel
-from headrace.worker.model.weights import QkNorms
+from headrace.worker.model.weights import HeadWeights
 
 _THREADS = 128
 # Up to this many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
 _FEW_RUNS = 16
+_HALF_AN_SM_BYTES = 113 << 10
+_UNCUT_WINDOW = 128  # one block reads so many tokens sooner than two can merge
+_WARP_FEATURES = 128  # a wider head is cut into slices
 
 
 class DecodeAttention:
@@ -52,38 +57,60 @@ class DecodeAttention:
         graph_shares = batch.graphed and batch.kind in (Kind.SHARED, Kind.MIXED)
         self._may_share = self.can_share and (graph_shares or bool(batch.shared))
         own, shared = plan_decodes(
-            batch, items, self._least_tokens, self._wave, most_readers, heads.spec.window
+            batch, items, self._shortest_part(batch), self._wave, most_readers, heads.spec.window
         )
         heads.device.upload(self._work, own)
         if self._may_share:
             self._prefixes.prepare(shared)
 
     def rotate_store_and_attend(
-        self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor, out: Tensor
+        self, qkv: Tensor, weights: HeadWeights, places: Tensor, kv: Tensor, out: Tensor
     ) -> None:
-        norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
+        norms = [norm.weight for norm in weights.qk_norms] if weights.qk_norms else [None, None]
         kernel = self._speculative() if self._width else self._fused
-        self._launch(kernel, qkv, *norms, self._rope, places, kv, out=out)
+        self._launch(kernel, qkv, *norms, self._rope, places, kv, out=out, sinks=weights.sinks)
 
-    def attend(self, qkv: Tensor, kv: Tensor, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """Q is already rotated, and K and V are stored."""
         if self._may_share:
             self._prefixes.attend(qkv, kv, self._means, self._log_masses)
-        self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out)
+        self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out, sinks=sinks)
 
-    def _launch(self, kernel: Kernel, *inputs: Tensor | None, out: Tensor) -> None:
+    def _shortest_part(self, batch: Batch) -> int:
+        spec = self._heads.spec
+        if spec.head_dim <= _WARP_FEATURES:
+            is_short = spec.window and spec.window <= _UNCUT_WINDOW
+            return max(self._least_tokens, _UNCUT_WINDOW if is_short else 0)
+        # Fewer warps take turns at a wide head's tiles, so its parts may be shorter. But one block
+        # merges them, and a partial is as large as `group` tokens: this balances the two reads.
+        longest = int(batch.lengths[: batch.decodes].max(initial=0))
+        balanced = math.isqrt(min(longest, spec.window or longest) * self._heads.group)
+        return max(TILE, self._least_tokens // 2, balanced)
+
+    def _launch(
+        self, kernel: Kernel, *inputs: Tensor | None, out: Tensor, sinks: Tensor | None
+    ) -> None:
         partials = self._means, self._log_masses, self._tickets
         # An SM left without a block would get two of the next kernel, and of every one after it.
         blocks = max(self._grid * self._heads.spec.kv_heads, self._heads.sm_count)
-        kernel.launch(blocks, self._work, *inputs, *partials, out, self._width)
+        kernel.launch(blocks, self._work, *inputs, *partials, out, self._width, sinks)
 
 
 def _compile(heads: Heads, fused: bool, drafts: int = 0) -> Kernel:
-    spec = heads.spec
-    stages, stored_bytes = (5, 1) if spec.fp8_kv else (3, 2)
-    defines = {**heads.defines, "STAGES": stages, "FUSED": int(fused), "DRAFTS": drafts}
-    defines["ITEM_FIELDS"] = DECODE_ITEM_FIELDS
-    # Each warp's ring of keys and values, and the new vectors.
-    shared_bytes = 4 * stages * 2 * 16 * (spec.head_dim * stored_bytes + 16)
-    shared_bytes += (11 + 2 * drafts) * (spec.head_dim * 2 + 16)
+    dim = heads.spec.head_dim
+    slices = ceil_div(dim, _WARP_FEATURES)
+    stages, stored_bytes = (5, 1) if heads.spec.fp8_kv else (3, 2)
+    # The new vectors, and each warp's ring of keys and values.
+    fresh_bytes = (heads.group + 2 + 2 * drafts) * (dim * 2 + 16) + 16
+    stage_bytes = 4 * 2 * TILE * (dim // slices * stored_bytes + 16)
+    stages = min(stages, (_HALF_AN_SM_BYTES - fresh_bytes) // stage_bytes)
+    defines = {
+        **heads.defines,
+        "SLICES": slices,
+        "STAGES": stages,
+        "FUSED": int(fused),
+        "DRAFTS": drafts,
+        "ITEM_FIELDS": DECODE_ITEM_FIELDS,
+    }
+    shared_bytes = fresh_bytes + stages * stage_bytes
     return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)

@@ -24,22 +24,36 @@ class Heads:
 
     @property
     def have_kernels(self) -> bool:
-        return self.spec.head_dim in (64, 96, 128) and self.spec.heads // self.spec.kv_heads <= 8
+        fits = self.spec.head_dim in (64, 96, 128, 256, 512) and self.rotary_dim % 4 == 0
+        return fits and self.group <= 8
+
+    @property
+    def group(self) -> int:
+        """The query heads of one KV head (GQA)."""
+        return self.spec.heads // self.spec.kv_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.spec.rotary_dim or self.spec.head_dim
 
     @cached_property
     def rope(self) -> Tensor:
-        spec, positions = self.spec, self.limits.max_model_len
-        return rope_table(spec.rope, spec.head_dim, positions, self.device.torch)
+        positions = self.limits.max_model_len
+        return rope_table(self.spec.rope, self.rotary_dim, positions, self.device.torch)
 
     @property
     def defines(self) -> Defines:
         return {
             "KV_HEADS": self.spec.kv_heads,
-            "GROUP": self.spec.heads // self.spec.kv_heads,
+            "GROUP": self.group,
             "DIM": self.spec.head_dim,
+            "ROTARY_DIM": self.rotary_dim,
             "SCALE": math.log2(math.e) * self.spec.scale,
+            "CAP": self.spec.cap / self.spec.scale,
+            "SINKS": int(self.spec.sinks),
             "WINDOW": self.spec.window or 0,
             "QK_NORM": int(self.spec.qk_norm_eps is not None),
+            "V_NORM": int(self.spec.v_norm),
             "NORM_EPS": self.spec.qk_norm_eps or 0,
             "FP8": int(self.spec.fp8_kv),
             "BLOCK_SIZE": self.limits.block_size,

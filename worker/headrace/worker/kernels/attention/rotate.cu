@@ -1,7 +1,7 @@
-// Applies QK-norm and RoPE to Q in place and to K, and stores K and V in the paged pool. A block
+// Applies the heads' norms and RoPE, to Q in place, and stores K and V in the paged pool. A block
 // takes a token, and its warps take turns at the heads.
 //
-// Unlike the Triton kernel in fused.py, it lets the attention kernel behind it start early (PDL).
+// Unlike general_rotate.py, it lets the attention kernel behind it start early (PDL).
 #include "ptx.cuh"
 #include "heads.cuh"
 
@@ -16,36 +16,35 @@ DEVICE void store_2(Stored* to, u32 pair) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(u32* qkv, const u32* q_norm, const u32* k_norm, const float* rope, const int* places,
            Stored* kv) {
-  const int warp = warp_index(), lane = threadIdx.x % 32, word = lane % HALF;
+  const int warp = warp_index(), lane = threadIdx.x % 32;
   let_next_kernel_start();
   const int* place = places + blockIdx.x * PLACE_FIELDS;
-  const float2* angles = (const float2*)(rope + u64(place[POSITION]) * DIM);
-  const float2 cos = angles[word], sin = angles[HALF + word];
+  Angles angles;
+  angles.load(rope, place[POSITION]);
   const int slot = place[SLOT];
-  Halves q_weight = {}, k_weight = {}, vectors[ROUNDS] = {};
-  if (QK_NORM) q_weight = {q_norm[word], q_norm[HALF + word]};
-  if (QK_NORM) k_weight = {k_norm[word], k_norm[HALF + word]};
-  u32* token = qkv + u64(blockIdx.x) * QKV_WORDS + word;
+  Vector q_weight, k_weight, vectors[ROUNDS];
+  if (QK_NORM) q_weight.load(q_norm), k_weight.load(k_norm);
+  u32* token = qkv + u64(blockIdx.x) * QKV_WORDS;
   wait_for_previous_kernel();
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int v = round * WARPS + warp;
-    const u32* from = token + v * 2 * HALF;
-    if (v < VECTORS && lane < HALF) vectors[round] = {load_fresh(from), load_fresh(from + HALF)};
+    if (v < VECTORS && lane < HALF) vectors[round].load_fresh(token + v * 2 * HALF);
   }
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int v = round * WARPS + warp;
     const bool is_query = v < HEADS, is_value = v >= HEADS + KV_HEADS;
-    Halves x = vectors[round];
-    if (!is_value) x = rotate(x, is_query ? q_weight : k_weight, cos, sin);
+    Vector x = vectors[round], weight = k_weight;
+    if (is_query) weight = q_weight;
+    if (!is_value) x.rotate(weight, angles);
+    else if (V_NORM) x.norm();
     if (v >= VECTORS || lane >= HALF) continue;
     if (is_query) {
-      token[v * 2 * HALF] = x.first, token[v * 2 * HALF + HALF] = x.second;
+      x.store(token + v * 2 * HALF);
     } else {
-      Stored* key = kv + key_offset(slot / BLOCK_SIZE, v % KV_HEADS, slot) + 2 * word;
-      Stored* to = key + is_value * VALUE_OFFSET;
-      store_2(to, x.first), store_2(to + DIM / 2, x.second);
+      Stored* to = kv + key_offset(slot / BLOCK_SIZE, v % KV_HEADS, slot) + is_value * VALUE_OFFSET;
+      x.for_each_word([&](u32 word, int at) { store_2(to + 2 * at, word); });
     }
   }
 }

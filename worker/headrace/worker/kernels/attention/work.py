@@ -7,36 +7,44 @@ from itertools import chain
 
 import numpy as np
 
-from headrace.worker.base.batch import Batch, Ints, expand, offsets
+from headrace.worker.base.batch import Batch, Ints, Limits, expand, offsets
 
 DECODE_ITEM_FIELDS = 9
 CHUNK_ITEM_FIELDS = 6
-_TILE = 16
+TILE = 16
 _CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
 
-# The Item of chunk_attention.cu: blocks at, start, end, first, count, part.
+# The Item of chunks.cuh: blocks at, start, end, first, count, part.
 _ChunkItem = tuple[int, int, int, int, int, int]
 
 
-def plan_chunks(batch: Batch, most_queries: int, window: int | None) -> Ints:
-    """For the runs that do not decode. In plain Python: a first token waits for this, and NumPy's
-    many code paths are slow while the processor's caches are cold.
+def chunk_words(limits: Limits, most_queries: int, prefix_items: int = 0) -> int:
+    """The largest work on chunks or on shared prefixes."""
+    runs = limits.max_running + 1  # the padding is one more
+    items = limits.max_batch_tokens // most_queries + runs + prefix_items
+    tables = runs * (limits.blocks_per_row + 2) + limits.max_batch_tokens
+    return 1 + items * CHUNK_ITEM_FIELDS + tables
+
+
+def plan_chunks(batch: Batch, runs: slice, most_queries: int, window: int | None) -> Ints:
+    """Only decoding runs may come before `runs`. In plain Python: a first token waits for this, and
+    NumPy's many code paths are slow while the processor's caches are cold.
     """
     counts, lengths, block_offsets = (
-        each.tolist()[batch.decodes :]
-        for each in (batch.counts, batch.lengths, batch.block_offsets)
+        each.tolist()[runs] for each in (batch.counts, batch.lengths, batch.block_offsets)
     )
     items: list[_ChunkItem] = []
-    token = batch.decodes
-    for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=False):
+    token = runs.start
+    for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=True):
         for position in range(length - count, length, most_queries):
             queries = min(most_queries, length - position)
-            start = max(position + 1 - window, 0) // _TILE * _TILE if window else 0
+            start = max(position + 1 - window, 0) // TILE * TILE if window else 0
             at = blocks_at - block_offsets[0]
             items.append((at, start, position + queries, token, queries, 0))
             token += queries
-    return _chunk_work(items, [batch.blocks[block_offsets[0] :]])
+    blocks = batch.blocks[block_offsets[0] : batch.block_offsets[runs.stop]]
+    return _chunk_work(items, [blocks])
 
 
 def plan_decodes(
@@ -55,7 +63,7 @@ def plan_decodes(
     lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds accepted drafts
     starts, prefix_parts = np.zeros_like(lengths), np.zeros_like(lengths)
     if window:
-        starts = np.maximum(lengths - window, 0) // _TILE * _TILE
+        starts = np.maximum(lengths - window, 0) // TILE * TILE
     readerships = [
         prefix._replace(runs=prefix.runs[first : first + most_readers])
         for prefix in batch.shared
@@ -71,7 +79,7 @@ def plan_decodes(
     partials = parts + prefix_parts
     first_partials = offsets(partials)
     run, part = expand(parts)
-    start, end = _cut(starts[run], lengths[run], part, parts[run], _TILE)
+    start, end = _cut(starts[run], lengths[run], part, parts[run], TILE)
     blocks = batch.blocks[: batch.block_offsets[batch.decodes]]
     blocks_at = batch.block_offsets + 1 + len(run) * DECODE_ITEM_FIELDS
     columns = run, blocks_at[run], lengths[run], start, end, first_partials[run], partials[run]

@@ -22,6 +22,10 @@ DEVICE bool elected() {
 }
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+// A named barrier, for some of a block's warps. __syncthreads has number 0.
+DEVICE void sync_warps(int number, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(32 * warps) : "memory");
+}
 DEVICE u32 multiprocessor_index() {
   u32 index;
   asm("mov.u32 %0, %%smid;" : "=r"(index));
@@ -32,7 +36,7 @@ DEVICE u32 multiprocessor_index() {
 // beside earlier ones too, back to the nearest that waits before it lets the next start. Until then
 // it may read only what none of those writes, and write nothing that they use. matvec.cu and
 // matmul.cu wait first, as in effect does any kernel without PDL, so behind a QKV product attention
-// may read `places` and old KV early. rotate.cu and both attention kernels can release first.
+// may read `places` and old KV early. The kernels of attention/ can release first.
 // Every kernel must wait before it ends, or the next one's wait would not cover the earlier ones.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -52,14 +52,25 @@ DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta
 // its kth 16 rows. Each warp has its own `a` and `sums`, laid out as for `mma`. warpgroup.py spells
 // out the instruction's registers.
 enum Manner { PLAIN, OVERWRITE, UNTRANSPOSED };
+constexpr u64 SWIZZLED_ROWS_OF_128_BYTES = 0x4000004000010000;
 template <Manner MANNER = PLAIN>
 DEVICE void add_product(float (&sums)[COLUMNS / 2], uint4 a, const bf16* box, int k) {
-  constexpr u64 SWIZZLED_ROWS_OF_128_BYTES = 0x4000004000010000;
   const u32 at = shared_address(box) % (1 << 18) / 16 + (MANNER == UNTRANSPOSED ? 128 : 2) * k;
   asm volatile(PRODUCT
                : PRODUCT_SUMS
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(SWIZZLED_ROWS_OF_128_BYTES | at),
                  "n"(int(MANNER != OVERWRITE)), "n"(int(MANNER == UNTRANSPOSED)));
+}
+// Likewise, where `a` is the kth 16 columns of a box of 64 rows.
+template <Manner MANNER = PLAIN>
+DEVICE void add_product(float (&sums)[COLUMNS / 2], const bf16* a, const bf16* box, int k) {
+  static_assert(MANNER != UNTRANSPOSED);
+  const auto described = [&](const bf16* rows) {
+    return SWIZZLED_ROWS_OF_128_BYTES | (shared_address(rows) % (1 << 18) / 16 + 2 * k);
+  };
+  asm volatile(PRODUCT_OF_BOXES
+               : PRODUCT_SUMS
+               : "l"(described(a)), "l"(described(box)), "n"(int(MANNER != OVERWRITE)));
 }
 
 // The reverse of ptx.cuh's load_matrices, and wider forms of its add_to and send.

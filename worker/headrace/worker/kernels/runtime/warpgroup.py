@@ -15,5 +15,6 @@ def product_defines(columns: int) -> Defines:
     return {
         "COLUMNS": columns,
         "PRODUCT": f'"{name} {operands};"',
+        "PRODUCT_OF_BOXES": f'"{name} {{{",".join(sums)}}}, {a0}, {a1}, {a2}, 1, 1, 0, 0;"',
         "PRODUCT_SUMS": ",".join(f'"+f"(sums[{index}])' for index in range(len(sums))),
     }
