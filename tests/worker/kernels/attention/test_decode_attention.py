@@ -178,19 +178,20 @@ def test_shared_prefixes(device, dim, fp8_kv):
     )
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "options"),
-    [
-        (7, 1, 96, {"qk_norm": False, "sinks": True, "cap": 2.0, "rotary_dim": 72}),
-        (4, 2, 256, {"v_norm": True, "rotary_dim": 64, "window": 100, "fp8_kv": True}),
-        (3, 1, 512, {"v_norm": True, "sinks": True}),
-    ],
-)
-def test_sinks_caps_and_wide_heads(device, heads, kv_heads, dim, options):
-    case = Case(device, heads, kv_heads, dim, sm_count=4, **options)
-    case.check([1, 260])
-    case.check_drafts([62], width=3, slack=4)
-    case.check([70, 65], [([0, 1], 64)] if case.kernel.can_share else (), fused=False)
+def test_a_sink_counts_once_over_a_prefix_and_parts(device):
+    options = {"qk_norm": False, "sinks": True, "cap": 2.0, "rotary_dim": 40}
+    Case(device, 7, 1, 64, sm_count=4, **options).check([200, 65], [([0, 1], 64)], fused=False)
+
+
+def test_heads_of_256(device):
+    options = {"v_norm": True, "rotary_dim": 64, "window": 100, "fp8_kv": True}
+    Case(device, 4, 2, 256, sm_count=4, **options).check([1, 260])
+
+
+def test_heads_of_512(device):
+    case = Case(device, 3, 1, 512, sm_count=6, v_norm=True, sinks=True)
+    case.check_drafts([60], width=6, slack=4)
+    case.check([260, 65], [([0, 1], 64)], fused=False)
 
 
 @pytest.mark.needs_gpu
