@@ -1,4 +1,6 @@
+from collections import Counter
 from dataclasses import replace
+from statistics import mean
 
 import pytest
 import torch
@@ -43,18 +45,20 @@ SMALL = {"max_model_len": 512, "max_running": 1, "random_weights": True}
 def test_tokens_spread_over_the_experts_in_every_layer_of_a_deep_model(
     shape, tmp_path, monkeypatch
 ):
-    engine, loads = Engine(shape_folder(tmp_path, shape, **NARROW), **SMALL), []
+    engine, loads = Engine(shape_folder(tmp_path, shape, **NARROW), **SMALL), Counter()
 
     def counting(x, experts, route=ops.route):
         chosen, weights = route(x, experts)
-        if len(x) > 1:
-            loads.append(chosen.flatten().bincount(minlength=32) / chosen.numel() * 32)
+        for expert in chosen.flatten().tolist():
+            loads[id(experts), expert] += 1
         return chosen, weights
 
     monkeypatch.setattr(ops, "route", counting)
     (answer,) = engine.generate(random_prompts([384], 1024), 3)
-    assert len(loads) >= 23
-    assert all(0.25 < load.min() < load.max() < 2.5 for load in loads)
+    # The last layer's experts see only the tokens whose logits are wanted.
+    for layer in engine.runner.forward.decoder.weights.layers[:-1]:
+        counts = [loads[id(layer.experts), expert] for expert in range(32)]
+        assert 0.25 < min(counts) / mean(counts) < max(counts) / mean(counts) < 2.5
     assert answer.tokens[0] != answer.tokens[1] != answer.tokens[2]  # also with a tied head
 
 
@@ -71,5 +75,5 @@ def test_packed_experts_are_filled_whole_a_piece_at_a_time(packing, tmp_path, mo
     own = pieces[-11:-4]  # its 2,048 rows, before the 8,192 short ones of `down`
     assert matrix.codes.equal(torch.cat([pack(each).codes for each in own]))
     assert matrix.scales.equal(torch.cat([pack(each).scales for each in own], dim=1))
-    deviation, mean = torch.std_mean(torch.cat([each.dense() for each in own]) * 256**0.5)
-    assert abs(mean) < 0.01 and 0.9 < deviation < 1.2
+    deviation, middle = torch.std_mean(torch.cat([each.dense() for each in own]) * 256**0.5)
+    assert abs(middle) < 0.01 and 0.9 < deviation < 1.2

@@ -67,7 +67,8 @@ def test_real_granite_gives_transformers_greedy_tokens():
     settings = {"keep_logits": True, "max_running": 2, "max_batch_tokens": 48, "kv_blocks": 32}
     answers = Engine(folder, **settings).generate(prompts, 64)
     model = eager_model(folder)
-    model.generation_config.eos_token_id = None
+    # The prompts contain the EOS, which is also the padding, and transformers would mask that.
+    model.generation_config.eos_token_id = model.generation_config.pad_token_id = None
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = model.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)
         assert answer.tokens == ids[0, len(prompt) :].tolist()
