@@ -55,9 +55,53 @@ _GEMMA4 = TIED | {  # the text model, since its wrapper would make vLLM ask for 
         SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     },
 }
+_HYBRID = ["linear_attention"] * 3 + [FULL]
+_QWEN3_5 = {  # again the text model alone
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_QWEN3_5_MOE = {
+    **_QWEN3_5,
+    "model_type": "qwen3_5_moe_text",
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    **dict(zip(SIZES, (40, 2048, 512, 16, 2, 248320, 262144), strict=True)),
+    "layer_types": _HYBRID * 10,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_UNQUANTIZED = {  # vLLM must be told what published checkpoints leave out
+    "modules_to_not_convert": [
+        f"model.layers.{layer}.{module}"
+        for layer in range(40)
+        for module in ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "mlp.shared_expert_gate")
+    ]
+}
 LARGE_SHAPES = {
     "qwen3-30b-a3b": _QWEN3_MOE,
     "qwen3-30b-a3b-fp8": _QWEN3_MOE | {"quantization_config": _BLOCK_FP8},
+    "qwen3.5-4b": {
+        **_QWEN3_5 | TIED,
+        **dict(zip(SIZES, (32, 2560, 9216, 16, 4, 248320, 262144), strict=True)),
+        "layer_types": _HYBRID * 8,
+    },
+    "qwen3.5-27b": {
+        **_QWEN3_5,
+        **dict(zip(SIZES, (64, 5120, 17408, 24, 4, 248320, 262144), strict=True)),
+        "layer_types": _HYBRID * 16,
+        "linear_num_value_heads": 48,
+    },
+    "qwen3.5-35b-a3b": _QWEN3_5_MOE,
+    "qwen3.5-35b-a3b-fp8": _QWEN3_5_MOE | {"quantization_config": _BLOCK_FP8 | _UNQUANTIZED},
     "gpt-oss-20b": {
         "model_type": "gpt_oss",
         "architectures": ["GptOssForCausalLM"],

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from headrace.worker.base.packed import Packed
 from headrace.worker.loading.checkpoint import Reader
-from headrace.worker.model.specs import Names
-from headrace.worker.model.weights import Layer, Linear
+from headrace.worker.model.specs import AttentionSpec, Names
+from headrace.worker.model.weights import AttentionWeights, Layer, Linear
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,9 @@ def fit_to_fp8_pool(layers: list[Layer], names: Names, reader: Reader) -> None:
     risky = []
     for index, layer in enumerate(layers):
         spec, mixer = layer.spec.mixer, layer.mixer
-        if not spec.fp8_kv:
+        if not (isinstance(spec, AttentionSpec) and spec.fp8_kv):
             continue
+        assert isinstance(mixer, AttentionWeights)
         q_end, k_end = spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim
         constants = [] if mixer.qkv.bias is None else [mixer.qkv.bias[q_end:k_end]]
         constants += [mixer.heads.qk_norms[1].weight] if mixer.heads.qk_norms else []
@@ -45,7 +46,7 @@ def fit_to_fp8_pool(layers: list[Layer], names: Names, reader: Reader) -> None:
             _scale_rows(mixer.qkv, slice(q_end), k_scale)
             _scale_rows(mixer.qkv, slice(q_end, k_end), 1 / k_scale)
         if not spec.v_norm:  # which would undo the scale, and by itself keeps V in range
-            _scale_rows(mixer.qkv, slice(k_end, None), 1 / v_scale)
+            _scale_rows(mixer.qkv, slice(k_end, 2 * k_end - q_end), 1 / v_scale)
             _scale_rows(Linear(mixer.out.weight), slice(None), v_scale)
     if risky:
         log.warning(

@@ -14,12 +14,13 @@ from headrace.worker.base.device import Device
 from headrace.worker.base.packed import FP4_SIZES, MXFP4, Packed, Packing, Quantized, to_fp8
 from headrace.worker.loading.allocate import Departures, allocate
 from headrace.worker.model.specs import Epilogue, ModelSpec
-from headrace.worker.model.weights import Linear, Weights
+from headrace.worker.model.weights import DeltaWeights, Linear, Weights
 
 log = logging.getLogger(__name__)
 
 _ALL_UPDATES = 0.25  # the RMS of their sum, beside an embedding of 1
 _DEVIATIONS_COVERED = 4  # by an integer format's codes, on each side of its zero
+_DECAY_RATES = 1e-4, 4  # the least and the most, for each token
 _PIECE_ELEMENTS = 32 << 20
 
 
@@ -37,6 +38,8 @@ def random_weights(spec: ModelSpec, device: Device, dtype: torch.dtype) -> Weigh
     for layer in weights.layers:
         for vector in [*(norm.weight for norm in layer.norms.values()), *layer.vectors.values()]:
             vector.fill_(1)
+        if isinstance(layer.mixer.heads, DeltaWeights):
+            _fill_recurrence(layer.mixer.heads, generator)
         for post_norm in layer.post_norms or ():
             post_norm.norm.weight.fill_(update)
         for product in spec.products(layer.spec):
@@ -45,6 +48,13 @@ def random_weights(spec: ModelSpec, device: Device, dtype: torch.dtype) -> Weigh
             _fill(layer.linears[product.name], deviation, generator)
     device.finish_loading()
     return weights
+
+
+def _fill_recurrence(heads: DeltaWeights, generator: Generator) -> None:
+    """As in trained models, some heads forget within a token and others after thousands."""
+    heads.conv.normal_(std=len(heads.conv) ** -0.5, generator=generator)
+    heads.log_rates.uniform_(*map(math.log, _DECAY_RATES), generator=generator)
+    heads.step_bias.zero_()
 
 
 def _fill(linear: Linear, deviation: float, generator: Generator) -> None:

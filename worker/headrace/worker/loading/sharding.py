@@ -13,6 +13,7 @@ from headrace.worker.model import families
 from headrace.worker.model.specs import (
     ROUTER,
     AttentionSpec,
+    DeltaNetSpec,
     Epilogue,
     LayerSpec,
     ModelSpec,
@@ -48,13 +49,18 @@ def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
 
     def narrowed(layer: LayerSpec) -> LayerSpec:
         mixer, mlp, experts = layer.mixer, layer.mlp, layer.experts
-        kv_heads, copies = max(mixer.kv_heads // ranks, 1), max(ranks // mixer.kv_heads, 1)
-        mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=kv_heads, kv_copies=copies)
+        if isinstance(mixer, DeltaNetSpec):
+            key_heads, value_heads = mixer.key_heads // ranks, mixer.value_heads // ranks
+            mixer = replace(mixer, key_heads=key_heads, value_heads=value_heads)
+        else:
+            kv_heads, copies = max(mixer.kv_heads // ranks, 1), max(ranks // mixer.kv_heads, 1)
+            mixer = replace(mixer, heads=mixer.heads // ranks, kv_heads=kv_heads, kv_copies=copies)
         if mlp:
             mlp = replace(mlp, size=mlp.size // ranks)
         if experts:
             held = experts.count // ranks
-            experts = replace(experts, held=range(rank * held, (rank + 1) * held))
+            shared = experts.shared and replace(experts.shared, size=experts.shared.size // ranks)
+            experts = replace(experts, held=range(rank * held, (rank + 1) * held), shared=shared)
         return replace(layer, mixer=mixer, mlp=mlp, experts=experts)
 
     own = (replace(spec, vocab_size=spec.vocab_size // ranks) for spec in specs)
@@ -68,15 +74,25 @@ def _divides(ranks: int, spec: ModelSpec, layer: LayerSpec) -> bool:
         # No cut may go through a packed word, or through weights that share a scale.
         rows = math.lcm(UNIT, spec.stored.scale_rows if spec.stored else 1)
         columns = math.lcm(rows, spec.packing.group or UNIT)
-    kv_shares = min(ranks, mixer.kv_heads)
+    experts = layer.experts
     cuts = [  # a size, into how many shares, and what each must be a multiple of
         (spec.vocab_size, ranks, 1),
-        (mixer.heads * mixer.head_dim, ranks, math.lcm(mixer.head_dim, columns)),
-        (mixer.kv_heads * mixer.head_dim, kv_shares, math.lcm(mixer.head_dim, rows)),
-        (ranks, kv_shares, 1),
         (layer.mlp.size if layer.mlp else 0, ranks, columns),
-        (layer.experts.count if layer.experts else 0, ranks, 1),
+        (experts.count if experts else 0, ranks, 1),
+        (experts.shared.size if experts and experts.shared else 0, ranks, columns),
     ]
+    if isinstance(mixer, DeltaNetSpec):
+        cuts += [
+            (mixer.key_heads * mixer.key_dim, ranks, math.lcm(mixer.key_dim, rows)),
+            (mixer.value_heads * mixer.value_dim, ranks, columns),
+        ]
+    else:
+        kv_shares = min(ranks, mixer.kv_heads)
+        cuts += [
+            (mixer.heads * mixer.head_dim, ranks, math.lcm(mixer.head_dim, columns)),
+            (mixer.kv_heads * mixer.head_dim, kv_shares, math.lcm(mixer.head_dim, rows)),
+            (ranks, kv_shares, 1),
+        ]
     return all(shares == 1 or size % (shares * unit) == 0 for size, shares, unit in cuts)
 
 
@@ -93,9 +109,9 @@ def names_of(spec: ModelSpec, stored: Container[str] = ()) -> Names:
 def layer_parts(spec: ModelSpec, names: Names) -> list[dict[str, list[Part]]]:
     """For each layer, by the name of the product that they are stacked into."""
 
-    def of_product(index: int, mixer: AttentionSpec, each: Product) -> list[Part]:
+    def of_product(index: int, mixer: AttentionSpec | DeltaNetSpec, each: Product) -> list[Part]:
         modules = names.modules(index, each.name)
-        if each.name != "qkv":
+        if each.name != "qkv" or isinstance(mixer, DeltaNetSpec):
             return parts(spec, each, modules)
         if mixer.v_from_k:
             modules[2] = modules[1]

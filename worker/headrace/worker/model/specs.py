@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from headrace.worker.base.packed import MXFP4, DiskFormat, Packing
@@ -309,6 +309,8 @@ class Names:
     # By our name for a product, a norm or a vector. A stacked product has a module for each part,
     # or one. If each expert has its own, {} stands for its number.
     of_layer: dict[str, list[str]]
+    of_recurrent: dict[str, list[str]] = field(default_factory=dict)  # what differs in such layers
+    by_key_head: bool = False  # the rows of their fused matrices are grouped so, and then by part
     skipped: tuple[str, ...] = ()  # the beginnings of names that text has no use for
     norm_offset: float = 0.0  # a norm multiplies by its stored weight plus this
     interleaved_experts: bool = False  # the rows of their gate and up alternate

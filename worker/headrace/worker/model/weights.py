@@ -52,7 +52,7 @@ class HeadWeights:
 @dataclass(frozen=True)
 class AttentionWeights:
     norm: Norm
-    qkv: Linear  # the rows of Q, then K, then V
+    qkv: Linear  # the rows of Q, then K, then V, then any gates
     heads: HeadWeights
     out: Linear
 
@@ -148,9 +148,10 @@ class Layer:
 
     @property
     def vectors(self) -> dict[str, Tensor]:
-        """The tensors that belong to no product and no norm."""
+        """The tensors that belong to no product, no norm and no recurrence."""
+        heads = self.mixer.heads
         named = {
-            "sinks": self.mixer.heads.sinks,
+            "sinks": heads.sinks if isinstance(heads, HeadWeights) else None,
             "expert_scales": self.experts.scales if self.experts else None,
             "output_scale": self.post_norms[1].scale if self.post_norms else None,
         }

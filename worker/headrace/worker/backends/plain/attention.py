@@ -75,8 +75,11 @@ class PlainAttention:
                 (tokens, tables, self._visible(places[tokens, POSITION], tables))
                 for tokens, tables, _ in self._buckets
             ]
-        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._spec.v_norm)
-        return self.read(q, kv, heads.sinks)
+        spec = self._spec
+        qkv, gates = qkv.tensor_split([(spec.heads + 2 * spec.kv_heads) * spec.head_dim], dim=1)
+        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, spec.v_norm)
+        attended = self.read(q, kv, heads.sinks)
+        return (attended * gates.float().sigmoid()).to(q.dtype) if spec.gated else attended
 
     def read(self, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
         attended = q.new_empty(q.shape)

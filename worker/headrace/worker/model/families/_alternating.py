@@ -17,11 +17,11 @@ class _Layers(msgspec.Struct):
     layer_types: list[str] | None = None
 
 
-def layer_types(fields: dict[str, Any], period: int) -> list[str]:
+def layer_types(fields: dict[str, Any], period: int, other: str = SLIDING) -> list[str]:
     """Unless the config lists them, the last of each `period` layers has full attention."""
     config = msgspec.convert(fields, _Layers)
     count = config.num_hidden_layers
-    types = config.layer_types or [SLIDING if (n + 1) % period else FULL for n in range(count)]
+    types = config.layer_types or [other if (n + 1) % period else FULL for n in range(count)]
     if len(types) != count:
         raise ValueError(f"layer_types has {len(types)} entries for {count} layers")
     return types

@@ -14,7 +14,10 @@ _HOMES = [
     ("language_model", "language_model.lm_head"),
     ("language_model.model", "language_model.lm_head"),
 ]
-_ENCODERS = ("vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio")
+_ENCODERS = (
+    *("vision_tower", "visual", "audio_tower"),
+    *("multi_modal_projector", "embed_vision", "embed_audio"),
+)
 
 
 class _Wrapper(msgspec.Struct):
@@ -29,7 +32,7 @@ def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def wrapped(spellings: list[Names]) -> list[Names]:
     skipped = tuple(f"{root}{encoder}." for root in ("", "model.") for encoder in _ENCODERS)
     return [
-        replace(names, root=root, head=head, skipped=skipped)
+        replace(names, root=root, head=head, skipped=skipped + names.skipped)
         for root, head in _HOMES
         for names in spellings
     ]

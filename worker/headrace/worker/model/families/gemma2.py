@@ -47,12 +47,12 @@ def gemma_spec(
     config = msgspec.convert(fields, _Scales)
     # Some configs also have `hidden_act`, which transformers ignores.
     spec = alternating_spec(fields | {"hidden_act": "silu"}, types, of_layer)
+    scale, cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
+    spec = spec.with_mixers(lambda mixer: replace(mixer, scale=scale, cap=cap))
 
     def changed(layer: LayerSpec) -> LayerSpec:
         assert layer.mlp
-        scale, cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
-        mixer = replace(layer.mixer, scale=scale, cap=cap)
-        return LayerSpec(mixer, replace(layer.mlp, glu=GEGLU), post_norms=True)
+        return LayerSpec(layer.mixer, replace(layer.mlp, glu=GEGLU), post_norms=True)
 
     return replace(
         spec.with_layers(changed),

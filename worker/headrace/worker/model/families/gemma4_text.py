@@ -7,7 +7,7 @@ import msgspec
 
 from headrace.worker.model.families import gemma2, gemma3_text, llama, mixtral
 from headrace.worker.model.families._alternating import FULL, SLIDING, layer_types
-from headrace.worker.model.specs import GEGLU, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, Names
+from headrace.worker.model.specs import GEGLU, AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, Names
 
 _DEFAULTS = gemma3_text.DEFAULTS | {
     "vocab_size": 262144,
@@ -65,12 +65,12 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
     spec = gemma2.gemma_spec(fields, types, of_layer)
     experts = _experts(fields, spec.hidden_size) if config.enable_moe_block else None
 
-    def changed(layer: LayerSpec) -> LayerSpec:
-        v_from_k = config.attention_k_eq_v and not layer.mixer.window
-        mixer = replace(layer.mixer, qk_norm_eps=spec.norm_eps, v_norm=True, v_from_k=v_from_k)
-        return replace(layer, mixer=mixer, experts=experts, scaled_output=True)
+    def normed(mixer: AttentionSpec) -> AttentionSpec:
+        v_from_k = config.attention_k_eq_v and not mixer.window
+        return replace(mixer, qk_norm_eps=spec.norm_eps, v_norm=True, v_from_k=v_from_k)
 
-    return spec.with_layers(changed)
+    spec = spec.with_mixers(normed)
+    return spec.with_layers(lambda layer: replace(layer, experts=experts, scaled_output=True))
 
 
 def _experts(fields: dict[str, Any], hidden: int) -> ExpertsSpec:

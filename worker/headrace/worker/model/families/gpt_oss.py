@@ -49,9 +49,10 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         assert layer.experts
         each = replace(layer.experts.each, bias=True, glu=glu)
         experts = replace(layer.experts, each=each, router_bias=True)
-        return replace(layer, mixer=replace(layer.mixer, sinks=True), experts=experts)
+        return replace(layer, experts=experts)
 
     spec = alternating_spec(fields, layer_types(fields, period=2))
+    spec = spec.with_mixers(lambda mixer: replace(mixer, sinks=True))
     return mixtral.with_experts(spec, fields).with_layers(changed)
 
 

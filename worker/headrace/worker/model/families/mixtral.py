@@ -55,6 +55,10 @@ def tensor_names(spec: ModelSpec) -> list[Names]:
     return [published, stacked(NAMES, "mlp.experts"), one_by_one(NAMES, "mlp.experts")]
 
 
+def either_way(names: Names, home: str) -> list[Names]:
+    return [one_by_one(names, home), stacked(names, home)]
+
+
 def stacked(names: Names, home: str) -> Names:
     """As transformers holds experts in memory."""
     return names.with_modules(

@@ -40,5 +40,5 @@ def spec_with_windows(fields: dict[str, Any]) -> ModelSpec:
                 "a sliding_window, and one type for each layer"
             )
     full = spec.layers[0]
-    sliding = replace(full, mixer=replace(full.mixer, window=window))
+    sliding = replace(full, mixer=replace(spec.mixers[0], window=window))
     return replace(spec, layers=tuple(sliding if each else full for each in slides))

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from headrace.worker.model.families import llama, mixtral
-from headrace.worker.model.specs import MlpSpec, ModelSpec, Names
+from headrace.worker.model.specs import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, Names
 
 _DEFAULTS = {
     "vocab_size": 151936,
@@ -26,25 +26,34 @@ class _Config(msgspec.Struct):
     num_experts_per_tok: llama.Size = 8
     moe_intermediate_size: llama.Size = 768
     norm_topk_prob: bool = False
+    use_sliding_window: bool = False
+
+
+class _Sparse(msgspec.Struct):
     decoder_sparse_step: llama.Size = 1
     mlp_only_layers: set[int] = set()
-    use_sliding_window: bool = False
 
 
 def model_spec(fields: dict[str, Any]) -> ModelSpec:
     config = msgspec.convert(fields, _Config)
     fields = _DEFAULTS | fields | {"use_sliding_window": False}
     spec = llama.model_spec(fields, windowed=config.use_sliding_window)
-    dense = spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps)).layers[0]
+    spec = spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))
     count, each = config.num_local_experts or config.num_experts, config.moe_intermediate_size
     experts = mixtral.experts_spec(count, config.num_experts_per_tok, MlpSpec(each))
-    sparse = replace(dense, mlp=None, experts=replace(experts, renormalize=config.norm_topk_prob))
-    step, indices = config.decoder_sparse_step, range(len(spec.layers))
-    is_dense = (index in config.mlp_only_layers or (index + 1) % step for index in indices)
-    return replace(spec, layers=tuple(dense if each else sparse for each in is_dense))
+    return with_sparse_layers(spec, replace(experts, renormalize=config.norm_topk_prob), fields)
+
+
+def with_sparse_layers(spec: ModelSpec, experts: ExpertsSpec, fields: dict[str, Any]) -> ModelSpec:
+    """Puts the experts in place of the MLP, in the layers that the config names."""
+    config = msgspec.convert(fields, _Sparse)
+
+    def changed(index: int, layer: LayerSpec) -> LayerSpec:
+        is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        return layer if is_dense else replace(layer, mlp=None, experts=experts)
+
+    return replace(spec, layers=tuple(changed(*each) for each in enumerate(spec.layers)))
 
 
 def tensor_names(spec: ModelSpec) -> list[Names]:
-    return [
-        layout(mixtral.NAMES, "mlp.experts") for layout in (mixtral.one_by_one, mixtral.stacked)
-    ]
+    return mixtral.either_way(mixtral.NAMES, "mlp.experts")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.worker.base.packed import Packing, Quantized, round_to_nearest
+from headrace.worker.model.specs import AttentionSpec
 from headrace.worker.model.weights import Layer
 from headrace.worker.tools.quantize.calibration import InputSums
 
@@ -28,14 +29,15 @@ def quantize_layer(
 
 def rescale(layer: Layer, inputs: dict[str, InputSums], packing: Packing) -> dict[str, Tensor]:
     """Returns what each matrix's columns were multiplied by."""
-    assert layer.mlp
+    attention = layer.spec.mixer
+    assert layer.mlp and isinstance(attention, AttentionSpec)
 
     def search(name: str, sizes: Tensor | None = None) -> Tensor:
         weight, seen = layer.linears[name].dense, inputs[name]
         return _best_scales(weight, seen.sizes if sizes is None else sizes, seen.products, packing)
 
     # The query heads of one KV head read the same values, so they must share their scales.
-    by_head = inputs["out"].sizes.view(layer.spec.mixer.kv_heads, -1, layer.spec.mixer.head_dim)
+    by_head = inputs["out"].sizes.view(attention.kv_heads, -1, attention.head_dim)
     shared = by_head.mean(dim=1, keepdim=True).expand_as(by_head)
     scales = {"out": search("out", shared.flatten())}
     scales |= {name: search(name) for name in ("qkv", "gate_up", "down")}

@@ -41,10 +41,10 @@ def quantize(source: Path, out: Path, recipe: Recipe) -> Packing:
     spec, settings = read_spec(source), EngineSettings(device=recipe.device)
     if spec.packing:
         raise StartupError(f"{source} is already {spec.packing}; start from the 16-bit checkpoint")
-    if any(layer.experts or layer.post_norms for layer in spec.layers):
+    if spec.recurrent or any(layer.experts or layer.post_norms for layer in spec.layers):
         raise StartupError(
-            f"quantize does not support model_type {spec.family!r}, nor any mixture of experts or "
-            "Gemma; serve it with --quantization, or take a published 4-bit checkpoint"
+            f"quantize does not support model_type {spec.family!r}, nor any mixture of experts, "
+            "Gemma or hybrid; serve it with --quantization, or take a published 4-bit checkpoint"
         )
     packing = Packing(recipe.bits, _group_size(spec))
     with folder_appearing_whole(out) as draft:
