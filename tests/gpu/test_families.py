@@ -11,13 +11,14 @@ from headrace.wire.plan import DraftCosts, Sampling
 from tests.bench.shapes import FULL, SIZES, SLIDING, shape_fields
 from tests.checkpoints import randomize
 from tests.gpu.cases import SETTINGS, VOCAB
-from tests.worker.engine import Engine, random_prompts, reference_logits
+from tests.worker.engine import Engine, random_prompts, reference_logits, relative_error
 from tests.worker.loading.test_experts import to_mxfp4
 from tests.worker.ranks import TwoRanks
 
 pytestmark = pytest.mark.needs_gpu
 
 REPEATING = Sampling(presence_penalty=-1, frequency_penalty=-1)
+ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight")
 
 
 def sized(model_type, *sizes, **fields):
@@ -46,6 +47,31 @@ WIDTHS = {
 }
 
 
+def route_by_token(model):
+    """Leaves the choice of experts no near-tie, since one other choice outweighs all rounding.
+
+    No layer writes to a token's first features, and they bar it from all experts but a few. The
+    rest of the router still weighs those.
+    """
+    tensors, config = model.state_dict(), model.config
+    routers = [each for name, each in tensors.items() if name.endswith(ROUTERS)]
+    if not routers:
+        return
+    count = len(routers[0])
+    chosen = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+    barred = torch.rand(VOCAB, count).argsort(dim=1) >= chosen
+    tensors["model.embed_tokens.weight"][:, :count] = -0.02 * barred
+    for router in routers:
+        router[:, :count] = 1e4 * torch.eye(count)[torch.randperm(count)]
+    for name, tensor in tensors.items():
+        if name.endswith("experts.down_proj") and config.model_type != "gpt_oss":
+            tensor[:, :count] = 0
+        elif "experts.down_proj" in name:
+            tensor[..., :count] = 0
+        elif any(each in name for each in ("o_proj", "out_proj", "down_proj")):
+            tensor[:count] = 0
+
+
 class Family:
     def __init__(self, folder, name):
         fields = WIDTHS[name] | {"vocab_size": VOCAB, "max_position_embeddings": 8400}
@@ -60,6 +86,7 @@ class Family:
                 for dtype in (torch.bfloat16, torch.float32)
             )
             randomize(self.theirs, deviation=0.02)
+            route_by_token(self.theirs)
             self.theirs.save_pretrained(folder)
             if name == "gpt-oss-20b":
                 self.theirs.load_state_dict(to_mxfp4(folder), strict=False)
@@ -67,21 +94,12 @@ class Family:
         self.folder = folder
 
     def check(self, pairs):
-        """No further from float32 than 1.5 times transformers' own error in 16 bits.
-
-        Rounding may change a token's last expert, here or there, and that outweighs all other
-        error. So each answer is judged by its median, and the outliers only over all answers.
-        """
-        errors = []
+        """No further from float32 than 1.5 times transformers' own error in 16 bits."""
         for prompt, answer in pairs:
             exact = reference_logits(self.exact, prompt, answer.tokens)
             theirs = reference_logits(self.theirs, prompt, answer.tokens)
             ours = torch.stack([torch.as_tensor(row) for row in answer.logits])
-            errors.append((torch.stack([ours, theirs]) - exact).norm(dim=2) / exact.norm(dim=1))
-        for ours, theirs in errors:
-            assert ours.median() < 1.5 * theirs.median()
-        ours, theirs = torch.cat(errors, dim=1).norm(dim=1)
-        assert ours < 1.5 * theirs
+            assert relative_error(ours, exact) < 1.5 * relative_error(theirs, exact), len(prompt)
 
 
 @pytest.fixture(scope="module", params=WIDTHS)

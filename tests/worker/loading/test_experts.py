@@ -138,6 +138,7 @@ def to_mxfp4(folder):
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, inputs, outputs = tensors[name].shape
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        blocks[~tensors[name].any(dim=1).to(blocks.device)] = 0  # an output that is always zero
         scales = torch.randint(119, 124, blocks.shape[:3], dtype=torch.uint8)
         stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)

@@ -11,6 +11,7 @@ from headrace.worker.backends.plain.attention import PlainAttention, rotate_and_
 from headrace.worker.base.batch import Batch, Kind, Limits, SharedPrefix, expand, offsets
 from headrace.worker.base.packed import to_fp8
 from headrace.worker.kernels.attention import general_rotate
+from headrace.worker.kernels.attention.gate import Gate, general_gate
 from headrace.worker.kernels.attention.general_attention import TritonAttention
 from headrace.worker.kernels.attention.heads import Heads
 from tests.worker.kernels.twins import (
@@ -29,7 +30,8 @@ SHAPES = {
     "qwen3-30b": attention_spec(32, 4, 128, qk_norm=True),
     "gemma4": attention_spec(16, 2, 512, qk_norm=True, v_norm=True),
     "gemma4-window": attention_spec(16, 8, 256, qk_norm=True, window=1024, v_norm=True),
-    "phi4-mini": attention_spec(24, 8, 128, rotary_dim=96),
+    "qwen3.5": attention_spec(24, 4, 256, qk_norm=True, rotary_dim=64, gated=True),
+    "phi4-mini": attention_spec(24, 8, 128, rotary_dim=96, gated=True),
     "capped": attention_spec(8, 4, 256, cap=2.0, rotary_dim=64),
 }
 
@@ -63,13 +65,15 @@ def check(device, spec, mixer, batch, padded_to=None):
     """Slots past each history's end hold NaN, as earlier requests may leave them."""
     dim, weights = spec.head_dim, random_head_weights(device, spec)
     run = batch.for_graph(padded_to, LIMITS.spare_row, 16) if padded_to else batch
-    qkv = random(device, run.tokens, (spec.heads + 2 * spec.kv_heads) * dim)
+    heads = Heads(spec, LIMITS, device, 1)
+    qkv = random(device, run.tokens, heads.vectors * dim)
     kv = random(device, len(batch.blocks) + 1, 2, spec.kv_heads, 16, dim)
     kv = to_fp8(kv) if spec.fp8_kv else kv
     places, real = device.tensor(run.places), slice(batch.tokens)
-    rope, expected_kv = Heads(spec, LIMITS, device, 1).rope, kv.float()
+    ungated, gates = qkv[real].float().tensor_split([(spec.heads + 2 * spec.kv_heads) * dim], 1)
+    expected_kv = kv.float()
     q = rotate_and_store(
-        qkv[real].float(), weights.qk_norms, rope, places[real], expected_kv, spec.v_norm
+        ungated, weights.qk_norms, heads.rope, places[real], expected_kv, spec.v_norm
     )
     unwritten = torch.zeros(len(kv), 1, 1, 16, 1, dtype=torch.bool, device=device.torch)
     last_blocks = batch.blocks[batch.block_offsets[1:] - 1]
@@ -83,7 +87,8 @@ def check(device, spec, mixer, batch, padded_to=None):
     assert_stored(stored[1:], expected_kv[1:])
     twin = PlainAttention(spec, LIMITS, device)
     twin.prepare(batch)
-    assert_rows_close(out[real], twin.read(q, stored, weights.sinks))
+    expected = twin.read(q, stored, weights.sinks)
+    assert_rows_close(out[real], expected * gates.sigmoid() if spec.gated else expected)
 
 
 class TritonAlone:
@@ -116,6 +121,15 @@ def test_the_triton_kernel(device, spec):
     mixer = TritonAlone(Heads(spec, LIMITS, device, sm_count=6))
     check(device, spec, mixer, make_batch([150, 2], [(9, 70), (2, 2)]))
     check(device, spec, mixer, make_batch([], [(3, 40)]), padded_to=5)
+
+
+@pytest.mark.parametrize("general", [pytest.param(False, marks=pytest.mark.hopper), True])
+def test_the_gate(device, general):
+    heads = Heads(attention_spec(6, 2, 96, gated=True), LIMITS, device, 1)
+    qkv, attended = random(device, 3, 16 * 96, scale=3), random(device, 3, 6 * 96)
+    expected = attended.float() * qkv[:, 10 * 96 :].float().sigmoid()
+    (general_gate if general else Gate(heads))(qkv, attended)
+    assert_rows_close(attended, expected)
 
 
 def check_every_kind_of_step(device, spec, mixer):

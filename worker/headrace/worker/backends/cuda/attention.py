@@ -7,6 +7,7 @@ from headrace.worker.backends.cuda.paged import HEAD_SIZES, PagedAttention, Vers
 from headrace.worker.base.batch import Batch, Kind
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
+from headrace.worker.kernels.attention.gate import Gate, general_gate
 from headrace.worker.kernels.attention.general_attention import Planned, TritonAttention
 from headrace.worker.kernels.attention.general_rotate import rotate_and_store
 from headrace.worker.kernels.attention.heads import Heads
@@ -30,12 +31,19 @@ def _ours_takes_long_chunks(heads: Heads) -> bool:
     return spec.head_dim > 128 or short_with_sinks or not _suits_flashinfer(heads)
 
 
+def _general_rotate(
+    heads: Heads, qkv: Tensor, weights: HeadWeights, places: Tensor, kv: Tensor
+) -> Tensor:
+    spec = heads.spec
+    return rotate_and_store(qkv, weights.qk_norms, heads.rope, places, kv, spec.v_norm, spec.gated)
+
+
 class GeneralAttention:
     least_shared_saving: int | None = None
     follows_places = False  # FlashInfer plans on the host
 
     def __init__(self, heads: Heads, dtype: torch.dtype, for_chunks: Version) -> None:
-        self._rope, self._v_norm = heads.rope, heads.spec.v_norm
+        self._heads = heads
         self._decode: PagedAttention | TritonAttention
         self._chunks: PagedAttention | TritonAttention
         if _suits_flashinfer(heads):
@@ -54,10 +62,12 @@ class GeneralAttention:
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
-        q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._v_norm)
+        q = _general_rotate(self._heads, qkv, heads, places, kv)
         out = q.new_empty(q.shape)
         for planned in self._planned:
             planned(qkv.view(len(q), -1, q.shape[2]), kv, heads.sinks, out)
+        if self._heads.spec.gated:
+            general_gate(qkv, out.flatten(1))
         return out.flatten(1)
 
 
@@ -68,7 +78,8 @@ class HopperAttention:
         self.decode = DecodeAttention(heads, part_tokens)
         # Sharing adds two launches a layer, which take as long as reading about this many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
-        self._rope, self._window, self._v_norm = heads.rope, heads.spec.window, heads.spec.v_norm
+        self._heads, self._window = heads, heads.spec.window
+        self._gate = Gate(heads) if heads.spec.gated else None
         self._rotate = Rotate(heads)
         self._chunks = ChunkAttention(heads, prefixes=False)
         ours = _ours_takes_long_chunks(heads)
@@ -90,13 +101,21 @@ class HopperAttention:
             self._chunks.prepare(plan_chunks(batch, runs, self._chunks.most_queries, self._window))
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
-        _, _, kv_heads, _, dim = kv.shape
-        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * dim)
+        out = qkv.new_empty(len(qkv), self._heads.spec.heads * self._heads.spec.head_dim)
         if self._kind in (Kind.DECODE, Kind.SPECULATIVE):
             self.decode.rotate_store_and_attend(qkv, heads, places, kv, out)
-            return out
+        else:
+            self._store_then_attend(qkv, heads, places, kv, out)
+        if self._gate:
+            self._gate(qkv, out)
+        return out
+
+    def _store_then_attend(
+        self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor, out: Tensor
+    ) -> None:
+        dim = kv.shape[-1]
         if self._planned:  # FlashInfer may read K and V from `qkv`
-            rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, self._v_norm)
+            _general_rotate(self._heads, qkv, heads, places, kv)
         else:
             self._rotate(qkv, heads.qk_norms, places, kv)
         if self._kind is not Kind.PREFILL:
@@ -105,4 +124,3 @@ class HopperAttention:
             planned(qkv.view(len(qkv), -1, dim), kv, heads.sinks, out.view(len(qkv), -1, dim))
         if not (self._planned or self._kind.only_decodes):
             self._chunks.attend(qkv, kv, out, sinks=heads.sinks)
-        return out

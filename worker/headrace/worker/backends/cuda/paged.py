@@ -119,7 +119,7 @@ class PagedAttention:
         wrapper.plan(bounds, bounds, heads, kv_heads, dim, causal=True, **options)
         sizes = [heads, kv_heads, kv_heads]
         return lambda qkv, _, sinks, out: _run(
-            wrapper, qkv[tokens].split(sizes, dim=1), sinks, out[tokens]
+            wrapper, qkv[tokens, : sum(sizes)].split(sizes, dim=1), sinks, out[tokens]
         )
 
     def _graph_wrapper(self, tokens: int, runs: int) -> Any:

@@ -73,7 +73,7 @@ class TritonAttention:
         log_masses = out.new_empty(shape[:-1], dtype=torch.float32)
         attention_kernel[(items, spec.kv_heads, parts)](
             *(self._work, qkv, as_bytes(kv), means, log_masses, tokens.start, len(out)),
-            *(spec.kv_heads, self._heads.group, spec.head_dim, kv.shape[3]),
+            *(spec.kv_heads, self._heads.group, qkv.shape[1], spec.head_dim, kv.shape[3]),
             *(spec.scale, spec.cap, spec.window, self._rows, self._keys),
             num_warps=4 if self._decodes else 8,
             num_stages=2,
@@ -104,6 +104,7 @@ def attention_kernel(
     tokens: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    VECTORS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -124,7 +125,7 @@ def attention_kernel(
     query, head = rows // GROUP, kv_head * GROUP + rows % GROUP
     token, positions = (tl.load(item + 3) + query).to(tl.int64), end - count + query
     present = (query < count)[:, None] & (features < DIM)
-    queries = qkv + (token * (GROUP + 2) * KV_HEADS + head)[:, None] * DIM
+    queries = qkv + (token * VECTORS + head)[:, None] * DIM
     q = tl.load(queries + features, present, other=0)
 
     best, mass = tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)

@@ -14,15 +14,22 @@ _PLACE_FIELDS = tl.constexpr(batch.PLACE_FIELDS)
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norms: QkNorms, rope: Tensor, places: Tensor, kv: Tensor, v_norm: bool = False
+    qkv: Tensor,
+    qk_norms: QkNorms,
+    rope: Tensor,
+    places: Tensor,
+    kv: Tensor,
+    v_norm: bool = False,
+    gated: bool = False,
 ) -> Tensor:
     """Writes K and V to their slots, and leaves them in `qkv` as they are stored. Rotates Q in
     place and returns it, as [tokens, heads, dim].
     """
     _, _, kv_heads, block_size, dim = kv.shape
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    vectors = qkv.shape[1] // dim
+    heads = (vectors - 2 * kv_heads) // (1 + gated)
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
-    shape = block_size, heads, kv_heads, dim // 2, rope.shape[1] // 2
+    shape = block_size, vectors, heads, kv_heads, dim // 2, rope.shape[1] // 2
     rotate_and_store_kernel[(len(qkv),)](qkv, rope, places, as_bytes(kv), *norms, v_norm, *shape)
     return qkv.view(len(qkv), -1, dim)[:, :heads]
 
@@ -38,6 +45,7 @@ def rotate_and_store_kernel(
     EPS: tl.constexpr,
     V_NORM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    VECTORS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -46,7 +54,7 @@ def rotate_and_store_kernel(
     index = tl.program_id(0).to(tl.int64)
     place = places + index * _PLACE_FIELDS
     slot = tl.load(place + _SLOT).to(tl.int64)
-    token = qkv + index * (HEADS + 2 * KV_HEADS) * 2 * HALF
+    token = qkv + index * VECTORS * 2 * HALF
 
     # A head is HALF pairs of features. RoPE turns the first TURNED, and the others by no angle.
     pairs = tl.arange(0, next_power_of_2(HALF))[None, :]

@@ -8,7 +8,7 @@ using Stored = unsigned char;
 #else
 using Stored = bf16;
 #endif
-constexpr int HEADS = KV_HEADS * GROUP, QKV_WORDS = (GROUP + 2) * KV_HEADS * DIM / 2;
+constexpr int HEADS = KV_HEADS * GROUP, QKV_WORDS = QKV_VECTORS * DIM / 2;
 constexpr int PIECE = 16 / sizeof(Stored);  // features in 16 bytes
 constexpr float NOTHING = -1e30f, LOG2_E = 1.44269504f;
 

@@ -33,6 +33,11 @@ class Heads:
         return self.spec.heads // self.spec.kv_heads
 
     @property
+    def vectors(self) -> int:
+        """In a token's line of the QKV product: Q, K, V and any gates."""
+        return self.spec.heads * (1 + self.spec.gated) + 2 * self.spec.kv_heads
+
+    @property
     def rotary_dim(self) -> int:
         return self.spec.rotary_dim or self.spec.head_dim
 
@@ -46,6 +51,7 @@ class Heads:
         return {
             "KV_HEADS": self.spec.kv_heads,
             "GROUP": self.group,
+            "QKV_VECTORS": self.vectors,
             "DIM": self.spec.head_dim,
             "ROTARY_DIM": self.rotary_dim,
             "SCALE": math.log2(math.e) * self.spec.scale,
