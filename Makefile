@@ -5,13 +5,14 @@ MINUTES ?= 10
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 
-.PHONY: run check test lint resolve soak client-wheel
+.PHONY: run check test test-servers test-kernels lint resolve soak client-wheel
 
 # The greeter is the server's child, and leaves if the server does.
 run: .venv/serving
 	@$(BIN)/python deploy/greet.py & exec $(BIN)/headrace serve "$(MODEL)"
 
-# These mostly compute. The others watch servers and clocks, so they get the machine to themselves.
+# These mostly compute. The others watch servers and clocks, so they run one at a time, and beside
+# them only the kernels' tests, at the lowest priority.
 COMPUTING := tests/gpu tests/scheduler/sim tests/worker
 
 # The emulator and real servers take most of the whole suite's time.
@@ -22,8 +23,14 @@ check: lint
 		$(addprefix --ignore ,$(SLOW))
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING) --ignore tests/worker/kernels
+	$(MAKE) --jobs 2 --output-sync --keep-going test-servers test-kernels
+
+test-servers: .venv/testing
 	$(BIN)/pytest $(addprefix --ignore ,$(COMPUTING))
+
+test-kernels: .venv/testing
+	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest tests/worker/kernels
 
 lint: .venv/testing
 	$(BIN)/ruff check

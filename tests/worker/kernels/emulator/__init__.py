@@ -1,9 +1,10 @@
 """Runs our kernels on the CPU. It checks their arithmetic and barriers, but finds no race."""
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,16 @@ extern "C" int launch(int grid, int threads, int cluster, const u64* words) {
   return emulator::launch(KERNEL, grid, threads, cluster, words);
 }
 """
+_FLAGS = "-std=c++17 -O1 -w -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
+_COMPILER = ["g++", *_FLAGS.split()]
+
+
+@cache
+def _precompiled():
+    folder = tempfile.TemporaryDirectory()
+    header = shutil.copy(Path(__file__).with_name("standard.h"), folder.name)
+    subprocess.run([*_COMPILER, header], check=True)
+    return folder
 
 
 class EmulatedKernel(nvrtc.Kernel):
@@ -42,8 +53,8 @@ class EmulatedKernel(nvrtc.Kernel):
 
     @cached_property
     def _library(self):
-        flags = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique"
-        command = ["g++", *flags.split(), "-U_FORTIFY_SOURCE", f"-I{Path(__file__).parent}"]
+        command = [*_COMPILER, "-shared", "-include", f"{_precompiled().name}/standard.h"]
+        command += [f"-I{Path(__file__).parent}"]
         command += {f"-I{each.parent}" for each in nvrtc.SOURCES.values()}  # after our own ptx.cuh
         command += [f"-D{name}={value}" for name, value in self._defines.items()]
         with tempfile.TemporaryDirectory() as folder:

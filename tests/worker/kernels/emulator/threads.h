@@ -1,17 +1,5 @@
 // CUDA's threads on the CPU: each is a fiber, and one cluster of blocks runs at a time.
 #pragma once
-#include <setjmp.h>
-#include <ucontext.h>
-
-#include <algorithm>
-#include <cassert>
-#include <cmath>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <map>
-#include <utility>
-#include <vector>
 
 #define __global__
 #define __launch_bounds__(...)
