@@ -6,8 +6,15 @@ from headrace.server.requests.sampling_options import GenerationConfig, read_gen
 from headrace.wire.errors import StartupError
 
 
-def test_the_models_eos_stands_in_for_one_that_is_missing(tmp_path):
-    (tmp_path / "config.json").write_text('{"eos_token_id": [1, 2]}')
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eos_token_id": [1, 2], "text_config": {"eos_token_id": 1}},
+        {"eos_token_id": None, "text_config": {"eos_token_id": [1, 2]}},
+    ],
+)
+def test_the_models_eos_stands_in_for_one_that_is_missing(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert read_generation_config(tmp_path) == GenerationConfig(eos_token_id=[1, 2])
     own = '{"do_sample": false, "eos_token_id": null, "top_k": null}'
     (tmp_path / "generation_config.json").write_text(own, "utf-8-sig")

@@ -64,7 +64,10 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     config = _convert(own, file)
     if "eos_token_id" in own:
         return config
-    return _convert({**own, "eos_token_id": read_json(model_file).get("eos_token_id")}, model_file)
+    fields = read_json(model_file)
+    if isinstance(text := fields.get("text_config"), dict):  # a multimodal wrapper
+        fields = text | fields
+    return _convert({**own, "eos_token_id": fields.get("eos_token_id")}, model_file)
 
 
 def _without_unused_mistakes(values: dict[str, Any], file: Path) -> dict[str, Any]:
