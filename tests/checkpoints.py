@@ -70,6 +70,24 @@ VARIANTS = {
     ),
     "phi4-mini": ("phi3", {"partial_rotary_factor": 0.75}),
 }
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_HYBRID_EXPERTS = _HYBRID | {"num_experts": 6, "num_experts_per_tok": 2}
+_HYBRID_EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID_EXPERTS),
+    "qwen3-next": (
+        "qwen3_next",
+        _HYBRID_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True},
+    ),
+}
 
 
 def real_checkpoint(name=REAL_MODEL):
@@ -92,7 +110,7 @@ def tiny_checkpoint(folder, family="qwen3", dtype="float32", shard_size="1GB", *
 
 
 def tiny_variant(folder, name, **overrides):
-    family, fields = VARIANTS[name]
+    family, fields = (VARIANTS | HYBRIDS)[name]
     return tiny_checkpoint(folder, family, **deepcopy(fields) | overrides)
 
 
@@ -101,7 +119,9 @@ def randomize(model, deviation=0.1):
     import torch
 
     for name, tensor in model.state_dict().items():
-        if tensor.ndim == 1:
+        if name.endswith(".A_log"):  # some heads remember for long, and others forget at once
+            tensor.copy_(torch.linspace(-7, 1, len(tensor))[torch.randperm(len(tensor))])
+        elif tensor.ndim == 1:
             tensor += 0.2 * torch.randn_like(tensor)
         elif any(part in name for part in (".experts.", ".router.", ".gate.")):
             tensor.normal_(std=deviation)

@@ -41,7 +41,6 @@ class Departures:
     """Where a checkpoint's tensors differ from its config. A matrix is a layer and a product."""
 
     untied: bool = False
-    unquantized: Set[tuple[int, str]] = frozenset()
     reordered: Set[tuple[int, str]] = frozenset()  # by GPTQ's activation order
 
 
@@ -76,8 +75,6 @@ def allocate(
 
     def matrix(index: int, product: Product) -> torch.Tensor | Packed:
         packing, inputs, at = product.packing, product.inputs, (index, product.name)
-        if at in departures.unquantized:
-            packing = None
         if packing and inputs % UNIT:
             raise StartupError(
                 f"{product.name} has {inputs} columns; {packing} needs a multiple of {UNIT}"

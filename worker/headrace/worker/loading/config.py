@@ -89,8 +89,10 @@ def read_spec(folder: Path) -> ModelSpec:
         stored = _read_format(msgspec.convert(quantization, dict[str, Any]))
         if stored.packing == MXFP4 and spec.family != "gpt_oss":
             raise ValueError("quant_method 'mxfp4' is not supported, except for gpt_oss")
-        if stored.reordered and any(layer.experts for layer in spec.layers):
-            raise ValueError("activation order (desc_act, actorder) is not supported for experts")
+        if stored.reordered and (spec.recurrent or any(layer.experts for layer in spec.layers)):
+            raise ValueError(
+                "activation order (desc_act, actorder) is not supported for experts or hybrids"
+            )
     return replace(spec, stored=stored, packing=stored.packing)
 
 
@@ -130,7 +132,7 @@ def _gptq(fields: dict[str, Any]) -> DiskFormat:
     _require("GPTQ bits", saved.bits, _BITS)
     _require("lm_head", saved.lm_head, [False])
     _require(FORMAT_KEY, saved.meta.get(FORMAT_KEY, FORMAT_VERSION), [FORMAT_VERSION])
-    if any(not rule.startswith("-:") for rule in saved.dynamic):
+    if any(changes and not rule.startswith("-:") for rule, changes in saved.dynamic.items()):
         raise ValueError("`dynamic` may only leave matrices out; those quantized must be alike")
     packing = Packing(saved.bits, _group(saved.group_size))
     reordered = bool(saved.desc_act and packing.group and not saved.static_groups)

@@ -1,6 +1,7 @@
 """Fills allocated weights from a checkpoint, in place."""
 
 import logging
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,10 +13,25 @@ from headrace.worker.loading.allocate import Departures, allocate
 from headrace.worker.loading.checkpoint import FLOATS, Checkpoint, Reader, Span
 from headrace.worker.loading.experts import ExpertsFiller
 from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
+from headrace.worker.loading.interleaving import Interleaving
 from headrace.worker.loading.layouts import StoredMatrix
-from headrace.worker.loading.sharding import Part, layer_parts, names_of, parts, stacked_rows
-from headrace.worker.model.specs import ModelSpec, Product
-from headrace.worker.model.weights import Layer, Linear, Norm, Weights
+from headrace.worker.loading.sharding import (
+    Part,
+    layer_parts,
+    names_of,
+    one_below_the_other,
+    parts,
+    stacked_rows,
+)
+from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec, Names, Product
+from headrace.worker.model.weights import (
+    DeltaNetWeights,
+    DeltaWeights,
+    Layer,
+    Linear,
+    Norm,
+    Weights,
+)
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +42,30 @@ _UNNEEDED = (
     *(".input_scale", ".input_zero_point", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
+
+
+def as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
+    """With the products that a quantized checkpoint leaves dense, so that they get dense kernels.
+
+    One dense part makes its whole product dense. Experts are judged by the first.
+    """
+    if not spec.stored:
+        return spec
+
+    def marked(layer: LayerSpec, stacked: dict[str, list[Part]]) -> LayerSpec:
+        def dense(of_experts: bool) -> frozenset[str]:
+            return frozenset(
+                each.name
+                for each in spec.products(layer)
+                if each.packing and bool(each.experts) == of_experts
+                if any(checkpoint.is_dense(part.module.format(0)) for part in stacked[each.name])
+            )
+
+        experts = layer.experts and replace(layer.experts, unquantized=dense(of_experts=True))
+        return replace(layer, experts=experts, unquantized=dense(of_experts=False))
+
+    stacks = layer_parts(spec, names_of(spec, checkpoint.modules))
+    return replace(spec, layers=tuple(map(marked, spec.layers, stacks)))
 
 
 def load_weights(
@@ -48,29 +88,27 @@ class Filler:
             self._tables = stored or self._tables[:1]
 
     def departures(self) -> Departures:
-        unquantized, reordered = set(), set()
+        reordered = set()
         if stored := self._spec.stored:
             for index, layer in enumerate(self._spec.layers):
-                for product in (each for each in self._spec.products(layer) if each.packing):
-                    stacked = self._parts[index][product.name]
-                    first = StoredMatrix(self._reader, stored, *stacked[0])
-                    if self._are_dense(stacked):
-                        unquantized.add((index, product.name))
-                    elif not product.experts and first.order() is not None:
+                for product in self._spec.products(layer):
+                    first = StoredMatrix(self._reader, stored, *self._parts[index][product.name][0])
+                    if product.packing and not product.experts and first.order() is not None:
                         reordered.add((index, product.name))
-        if count := len(unquantized):
-            log.info("%d matrices are stored unquantized, and take general kernels", count)
+        if reordered and self._spec.recurrent:  # their gates share a norm that would be permuted
+            folder = self._checkpoint.folder
+            raise StartupError(f"{folder} is in activation order, which hybrids do not support")
         # As in transformers, a head that was saved and differs wins over the config's tie.
         tables = [f"{module}.weight" for module in self._tables]
         untied = self._spec.tied_head and len(tables) == 2 and not self._checkpoint.equal(*tables)
-        return Departures(untied, unquantized, reordered)
+        return Departures(untied, reordered)
 
     def fill(self, weights: Weights) -> None:
         spec, names = self._spec, self._names
         self._dense(weights.embedding, *parts(spec, spec.head, self._tables[:1]))
         if weights.head.weight is not weights.embedding:
             self._dense(weights.head.dense, *parts(spec, spec.head, [names.head]))
-        self._norm(weights.final_norm, names.final_norm)
+        self._norm(weights.final_norm, names.final_norm, names.norm_offset)
         for index, layer in enumerate(weights.layers):
             self._layer(index, layer)
         self._reader.check_finite()
@@ -79,26 +117,45 @@ class Filler:
         self._reader.device.finish_loading()
 
     def _layer(self, index: int, layer: Layer) -> None:
-        names, stacked = self._names, self._parts[index]
+        names, stacked = self._names.within(layer.spec), self._parts[index]
         for product in self._spec.products(layer.spec):
             if not product.experts:
                 self._linear(layer.linears[product.name], product, stacked[product.name])
+            if interleaving := Interleaving.of(product, layer.spec.mixer, names):
+                interleaving.sort(layer.linears[product.name])
+        if isinstance(layer.spec.mixer, DeltaNetSpec):
+            assert isinstance(layer.mixer, DeltaNetWeights)
+            self._recurrence(layer.spec.mixer, layer.mixer.heads, names, index)
         if layer.experts:
             filler = ExpertsFiller(self._reader, self._spec, names)
             filler.fill(layer.experts, stacked["experts_gate_up"], stacked["experts_down"])
         for name, norm in layer.norms.items():
-            self._norm(norm, *names.modules(index, name))
+            offset = 0 if name == "result_norm" else names.norm_offset
+            self._norm(norm, names.modules(index, name)[0], offset)
         for name, vector in layer.vectors.items():
             size, (stored,) = len(vector), names.modules(index, name)
-            own = Span.all(size)
-            if name == "sinks":  # they follow their heads
-                own = Span(self._spec.rank * size, size, self._spec.ranks * size)
+            own = self._share(size) if name == "sinks" else Span.all(size)  # sinks follow heads
             self._reader.fill(vector, stored, (own.whole,), own)
         feeding = [(layer.mixer.norm, layer.mixer.qkv)]
         feeding += [(layer.mlp.norm, layer.mlp.gate_up)] if layer.mlp else []
         for norm, fed in feeding:
             if fed.order is not None:
                 norm.weight.copy_(norm.weight[fed.order])
+
+    def _recurrence(self, of: DeltaNetSpec, heads: DeltaWeights, names: Names, index: int) -> None:
+        def name(ours: str) -> str:
+            return self._checkpoint.name(names.modules(index, ours)[0])
+
+        keys, values = of.key_heads * of.key_dim, of.value_heads * of.value_dim
+        spans = one_below_the_other([*map(self._share, (keys, keys, values))])
+        conv = self._reader.tensor(name("conv"), (spans[0].whole, 1, of.conv_width), torch.float32)
+        heads.conv.copy_(torch.cat([conv[span.of(span.whole), 0] for span in spans]).T)
+        own = self._share(of.value_heads)
+        self._reader.fill(heads.log_rates, name("log_rates"), (own.whole,), own)
+        self._reader.fill(heads.step_bias, name("step_bias"), (own.whole,), own)
+
+    def _share(self, size: int) -> Span:
+        return Span(self._spec.rank * size, size, self._spec.ranks * size)
 
     def _check_unread(self) -> None:
         names, checkpoint = self._names, self._checkpoint
@@ -122,26 +179,23 @@ class Filler:
         if count := len(unused):
             log.warning("%d tensors outside the decoder are unused, such as %r", count, unused[0])
 
-    def _norm(self, norm: Norm, module: str) -> None:
+    def _norm(self, norm: Norm, module: str, offset: float) -> None:
         name, shape = self._checkpoint.name(module), tuple(norm.weight.shape)
-        if offset := self._names.norm_offset:  # added in float32, so that the sum is rounded once
+        if offset:  # added in float32, so that the sum is rounded once
             norm.weight.copy_(self._reader.tensor(name, shape, torch.float32) + offset)
         else:
             self._reader.fill(norm.weight, name, shape)
 
     def _linear(self, linear: Linear, product: Product, stacked: list[Part]) -> None:
         """What is stored quantized but not served so, such as a router, is widened."""
-        weight = linear.weight
-        dense = self._are_dense(stacked) if self._spec.stored else not product.packing
+        weight, stored = linear.weight, self._spec.stored
         for part, rows in stacked_rows(stacked):
             if isinstance(weight, Packed):
                 self._packed(weight, rows, part)
-            elif dense:
+            elif self._checkpoint.is_dense(part.module) if stored else not product.packing:
                 self._dense(weight[rows], part)
             else:
-                widened, inputs = self._quantized(part).dense(), part.inputs
-                is_whole = widened.shape[1] > inputs.size
-                weight[rows] = widened[:, inputs.of(inputs.whole)] if is_whole else widened
+                weight[rows] = self._widened(part, is_aligned=product.packing is not None)
             name, shape = f"{part.module}.bias", (part.outputs.whole,)
             if linear.bias is not None:
                 self._reader.fill(linear.bias[rows], name, shape, part.outputs)
@@ -153,6 +207,13 @@ class Filler:
 
     def _dense(self, target: Tensor, part: Part) -> None:
         self._reader.fill(target, f"{part.module}.weight", part.shape, part.outputs, part.inputs)
+
+    def _widened(self, part: Part, is_aligned: bool) -> Tensor:
+        """Unless it is aligned, a rank's share may cut through packed words, so all is read."""
+        whole = Part(part.module, *map(Span.all, part.shape))
+        matrix = self._quantized(part if is_aligned else whole).dense()
+        pairs = zip((part.outputs, part.inputs), matrix.shape, strict=True)
+        return matrix[*(slice(size) if size == own.size else own.of(size) for own, size in pairs)]
 
     def _packed(self, target: Packed, rows: slice, part: Part) -> None:
         matrix = self._quantized(part)
@@ -178,10 +239,6 @@ class Filler:
         dtype = FLOATS.get(self._checkpoint.stored_as(name), torch.float32)
         weight = self._reader.tensor(name, shape, dtype, part.outputs, Span.all(shape[1]))
         return round_to_nearest(weight, self._spec.packing)
-
-    def _are_dense(self, stacked: list[Part]) -> bool:
-        """Experts are judged by the first."""
-        return all(self._checkpoint.is_dense(part.module.format(0)) for part in stacked)
 
 
 def _same_order(one: Tensor | None, other: Tensor | None) -> bool:

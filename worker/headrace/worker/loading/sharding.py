@@ -9,10 +9,11 @@ from typing import NamedTuple
 from headrace.wire.errors import StartupError
 from headrace.worker.base.packed import MXFP4, UNIT
 from headrace.worker.loading.checkpoint import Span
+from headrace.worker.loading.interleaving import Interleaving
 from headrace.worker.model import families
 from headrace.worker.model.specs import (
+    GATES,
     ROUTER,
-    AttentionSpec,
     DeltaNetSpec,
     Epilogue,
     LayerSpec,
@@ -109,16 +110,24 @@ def names_of(spec: ModelSpec, stored: Container[str] = ()) -> Names:
 def layer_parts(spec: ModelSpec, names: Names) -> list[dict[str, list[Part]]]:
     """For each layer, by the name of the product that they are stacked into."""
 
-    def of_product(index: int, mixer: AttentionSpec | DeltaNetSpec, each: Product) -> list[Part]:
-        modules = names.modules(index, each.name)
-        if each.name != "qkv" or isinstance(mixer, DeltaNetSpec):
+    def of_product(index: int, layer: LayerSpec, each: Product) -> list[Part]:
+        mixer, own = layer.mixer, names.within(layer)
+        modules = own.modules(index, each.name)
+        if interleaving := Interleaving.of(each, mixer, names):
+            each = replace(each, stacked=interleaving.stored_sizes)
+        if each.name == ROUTER and layer.experts and layer.experts.shared:
+            each = replace(each, stacked=(layer.experts.count, 1))
+        if each.name != "qkv":
             return parts(spec, each, modules)
+        if isinstance(mixer, DeltaNetSpec):
+            has_gates = all(other.name != GATES for other in spec.products(layer))
+            return parts(spec, each, modules + (own.modules(index, GATES) if has_gates else []))
         if mixer.v_from_k:
             modules[2] = modules[1]
         return parts(spec, each, modules, (1, mixer.kv_copies, mixer.kv_copies))
 
     return [
-        {each.name: of_product(index, layer.mixer, each) for each in spec.products(layer)}
+        {each.name: of_product(index, layer, each) for each in spec.products(layer)}
         for index, layer in enumerate(spec.layers)
     ]
 
@@ -144,9 +153,15 @@ def parts(
     if product.epilogue is Epilogue.ADD:
         return [Part(modules[0], Span.all(product.outputs), own(product.inputs))]
     spans = list(map(own, product.stacked or [product.outputs], copies))
-    if len(modules) < len(spans):  # they are stored as one matrix
-        *starts, whole = accumulate((span.whole for span in spans), initial=0)
-        spans = [Span(at + s.start, s.size, whole) for at, s in zip(starts, spans, strict=True)]
-        spans = spans if ranks > 1 else [Span.all(whole)]
-        modules = modules * len(spans)
+    if (count := 1 + len(spans) - len(modules)) > 1:  # the first module holds so many parts
+        spans = [*(fused := one_below_the_other(spans[:count])), *spans[count:]]
+        modules = modules[:1] * len(fused) + modules[1:]
     return [Part(*each, Span.all(product.inputs)) for each in zip(modules, spans, strict=True)]
+
+
+def one_below_the_other(spans: list[Span]) -> list[Span]:
+    """A rank's rows of several parts, as rows of the one tensor that holds them all."""
+    *starts, whole = accumulate((span.whole for span in spans), initial=0)
+    if sum(span.size for span in spans) == whole:
+        return [Span.all(whole)]
+    return [Span(at + span.start, span.size, whole) for at, span in zip(starts, spans, strict=True)]

@@ -139,7 +139,7 @@ class DeltaNetSpec:
     def products(self, hidden: int, packed: bool) -> list[Product]:
         """Q, K, V and the output's gate Z; then each head's write strength, and its decay.
 
-        Checkpoints never quantize those last two, so with packed weights they stand apart.
+        Those last two are never served quantized, so with packed weights they stand apart.
         """
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         wide, narrow = (keys, keys, values, values), (self.value_heads,) * 2
@@ -181,6 +181,7 @@ class ExpertsSpec:
     expert_scales: bool = False  # each expert has a learned factor on its result
     # Every token also takes this one, weighed by the sigmoid of one more row of the router.
     shared: MlpSpec | None = None
+    unquantized: frozenset[str] = frozenset()  # as in LayerSpec, of the routed experts' products
 
     def products(self, hidden: int) -> list[Product]:
         """The router's, and the two of the routed experts."""
@@ -209,6 +210,7 @@ class LayerSpec:
     # What they add first gets an RMSNorm. So do the two parts of an ffn, before their sum.
     post_norms: bool = False
     scaled_output: bool = False  # a learned factor then multiplies the residual
+    unquantized: frozenset[str] = frozenset()  # products that a quantized checkpoint leaves dense
 
     def __post_init__(self) -> None:
         assert self.post_norms or not (self.scaled_output or (self.mlp and self.experts))
@@ -256,12 +258,13 @@ class ModelSpec:
         def served(each: Product) -> Product:
             packed = each.experts or (each.name not in (ROUTER, GATES) and self.packing != MXFP4)
             scale = layer.residual_scale if each.epilogue is Epilogue.ADD else each.scale
-            packing = self.packing if packed else None
+            unquantized = (experts if each.experts and experts else layer).unquantized
+            packing = self.packing if packed and each.name not in unquantized else None
             return replace(each, norm_eps=self.norm_eps, packing=packing, scale=scale)
 
         hidden, mixer, experts = self.hidden_size, layer.mixer, layer.experts
         if isinstance(mixer, DeltaNetSpec):
-            products = mixer.products(hidden, packed=self.packing is not None)
+            products = mixer.products(hidden, bool(self.packing) and "qkv" not in layer.unquantized)
         else:
             products = mixer.products(hidden)
         products += layer.mlp.products(hidden) if layer.mlp else []
@@ -307,7 +310,7 @@ class Names:
     root: str
     head: str
     # By our name for a product, a norm or a vector. A stacked product has a module for each part,
-    # or one. If each expert has its own, {} stands for its number.
+    # or its first holds several. If each expert has its own, {} stands for its number.
     of_layer: dict[str, list[str]]
     of_recurrent: dict[str, list[str]] = field(default_factory=dict)  # what differs in such layers
     by_key_head: bool = False  # the rows of their fused matrices are grouped so, and then by part
@@ -330,6 +333,10 @@ class Names:
 
     def modules(self, layer: int, name: str) -> list[str]:
         return [f"{self.layers}.{layer}.{module}" for module in self.of_layer[name]]
+
+    def within(self, layer: LayerSpec) -> "Names":
+        is_recurrent = isinstance(layer.mixer, DeltaNetSpec)
+        return self.with_modules(**self.of_recurrent) if is_recurrent else self
 
     def with_modules(self, **of_layer: list[str]) -> "Names":
         return replace(self, of_layer=self.of_layer | of_layer)

@@ -19,7 +19,7 @@ from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.device import Device
 from headrace.worker.loading.allocate import check_weights_fit
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.fill import load_weights
+from headrace.worker.loading.fill import as_stored, load_weights
 from headrace.worker.loading.random_weights import random_weights
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.decoder import Decoder
@@ -48,10 +48,11 @@ def start(
     spec = choices.served_spec(folder, settings)
     models = [(folder, spec), *speculation.draft_model(settings, spec)]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
-    loaders: list[_Loader] = [
-        random_weights if settings.random_weights else partial(load_weights, Checkpoint(each))
-        for each, _ in models
-    ]
+    loaders: list[_Loader] = [random_weights] * len(models)
+    if not settings.random_weights:
+        checkpoints = [Checkpoint(each) for each, _ in models]
+        loaders = [partial(load_weights, each) for each in checkpoints]
+        shards = list(map(as_stored, shards, checkpoints))
     device = choices.open_device(settings, rank)
     dtype = choices.choose_dtype(settings, spec, device)
     offered = choices.decide_limits(settings, spec, device)

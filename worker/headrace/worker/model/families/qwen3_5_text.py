@@ -27,7 +27,7 @@ NAMES = replace(
     norm_offset=1,
     skipped=("mtp.",),
     of_recurrent={
-        "qkv": ["linear_attn.in_proj_qkv"] * 3 + ["linear_attn.in_proj_z"],
+        "qkv": ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z"],
         "gates": ["linear_attn.in_proj_b", "linear_attn.in_proj_a"],
         "conv": ["linear_attn.conv1d"],
         "log_rates": ["linear_attn.A_log"],

@@ -29,6 +29,6 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
 
 def tensor_names(spec: ModelSpec) -> list[Names]:
     names = qwen3_5_moe_text.NAMES
-    fused = {"qkv": ["linear_attn.in_proj_qkvz"] * 4, "gates": ["linear_attn.in_proj_ba"] * 2}
+    fused = {"qkv": ["linear_attn.in_proj_qkvz"], "gates": ["linear_attn.in_proj_ba"]}
     names = replace(names, of_recurrent=names.of_recurrent | fused, by_key_head=True)
     return mixtral.either_way(names, "mlp.experts")
