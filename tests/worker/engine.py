@@ -48,7 +48,7 @@ class Engine:
         (attention,) = self.runner.forward.decoder.mixers.values()
         return attention
 
-    def forget(self, kv_blocks=None, **capacity):
+    def forget(self, kv_blocks=None, state_slots=None, **capacity):
         """Empties the prefix cache. The arguments may shrink what the scheduler believes it has.
 
         `kv_blocks` is one limit for all caches, or a list.
@@ -58,6 +58,9 @@ class Engine:
             limits = kv_blocks if isinstance(kv_blocks, list) else [kv_blocks] * len(caches)
             pairs = zip(caches, limits, strict=True)
             caches = tuple(replace(each, blocks=min(each.blocks, most)) for each, most in pairs)
+        if state_slots:
+            assert state_slots <= self.capacity.states.blocks
+            capacity["states"] = replace(self.capacity.states, blocks=state_slots)
         believed = replace(self.capacity, caches=caches, **capacity)
         self.scheduler = Scheduler(believed, prefix_cache=self.settings.prefix_cache)
         self.next_id = 0

@@ -59,6 +59,9 @@ class Load(Struct, array_like=True):
     restored_bytes: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    state_usage: float = 0.0  # the share of the recurrent states' slots that live requests hold
+    snapshots: int = 0  # on the device
+    snapshot_missed_tokens: int = 0  # they had cached KV, but were computed for lack of a snapshot
 
 
 class StepStats(Struct, array_like=True):

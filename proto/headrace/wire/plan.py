@@ -25,6 +25,8 @@ DRAFT_COUNTS = (0, 2, 4, 7)
 MAX_DRAFTS = DRAFT_COUNTS[-1]
 MAX_SPECULATIVE_TOKENS = 32
 MAX_SPECULATIVE_ROWS = MAX_SPECULATIVE_TOKENS // (1 + DRAFT_COUNTS[1])
+# Recurrent states are snapshotted at multiples of this many tokens. It is one of every block size.
+SNAPSHOT_INTERVAL = 64
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -52,6 +54,7 @@ class Join(Struct, array_like=True):
     prompt_len: int
     sampling: Sampling
     blocks: list[list[int]]  # by cache: the start of the row's block table, cached blocks first
+    state_slot: int = RESERVED_BLOCK  # of its recurrent state. A run from position 0 resets that.
 
 
 class Append(Struct, array_like=True):
@@ -63,12 +66,19 @@ class Append(Struct, array_like=True):
 
 
 class Transfer(Struct, array_like=True):
-    """Copies a KV block from the device's pool to the host's, or back."""
+    """Copies a KV block, or a recurrent state, from the device's pool to the host's, or back."""
 
     block: int
     host_block: int
     to_host: bool
-    cache: int = 0
+    cache: int = 0  # an index into `Capacity.pools`
+
+
+class StateCopy(Struct, array_like=True):
+    """Takes a snapshot of a row's recurrent state, or starts a row from one."""
+
+    source: int
+    target: int
 
 
 class Plan(Struct, array_like=True):
@@ -87,6 +97,9 @@ class Plan(Struct, array_like=True):
     A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
     The previous plan gave it slacks[i] drafts; it starts later than starts[i] by those accepted.
 
+    The state copies are made in order, before the runs. In a model with recurrent states, accepted
+    drafts never take a row's computed tokens past a multiple of `Capacity.snapshot_interval`.
+
     Transfers run in order, after the earlier plans and beside this one. A plan's transfers, if it
     has any, are one transfer group. The runs wait for the first `after_transfers` groups.
     """
@@ -101,6 +114,7 @@ class Plan(Struct, array_like=True):
     drafts: int = 0
     transfers: list[Transfer] = []
     after_transfers: int = 0
+    state_copies: list[StateCopy] = []
 
 
 class Logprobs(Struct, array_like=True):
@@ -122,7 +136,7 @@ class Result(Struct, tag=True, array_like=True):
     # count, as far as the prompt goes.
     prompt_logprobs: dict[int, list[float]] = {}
     step_s: float = 0.0  # time on the device
-    bytes_read: int = 0  # weights and KV that the step had to read
+    bytes_read: int = 0  # weights and KV that the step had to read, and states read and written
     catching_up: bool = False  # the draft model was reading histories, and made no real drafts
     transfers_done: int = 0  # transfer groups, since the start
 
@@ -167,6 +181,13 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     quantization: str = ""
     kv_cache_dtype: str = ""
     draft_costs: DraftCosts | None = None  # None: it does not speculate
+    states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
+    snapshot_interval: int = SNAPSHOT_INTERVAL
+
+    @property
+    def pools(self) -> tuple[CacheSpec, ...]:
+        """The caches, and then the states."""
+        return (*self.caches, self.states) if self.states else self.caches
 
     @property
     def kv_blocks(self) -> int:

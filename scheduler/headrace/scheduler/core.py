@@ -72,7 +72,7 @@ class Scheduler:
             self._plan_plainly(step)
         if not step.requests:
             return None
-        self._kv.attach_transfers(step.plan)
+        self._kv.attach_copies(step.plan)
         for request in step.leaping:  # only now, since this plan still uses those blocks
             self._kv.slide_windows(request)
         self._in_flight.append(step)
@@ -89,6 +89,8 @@ class Scheduler:
         if step.plan.drafts:
             owners = self._speculation.commit(step.plan.drafts, step.samplers, result)
         self._take_tokens(owners, result, events)
+        if step.plan.drafts:
+            self._kv.settle_snapshots(step.samplers)
         for request_id in events.ended:
             self._end(self._live[request_id])
         return events
@@ -138,32 +140,31 @@ class Scheduler:
         return bool(step.requests)
 
     def _plan_plainly(self, step: _Step) -> None:
-        prompt = self._plan_decodes(step)
+        prompt, unfinished = None, self._plan_decodes(step)
         budget = self._capacity.max_batch_tokens - len(step.requests)
-        if prompt:
-            budget -= self._plan_chunk(step, prompt, budget)
+        for prompt in unfinished:
+            if not (budget := self._plan_chunk(step, prompt, budget)):
+                return
         joined_tokens = 0
         while budget and joined_tokens < MAX_JOIN_TOKENS and self._waiting:
             if prompt and (prompt.isolated or self._waiting.peek().isolated):
                 break
-            if prompt and not step.plan.samples[-1]:  # its chunk was cut for lack of blocks
-                break
             if not (prompt := self._admit(step.plan)):
                 break
             joined_tokens += prompt.known
-            budget -= self._plan_chunk(step, prompt, budget)
+            budget = self._plan_chunk(step, prompt, budget)
 
-    def _plan_decodes(self, step: _Step) -> Request | None:
-        """Runs every row that lacks one token. Returns the row that lacks more, if there is one."""
+    def _plan_decodes(self, step: _Step) -> list[Request]:
+        """Runs every row that lacks one token. Returns the rows that lack more."""
         plan, decoding, starts = step.plan, step.requests, step.plan.starts
-        unfinished_prompt, size = None, self._capacity.block_size
+        unfinished, size = [], self._capacity.block_size
         # Preemption shortens this list from its end, so it never takes a row that has a run.
         for request in self._running:
             position = request.computed
             if position >= request.clear_until:
                 if request.known - position > 1:
-                    assert not unfinished_prompt, "nobody joins while a prompt is unfinished"
-                    unfinished_prompt = request if self._clear_the_way(request, plan) else None
+                    if self._clear_the_way(request, plan):
+                        unfinished.append(request)
                     continue
                 if request.slack or request.known >= request.max_len:
                     continue
@@ -178,12 +179,15 @@ class Scheduler:
         plan.counts = [1] * len(decoding)
         plan.samples = [True] * len(decoding)
         step.samplers.extend(decoding)
-        return unfinished_prompt
+        return unfinished
 
     def _plan_chunk(self, step: _Step, request: Request, budget: int) -> int:
-        """Runs as much of a request's gap as the budget and the blocks allow. Returns how much."""
+        """Runs as much of a request's gap as the budget and the blocks allow, up to a fork.
+
+        Returns the budget for other prompts. They get none while this one lacks tokens or blocks.
+        """
         wanted = min(request.known - request.computed, budget)
-        count = self._kv.grow_for_chunk(request, wanted, step.plan)
+        count = self._kv.grow_for_chunk(request, wanted, step.plan, self._waiting)
         step.plan.rows.append(request.row)
         step.plan.starts.append(request.computed)
         step.plan.counts.append(count)
@@ -196,7 +200,7 @@ class Scheduler:
             step.samplers.append(request)
             request.known += 1
         self._kv.publish(request)
-        return count
+        return budget - count if samples or self._kv.is_at_fork(request) else 0
 
     def _clear_the_way(self, request: Request, plan: Plan) -> bool:
         """Lets a request run to the end of a block. False if it had to give way instead."""
@@ -207,6 +211,7 @@ class Scheduler:
             self._preempt(victim)
             if victim is request:
                 return False
+        self._kv.snapshot(request)
         return True
 
     def _next_in_line(self) -> Request | None:
@@ -227,8 +232,9 @@ class Scheduler:
             self._started[request.id] = request.computed
         request.move_to(State.RUNNING)
         insort(self._running, request, key=by_rank)
-        tokens, blocks = request.tokens.tobytes(), [table.copy() for table in request.blocks]
-        plan.joins.append(Join(request.row, tokens, request.prompt_len, request.sampling, blocks))
+        blocks = [table.copy() for table in request.blocks[: len(self._capacity.caches)]]
+        prompt = request.tokens.tobytes(), request.prompt_len
+        plan.joins.append(Join(request.row, *prompt, request.sampling, blocks, request.state_slot))
         return request
 
     def _enqueue(self, request: Request) -> None:

@@ -6,7 +6,7 @@ from array import array
 
 from headrace.scheduler.acceptance import Acceptance
 from headrace.wire.messages import Submit
-from headrace.wire.plan import TOKEN_TYPECODE
+from headrace.wire.plan import RESERVED_BLOCK, TOKEN_TYPECODE
 
 
 class State(enum.Enum):
@@ -55,6 +55,10 @@ class Request:
         self.restored_blocks: set[int] = set()  # the indices of those that came from the host
         # Lengths in blocks at which other prompts are likely to part from this one.
         self.forks: tuple[int, ...] = ()
+        self.state_slot = RESERVED_BLOCK  # of its recurrent state, while it runs
+        # Lengths in blocks: its hit and the forks that it was cut at; its rolling snapshot.
+        self.snapshots: list[int] = []
+        self.rolling_snapshot = 0
         # An isolated request shares no KV and no step's prompt work, and takes no drafts.
         self.isolated = False
 

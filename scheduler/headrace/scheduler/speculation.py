@@ -45,6 +45,7 @@ class Speculation:
                 return []
         for request in requests:
             self._kv.grow(request, _longest(request, drafts), plan)
+            self._kv.snapshot(request)
             plan.rows.append(request.row)
             plan.starts.append(request.computed)
             plan.slacks.append(request.slack)

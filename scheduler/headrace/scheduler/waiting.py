@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from operator import attrgetter
 
 from headrace.scheduler.request import Request
@@ -22,6 +23,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._ranked)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._ranked)
 
     def peek(self) -> Request:
         return self._ranked[0]

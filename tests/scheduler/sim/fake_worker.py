@@ -5,6 +5,9 @@ the whole prefix. So a row that reads a stale, foreign or unwritten slot is caug
 Transfers happen at any time that the contract allows. A run reads all that its window covers, in
 every cache, and a block is wiped whenever it is lent, so one that is freed too early is missed.
 
+A recurrent state is a digest too, into which runs fold their tokens. So it equals the history's own
+only if each token has entered it exactly once.
+
 The token OVERFLOW spreads as NaN does: to its whole chunk, to the chunk before it in the step, and
 to all that is computed from those. Now and then a rejected draft overflows too.
 """
@@ -55,6 +58,7 @@ class Row:
     sampling: Sampling
     blocks: list[list[int]]  # by cache
     computed: int
+    state_slot: int
     drafts: int = 0  # of its last step
     accepted: int = 0
 
@@ -74,12 +78,15 @@ class FakeWorker:
         self._haste = rng.choice([0, 0.3, 0.8])  # of transfers
         self._groups: deque[list[Transfer]] = deque()
         self._transfers_done = 0
-        self._host: dict[tuple[int, int], list[Slot]] = {}  # by cache and host block
+        self._host: dict[tuple[int, int], list[Slot]] = {}  # by pool and host block
         self._capacity = capacity
         self._salt_of = salt_of
         self._max_len_of = max_len_of
         self._rows: dict[int, Row] = {}
-        self._kv: list[dict[int, list[Slot]]] = [defaultdict(list) for _ in capacity.caches]
+        # A state is stored as a block of one slot.
+        self._pools: list[dict[int, list[Slot]]] = [defaultdict(list) for _ in capacity.pools]
+        self._kv = self._pools[: len(capacity.caches)]
+        self._states = self._pools[-1] if capacity.states else None
 
     def run(self, plan: Plan) -> Result:
         self._check_shape(plan)
@@ -91,6 +98,12 @@ class FakeWorker:
         for each in plan.appends:
             self._rows[each.row].blocks[each.cache] += each.blocks
             self._wipe(each.cache, each.blocks)
+        for copy in plan.state_copies:
+            assert self._states is not None
+            self._check_slots([copy.source, copy.target])
+            self._states[copy.target] = [*self._states[copy.source]]
+        if self._states is not None:
+            self._check_slots([self._rows[row].state_slot for row in plan.rows])
         result = self._verify(plan) if plan.slacks else self._compute(plan)
         self._transfer(at_least_to=0)
         result.transfers_done = self._transfers_done
@@ -105,7 +118,7 @@ class FakeWorker:
             self._groups and self._random.random() < self._haste
         ):
             for each in self._groups.popleft():
-                kv, size = self._kv[each.cache], self._capacity.caches[each.cache].host_blocks
+                kv, size = self._pools[each.cache], self._capacity.pools[each.cache].host_blocks
                 assert 0 <= each.host_block < size, "outside the host's pool"
                 if each.to_host:
                     self._host[each.cache, each.host_block] = [*kv[each.block]]
@@ -126,7 +139,10 @@ class FakeWorker:
             assert furthest < slots, "a draft has no slot"
             start += row.accepted if slack else 0
             row.drafts, row.accepted = plan.drafts, 0
-            while row.accepted < row.drafts and self._random.random() < self._acceptance:
+            most = row.drafts
+            if self._states is not None:
+                most = min(most, -(start + 1) % self._capacity.snapshot_interval)
+            while row.accepted < most and self._random.random() < self._acceptance:
                 row.accepted += 1
             for position in range(start, start + 1 + row.accepted):
                 self._write(row, position, 1)
@@ -169,13 +185,19 @@ class FakeWorker:
         ]
         assert decoding == sorted(decoding, reverse=True), "decoding rows come first"
 
+    def _check_slots(self, slots: list[int]) -> None:
+        assert len(set(slots)) == len(slots), "a state is used twice"
+        assert RESERVED_BLOCK < min(slots) <= max(slots) <= self._capacity.pools[-1].blocks
+
     def _join(self, join: Join, start: int) -> None:
         history: list[Slot] = []
         salt = self._salt_of(join.sampling.seed)
         for token in array(TOKEN_TYPECODE, join.tokens):
             extend(history, token, salt)
         tables = [[*table] for table in join.blocks]
-        self._rows[join.row] = Row(history, join.prompt_len, join.sampling, tables, start)
+        self._rows[join.row] = Row(
+            history, join.prompt_len, join.sampling, tables, start, join.state_slot
+        )
         for cache, table in enumerate(tables):
             self._wipe(cache, table[start // self._capacity.block_size :])
 
@@ -190,9 +212,24 @@ class FakeWorker:
         assert start == row.computed, "a position is skipped or computed twice"
         assert start + count <= len(row.history), "a token is computed before it exists"
         spoiled = spoiled or any(SPOILED in seen for _, seen in self._attended(row, start))
+        if self._states is not None:
+            spoiled = self._fold(self._states, row, start, count, spoiled)
         for position in range(start, start + count):
             self._store(row, position, SPOILED if spoiled else row.history[position])
         row.computed += count
+
+    def _fold(
+        self, states: dict[int, list[Slot]], row: Row, start: int, count: int, spoiled: bool
+    ) -> bool:
+        """Returns whether the state is spoiled now."""
+        state = states[row.state_slot] if start else []
+        spoiled = spoiled or state == [SPOILED]
+        for token, _ in row.history[start : start + count]:
+            extend(state, token, self._salt_of(row.sampling.seed))
+        own = state[-1] == row.history[start + count - 1]
+        assert own or state[0] == SPOILED, "a state is not that of the row's own tokens, each once"
+        states[row.state_slot] = [SPOILED if spoiled else state[-1]]
+        return spoiled
 
     def _store(self, row: Row, position: int, slot: Slot) -> None:
         index, offset = divmod(position, self._capacity.block_size)

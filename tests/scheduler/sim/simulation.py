@@ -1,6 +1,6 @@
 """One seed: a small random engine, random callers, and the real scheduler core between them.
 
-To replay a seed that failed, call `simulate(SEED)`.
+To replay a seed that failed, call `simulate(SEED)`, or `simulate(SEED, recurrent=True)`.
 """
 
 import random
@@ -8,6 +8,8 @@ from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Ending, Events, Submit
@@ -49,13 +51,13 @@ class Caller:
         return [token for token, _ in self.history[self.prompt_len :]]
 
 
-def simulate(seed: int) -> Counter[str]:
+def simulate(seed: int, recurrent: bool = False) -> Counter[str]:
     """Raises if a rule is broken. Returns how often each notable thing happened."""
-    return Simulation(seed).run()
+    return Simulation(seed, recurrent).run()
 
 
 class Simulation:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, recurrent: bool) -> None:
         self.random = rng = random.Random(seed)
         max_running = rng.randint(1, 6)
         self.capacity = Capacity(
@@ -67,6 +69,8 @@ class Simulation:
             caches=_random_caches(rng),
             draft_costs=rng.choice([None, DraftCosts(0, 0, 0.01, 0), DraftCosts(0.1, 0.2, 0, 0)]),
         )
+        if recurrent:
+            self.capacity = _with_states(self.capacity, rng)
         self.depth = rng.choice([1, 2])
         self.prefix_cache = rng.random() < 0.85
         self.abort_rate = rng.choice([0, 0.03, 0.15])
@@ -96,6 +100,7 @@ class Simulation:
         self.seen["rejected"] += load.draft_tokens - load.accepted_tokens
         self.seen[f"depth {self.depth}"] += 1
         self.seen["several caches"] += len(self.capacity.caches) > 1
+        self.seen["snapshot missed"] += load.snapshot_missed_tokens
         # Nothing has leaked: a request that needs all that there is can still finish.
         self.abort_rate = 0
         self.submit([0] * (self.capacity.max_sequence_len - 1), max_tokens=1)
@@ -114,6 +119,7 @@ class Simulation:
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
             restoring = load.waiting and self.capacity.caches[0].host_blocks
             assert load.running or restoring or not load.kv_usage, "blocks are held by nobody"
+            assert load.running or restoring or not load.state_usage, "a state is held by nobody"
             assert self.scheduler.idle == (not self.live and not self.in_flight)
             if not arrivals and self.scheduler.idle:
                 return
@@ -131,6 +137,7 @@ class Simulation:
                 self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
             self.note_windows(plan)
+            self.note_states(plan)
             if self.random.random() < 0.5:
                 self.deliver(Events(started=self.scheduler.take_started()))
         elif self.in_flight:
@@ -145,15 +152,29 @@ class Simulation:
 
     def note_windows(self, plan: Plan) -> None:
         caches = self.capacity.caches
+        pools = self.capacity.pools
         tables = [table for join in plan.joins for table in join.blocks]
         self.seen["hit past a window"] += any(RESERVED_BLOCK in table for table in tables)
         spare_tokens = sum(plan.counts) < self.capacity.max_batch_tokens
         self.seen["chunk cut for blocks"] += spare_tokens and not all(plan.samples)
         restores = [each for each in plan.transfers if not each.to_host]
-        self.seen["window restored"] += any(caches[each.cache].window for each in restores)
+        self.seen["window restored"] += any(pools[each.cache].window for each in restores)
         window = caches[-1].window
         self.seen["drafts past a window"] += bool(
             plan.drafts and window and plan.starts[0] > window
+        )
+
+    def note_states(self, plan: Plan) -> None:
+        joined, states = {join.state_slot for join in plan.joins}, len(self.capacity.caches)
+        taken = {each.target for each in plan.state_copies} - joined
+        self.seen["snapshot hit"] += any(each.target in joined for each in plan.state_copies)
+        self.seen["hit on a new snapshot"] += any(
+            each.source in taken for each in plan.state_copies
+        )
+        self.seen["snapshot behind drafts"] += bool(taken and any(plan.slacks))
+        self.seen["several unfinished prompts"] += plan.samples.count(False) > 1
+        self.seen["snapshot restored"] += any(
+            each.cache == states and not each.to_host for each in plan.transfers
         )
 
     def hazards(self) -> list[str]:
@@ -232,6 +253,18 @@ def _random_caches(rng: random.Random) -> tuple[CacheSpec, ...]:
     )
     hosts = [2, 10, 100] if rng.random() < 0.6 else [0]
     return tuple(CacheSpec(each, rng.randint(1, 24), rng.choice(hosts), 1) for each in windows)
+
+
+def _with_states(capacity: Capacity, rng: random.Random) -> Capacity:
+    slots = rng.choice([rng.randint(1, 4), capacity.max_running + rng.choice([1, 3, 20])])
+    on_host = rng.choice([1, 4, 50]) if capacity.caches[0].host_blocks else 0
+    interval = capacity.block_size * rng.choice([1, 2, 8 // capacity.block_size])
+    states = CacheSpec(None, slots, on_host, 1)
+    # Snapshots are far apart, so hits need longer requests.
+    longer = rng.choice([1, 2])
+    caches = tuple(replace(each, blocks=longer * each.blocks) for each in capacity.caches)
+    capacity = replace(capacity, caches=caches, max_model_len=longer * capacity.max_model_len)
+    return replace(capacity, states=states, snapshot_interval=interval)
 
 
 def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:

@@ -15,10 +15,11 @@ from headrace.scheduler.kv.caches import WindowCache
 from headrace.scheduler.kv.host_cache import HostCache
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.kv.pool import BlockPool
+from headrace.scheduler.kv.states import StateCache
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
-from headrace.wire.plan import Transfer, blocks_behind
+from headrace.wire.plan import Plan, Transfer, blocks_behind
 from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
@@ -29,14 +30,19 @@ def restore_in_pieces_of_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -
     monkeypatch.setattr(caches, "_RESTORES_AT_ONCE", 2)
 
 
-def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
+def count_seeds_with_each_case(seeds: int, recurrent: bool = False) -> Counter[str]:
     seeds_with: Counter[str] = Counter()
-    for seed in range(SEEDS):
+    for seed in range(seeds):
         try:
-            seeds_with.update(simulate(seed).keys())
+            seeds_with.update(simulate(seed, recurrent).keys())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+    return seeds_with
+
+
+def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
+    seeds_with = count_seeds_with_each_case(SEEDS)
     # The seeds prove little unless they keep reaching the hard cases.
     hard_cases = ["depth 1", "depth 2", "chunk", "preemption", "cache_hit", "STOP", "LENGTH"]
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
@@ -49,8 +55,20 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
 
 
-def test_a_seed_replays_exactly() -> None:
-    assert [simulate(seed) for seed in range(20)] == [simulate(seed) for seed in range(20)]
+def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
+    seeds_with = count_seeds_with_each_case(seeds := max(300, SEEDS // 6), recurrent=True)
+    hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "failed"]
+    hard_cases += ["snapshot hit", "snapshot missed", "snapshot behind drafts"]
+    hard_cases += ["several unfinished prompts"]
+    assert [case for case in hard_cases if seeds_with[case] < seeds / 10] == []
+    rare_cases = ["snapshot restored", "hit on a new snapshot", "hit past a window"]
+    assert [case for case in rare_cases if seeds_with[case] < seeds / 30] == []
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_seed_replays_exactly(recurrent: bool) -> None:
+    first, second = ([simulate(seed, recurrent) for seed in range(20)] for _ in range(2))
+    assert first == second
 
 
 def ignore_the_salt(patch: pytest.MonkeyPatch) -> None:
@@ -203,3 +221,73 @@ def test_a_planted_fault_is_caught(
     with pytest.raises((AssertionError, KeyError)):  # the pool may trip over it first
         for seed in range(3000):
             simulate(seed)
+
+
+def hit_where_there_is_no_snapshot(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(StateCache, "longest_hit", lambda self, keys, most: most)
+
+
+def make_the_copies_in_another_order(patch: pytest.MonkeyPatch) -> None:
+    close = StateCache.close
+
+    def close_reversed(self: StateCache, plan: Plan) -> None:
+        close(self, plan)
+        plan.state_copies.reverse()
+
+    patch.setattr(StateCache, "close", close_reversed)
+
+
+def believe_every_guess(patch: pytest.MonkeyPatch) -> None:
+    settle = StateCache.settle_guess
+
+    def believe(self: StateCache, request: Request) -> None:
+        computed = request.computed
+        request.computed = self._guesses.get(request, (0, 0))[1] + 1
+        settle(self, request)
+        request.computed = computed
+
+    patch.setattr(StateCache, "settle_guess", believe)
+
+
+def copy_states_that_are_in_transit(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(StateCache, "touched", lambda self, plan: [j.state_slot for j in plan.joins])
+
+
+def save_a_snapshot_before_it_is_taken(patch: pytest.MonkeyPatch) -> None:
+    snapshot = StateCache.snapshot
+
+    def snapshot_and_let_go(self: StateCache, request: Request) -> None:
+        snapshot(self, request)
+        self.pool.release(self._held)
+        self._held = []
+
+    patch.setattr(StateCache, "snapshot", snapshot_and_let_go)
+
+
+def leak_a_state_on_preemption(patch: pytest.MonkeyPatch) -> None:
+    preempt = Scheduler._preempt
+
+    def preempt_and_leak(self: Scheduler, request: Request) -> None:
+        request.state_slot = 0
+        preempt(self, request)
+
+    patch.setattr(Scheduler, "_preempt", preempt_and_leak)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        hit_where_there_is_no_snapshot,
+        make_the_copies_in_another_order,
+        believe_every_guess,
+        copy_states_that_are_in_transit,
+        save_a_snapshot_before_it_is_taken,
+        leak_a_state_on_preemption,
+    ],
+)
+def test_a_planted_fault_with_states_is_caught(
+    plant: Callable[[pytest.MonkeyPatch], None], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    plant(monkeypatch)
+    with pytest.raises((AssertionError, KeyError)):
+        count_seeds_with_each_case(3000, recurrent=True)

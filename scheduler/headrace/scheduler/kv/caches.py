@@ -3,13 +3,13 @@
 Lengths here count blocks. A request's table is `request.blocks[cache.index]`.
 """
 
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from headrace.scheduler.kv.host_cache import HostCache, TransferGroups
 from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.request import Request
 from headrace.wire.messages import Load
-from headrace.wire.plan import RESERVED_BLOCK, Capacity, blocks_behind
+from headrace.wire.plan import RESERVED_BLOCK, Capacity, Plan, blocks_behind
 
 _EXTRA_SAVES = 16  # A step saves at most so many blocks more than it fills.
 # More would make the next plan late. So many take longer to copy than a step takes to run.
@@ -20,7 +20,7 @@ class Cache:
     """A request holds the blocks of all its tokens, and gets its whole prompt's as it joins."""
 
     def __init__(self, index: int, capacity: Capacity, groups: TransferGroups, load: Load) -> None:
-        self.index, spec = index, capacity.caches[index]
+        self.index, spec = index, capacity.pools[index]
         self.host = HostCache(index, spec, groups, load)
         self.pool = BlockPool(spec.blocks, on_evict=self.host.save)
         self._has = self._has_anywhere if self.host.size else self.pool.has
@@ -38,9 +38,9 @@ class Cache:
         first = self._first_needed(hit)
         return [RESERVED_BLOCK] * first + self.pool.find(keys[first:hit])
 
-    def demand(self, length: int) -> int:
-        """The blocks that a request must be able to hold at once, to get so long."""
-        return length
+    def has_room(self, table: list[int], length: int, margin: int) -> bool:
+        """Whether a request with this hit can get so long, and leave `margin` blocks free."""
+        return self._demand(length) - self.pool.count_held(table) + margin <= self.pool.free
 
     def join(self, request: Request, length: int) -> None:
         table = request.blocks[self.index]
@@ -76,10 +76,20 @@ class Cache:
         needed = table[self._first_needed(len(table)) :]
         return RESERVED_BLOCK in needed or self.host.last_group(needed) > transfers_done
 
+    def touched(self, plan: Plan) -> list[int]:
+        """The blocks that a plan is the first to use for their holders."""
+        tables = [join.blocks[self.index] for join in plan.joins]
+        tables += [each.blocks for each in plan.appends if each.cache == self.index]
+        return [*chain(*tables)]
+
     def save_ahead(self, filled: int, restoring: bool) -> None:
         # Saves delay a restore, and a step's tokens, which return through the same copy engine.
         blank = self._kept_from_restores if restoring else self._blank_reserve
         self.pool.evict_ahead(blank, most=filled + _EXTRA_SAVES)
+
+    def _demand(self, length: int) -> int:
+        """The blocks that a request must be able to hold at once, to get so long."""
+        return length
 
     def _first_needed(self, length: int) -> int:
         """The first block that the tokens after so many blocks attend to."""
@@ -111,9 +121,6 @@ class WindowCache(Cache):
                 return most
             most = found  # every longer hit would need the missing block
 
-    def demand(self, length: int) -> int:
-        return min(length, self._behind + 1)
-
     def join(self, request: Request, length: int) -> None:
         """It gets no blocks before its first chunk is known."""
 
@@ -137,6 +144,9 @@ class WindowCache(Cache):
         super().release(request)
         for fork in sorted({*request.forks, request.published_blocks}, reverse=True):
             self.pool.renew(request.block_keys[self._before(fork) : fork])
+
+    def _demand(self, length: int) -> int:
+        return min(length, self._behind + 1)
 
     def _first_needed(self, length: int) -> int:
         return max(0, length - self._behind)

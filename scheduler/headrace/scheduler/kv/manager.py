@@ -1,8 +1,11 @@
 """Lends the blocks of all caches, and caches the full ones. Its callers know only tokens."""
 
+from collections.abc import Iterable
+
 from headrace.scheduler.kv.caches import Cache, WindowCache
 from headrace.scheduler.kv.host_cache import TransferGroups
 from headrace.scheduler.kv.keys import block_keys
+from headrace.scheduler.kv.states import StateCache
 from headrace.scheduler.request import Request, State
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.messages import Load
@@ -15,11 +18,18 @@ class KvManager:
         self._load = load
         self._block_size = capacity.block_size
         self._groups = TransferGroups()
-        self._caches = [
+        self._paged = [
             (WindowCache if spec.window else Cache)(index, capacity, self._groups, load)
             for index, spec in enumerate(capacity.caches)
         ]
-        self._windows = [each for each in self._caches if isinstance(each, WindowCache)]
+        self._states = capacity.states and StateCache(
+            len(self._paged), capacity, self._groups, load
+        )
+        self._snapshots = self._states if prefix_cache else None
+        self._caches = [*self._paged, *filter(None, [self._states])]
+        self._windows = [each for each in self._paged if isinstance(each, WindowCache)]
+        # These can go on from some prefixes of what the first cache has, but not from all.
+        self._choosy: list[Cache] = [*self._windows, *filter(None, [self._states])]
         self._offloading = [each for each in self._caches if each.host.size]
         self._caching = prefix_cache
         # The first in the queue, while it holds blocks that are coming back from the host.
@@ -28,8 +38,10 @@ class KvManager:
     def update_gauges(self) -> None:
         load = self._load
         load.kv_usage = load.host_usage = 0.0
-        for cache in self._caches:
+        for cache in self._paged:
             load.kv_usage = max(load.kv_usage, cache.pool.usage)
+        if self._states:
+            load.state_usage, load.snapshots = self._states.pool.usage, self._states.pool.cached
         for cache in self._offloading:
             load.host_usage = max(load.host_usage, len(cache.host) / cache.host.size)
 
@@ -60,6 +72,8 @@ class KvManager:
             self._load.cache_queried_tokens += request.prompt_len
             self._load.cache_hit_tokens += request.computed
             self._load.host_hit_tokens += restored * self._block_size
+            if self._states:
+                self._load.snapshot_missed_tokens += (request.forks[1] - hit) * self._block_size
         for cache in self._caches:
             cache.join(request, ceil_div(request.known, self._block_size))
         return True
@@ -69,30 +83,49 @@ class KvManager:
         return all(
             sum(max(0, count - len(each.blocks[cache.index])) for each, count in blocks.items())
             <= cache.pool.free
-            for cache in self._caches
+            for cache in self._paged
         )
 
     def grow(self, request: Request, length: int, plan: Plan) -> bool:
         """Gives a running request slots for so many tokens. False if someone must give way."""
         blocks, tables = ceil_div(length, self._block_size), request.blocks
-        for cache in self._caches:
+        for cache in self._paged:
             if blocks - len(tables[cache.index]) > cache.pool.free:
                 return self._stop_restoring() and self.grow(request, length, plan)
-        for cache in self._caches:
+        for cache in self._paged:
             if (missing := blocks - len(tables[cache.index])) > 0:
                 new = cache.pool.allocate(missing)
                 tables[cache.index] += new
                 plan.appends.append(Append(cache.index, request.row, new))
         return True
 
-    def grow_for_chunk(self, request: Request, wanted: int, plan: Plan) -> int:
-        """Returns how many of its next tokens have slots. Admission or `grow` left room for one."""
-        if not self._windows:
-            return wanted
-        reach = min(each.reach(request) for each in self._windows) * self._block_size
-        length = min(request.computed + wanted, reach)
-        self.grow(request, length, plan)
+    def grow_for_chunk(
+        self, request: Request, wanted: int, plan: Plan, waiting: Iterable[Request]
+    ) -> int:
+        """Returns how many of its next tokens to run. Admission or `grow` left room for one."""
+        length = request.computed + wanted
+        for cache in self._windows:
+            length = min(length, cache.reach(request) * self._block_size)
+        if self._snapshots and not request.isolated:
+            length = self._snapshots.cut(request, length, waiting)
+        if self._windows:
+            self.grow(request, length, plan)
         return length - request.computed
+
+    def is_at_fork(self, request: Request) -> bool:
+        """Whether its chunk was cut for a snapshot's sake, and not for lack of anything."""
+        return bool(self._snapshots and self._snapshots.is_at_fork(request))
+
+    def snapshot(self, request: Request) -> None:
+        """Comes before each run that may start at a block's border, except a request's first."""
+        if self._snapshots and not request.isolated:
+            self._snapshots.snapshot(request)
+
+    def settle_snapshots(self, requests: list[Request]) -> None:
+        """Their drafts have been committed."""
+        if self._snapshots:
+            for request in requests:
+                self._snapshots.settle_guess(request)
 
     def slide_windows(self, request: Request) -> None:
         """Frees what its next run cannot attend to. With drafts, `computed` is the lower bound."""
@@ -108,7 +141,7 @@ class KvManager:
         stop = min(request.computed, len(request.tokens)) // self._block_size
         if self._caching and stop > start and not request.isolated:
             keys = block_keys(request, self._block_size, start, stop)
-            for cache in self._caches:
+            for cache in self._paged:
                 cache.pool.publish(keys, request.blocks[cache.index][start:stop])
             request.published_blocks = stop
 
@@ -124,14 +157,16 @@ class KvManager:
             cache.pool.forget(request.block_keys)
             cache.host.forget(request.block_keys)
 
-    def attach_transfers(self, plan: Plan) -> None:
+    def attach_copies(self, plan: Plan) -> None:
+        """Completes a plan with its transfers and its copies of states."""
         for cache in self._offloading:
-            touched = [join.blocks[cache.index] for join in plan.joins]
-            touched += [each.blocks for each in plan.appends if each.cache == cache.index]
-            plan.after_transfers = max([plan.after_transfers, *map(cache.host.last_group, touched)])
+            needed = cache.host.last_group(cache.touched(plan))
+            plan.after_transfers = max(plan.after_transfers, needed)
             cache.save_ahead(sum(plan.counts) // self._block_size, bool(self._restoring))
         if self._offloading:
             plan.transfers = self._groups.close()
+        if self._states:
+            self._states.close(plan)
 
     def _may_hit(self, request: Request) -> bool:
         """Prompt logprobs need every position's logits, which cached KV does not give."""
@@ -143,13 +178,15 @@ class KvManager:
         return block_keys(request, self._block_size, 0, stop)
 
     def _match(self, request: Request, running: int) -> list[list[int]] | None:
-        """The block tables of its hit, or None if some cache has no room for it."""
+        """The block tables of its hit, or None if it should wait for room or for a snapshot."""
         tables = request.blocks or self._find_hit(request)
+        if self._snapshots and self._snapshots.is_about_to_hit(request):
+            return None
         length = ceil_div(request.known, self._block_size)
         # Each running request is left a block to grow into, or it would soon undo this prefill.
         margin = 0 if request is self._restoring else running
         for cache, table in zip(self._caches, tables, strict=True):
-            if cache.demand(length) - cache.pool.count_held(table) + margin > cache.pool.free:
+            if not cache.has_room(table, length, margin):
                 return None
         return tables
 
@@ -157,8 +194,8 @@ class KvManager:
         """The longest prefix that every cache can go on from. Also notes the request's forks."""
         keys = self._sought_keys(request)
         hit = seen_before = self._caches[0].longest_hit(keys, len(keys))
-        while self._windows:  # a hit that one window shortens may no longer suit another
-            longer, hit = hit, min(each.longest_hit(keys, hit) for each in self._windows)
+        while self._choosy:  # a hit that one of them shortens may no longer suit another
+            longer, hit = hit, min(each.longest_hit(keys, hit) for each in self._choosy)
             if hit == longer:
                 break
         request.forks = hit, seen_before, (request.prompt_len - 1) // self._block_size

@@ -32,6 +32,10 @@ class BlockPool:
     def usage(self) -> float:
         return (self.size - self.free) / self.size
 
+    @property
+    def cached(self) -> int:
+        return len(self._block_by_key)
+
     def allocate(self, count: int, sparing: int = 0) -> list[int]:
         """Evicts blocks, if it can, rather than take the last `sparing` blank ones."""
         blank, holders, blocks = self._blank, self._holders, []
@@ -97,6 +101,10 @@ class BlockPool:
             if not self._holders[block]:
                 self._unqueue(block)
                 self._blank.append(block)
+
+    def forget_long_shots(self, keys: list[bytes]) -> None:
+        """Those that someone has asked for since they were cached are none, and stay."""
+        self.forget([key for key in keys if self._block_by_key.get(key) in self._long_shots])
 
     def evict_ahead(self, blank: int, most: int) -> None:
         """Evicts until `blank` blocks are blank. They are lent last, as their saves take time."""

@@ -112,7 +112,8 @@ def _await_capacity(server: ServerLink, workers: Workers) -> Capacity:
             capacities.append(capacity)
         early = server.receive_all()
         assert not early, "the server admits nothing until it knows the capacity"
-    by_cache = zip(*(each.caches for each in capacities), strict=True)
     # The ranks' cards may differ in room.
-    caches = tuple(min(ranks, key=lambda each: each.blocks) for ranks in by_cache)
-    return structs.replace(capacities[0], caches=caches)
+    first, by_pool = capacities[0], zip(*(each.pools for each in capacities), strict=True)
+    pools = [min(ranks, key=lambda each: each.blocks) for ranks in by_pool]
+    states, rows = first.states and pools.pop(), min(each.max_running for each in capacities)
+    return structs.replace(first, caches=tuple(pools), states=states, max_running=rows)

@@ -83,6 +83,10 @@ class Metrics(Collector):
         load, capacity = self._load, self._capacity
         pool_tokens = capacity.kv_blocks * capacity.block_size
         queried, host_hits = load.cache_queried_tokens, load.host_hit_tokens
+        slots, missed = (
+            capacity.states.blocks if capacity.states else 0,
+            load.snapshot_missed_tokens,
+        )
         readings = [
             ("ready", "1 while serving, 0 while loading or draining", self.is_ready()),
             ("num_requests_running", "Requests in the batch", load.running),
@@ -92,6 +96,10 @@ class Metrics(Collector):
             ("kv_cache_usage_perc", "Share of KV blocks held by live requests", load.kv_usage),
             ("kv_cache_capacity_tokens", "Tokens that the KV pool holds", pool_tokens),
             ("host_cache_usage_perc", "Share of the host's KV blocks in use", load.host_usage),
+            ("state_cache_usage_perc", "Share of state slots held by requests", load.state_usage),
+            ("state_cache_capacity_slots", "Recurrent states that their pool holds", slots),
+            ("state_cache_snapshots", "Snapshots of states in that pool", load.snapshots),
+            ("state_cache_missed_tokens_total", "Tokens with cached KV but no snapshot", missed),
             ("num_preemptions_total", "Requests preempted for lack of KV blocks", load.preemptions),
             ("prefix_cache_queries_total", "Tokens sought in the prefix cache", queried),
             ("prefix_cache_hits_total", "Tokens found in the prefix cache", load.cache_hit_tokens),

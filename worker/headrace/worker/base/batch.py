@@ -65,7 +65,7 @@ class Batch(Struct, frozen=True):
     """Run i computes counts[i] tokens, and attends to lengths[i] tokens, its own included.
 
     A step has one for each cache. They differ in `blocks`, the slots and `shared`. Blocks that
-    the cache's window has passed are RESERVED_BLOCK.
+    the cache's window has passed are RESERVED_BLOCK. Recurrent layers get one more, the last.
     """
 
     kind: Kind
@@ -89,13 +89,14 @@ class Batch(Struct, frozen=True):
         if not (extra := tokens - self.tokens):
             return replace(self, graphed=True)
         counts = np.ones(extra, np.int32) if self.kind.only_decodes else np.array([extra], np.int32)
+        decoding = self.kind.only_decodes and self.decodes == len(self.counts)
         block_ends = offsets((counts + block_size - 1) // block_size)[1:]
         place = np.array([spare_row, 0, RESERVED_BLOCK * block_size], np.int32)
         reserved = np.full(block_ends[-1], RESERVED_BLOCK, np.int32)
         return replace(
             self,
             graphed=True,
-            decodes=tokens if self.kind.only_decodes else self.decodes,
+            decodes=tokens if decoding else self.decodes,
             counts=np.concatenate([self.counts, counts]),
             lengths=np.concatenate([self.lengths, counts]),
             block_offsets=np.concatenate([self.block_offsets, block_ends + len(self.blocks)]),

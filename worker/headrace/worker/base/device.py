@@ -49,6 +49,9 @@ class Device(Protocol):
     def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
         """Copies in order. Both tensors are [blocks, layers, bytes]; `on_host` is contiguous."""
 
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Both are [layers, bytes] on the device, and their rows may be far apart."""
+
     def mark(self) -> "Mark":
         """The end of the work queued so far."""
 

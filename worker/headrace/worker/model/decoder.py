@@ -54,6 +54,13 @@ class Decoder:
         mixed = self._mix(layer, hidden, places, cache)
         self._update(layer, mixed, places, hidden, updates or _zeroed_updates(layer, hidden))
 
+    def keep_accepted(self, places: Tensor, caches: list[Tensor], accepted: Tensor) -> None:
+        """After a speculative `forward`, takes the states past the tokens that were confirmed."""
+        assert self.mixers.recurrence
+        for layer, states in zip(self.weights.layers, caches, strict=True):
+            if isinstance(layer.mixer, DeltaNetWeights):
+                self.mixers.recurrence.keep(layer.mixer.heads, places, states, accepted)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.weights.final_norm, self.weights.head)
 

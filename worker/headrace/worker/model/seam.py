@@ -113,7 +113,9 @@ class Mixers(dict[AttentionSpec, Attention]):
     recurrence: Recurrence | None = None
 
     def prepare(self, batches: list[Batch], windows: Windows = KEEP_ALL) -> None:
-        """Gives each the batch of its own cache."""
+        """Gives each the batch of its own cache. That of the states is the last."""
+        if self.recurrence:
+            self.recurrence.prepare(batches[-1])
         for spec, each in self.items():
             batch = batches[cache_index(windows, spec.window)]
             each.prepare(replace(batch, shared=()) if spec.window and batch.shared else batch)

@@ -45,7 +45,7 @@ class Placer:
         slots = [
             [
                 tables.slot(cache, row, max(position - back, 0))
-                for cache in range(len(batches))
+                for cache in range(len(forward.windows))
                 for back in range(_OUTCOMES)
             ]
             for row, position in zip(runs.rows, runs.starts, strict=True)
@@ -60,7 +60,8 @@ class Placer:
         places, draws = inputs.places(rows * width), inputs.draws[: rows * drawing]
         slots = choices[:, 1:].unflatten(1, (-1, _OUTCOMES)).transpose(0, 1)
         places[..., POSITION].sub_(back)
-        places[..., SLOT] = slots.gather(2, back[:, None].expand(len(places), -1, 1))[..., 0]
+        paged = places[: len(slots)]  # a recurrent state has one slot for all positions
+        paged[..., SLOT] = slots.gather(2, back[:, None].expand(len(paged), -1, 1))[..., 0]
         draws[:, NEXT_POSITION].view(rows, drawing).sub_(back[::width, None])
 
     def stage_padding(self, rows: int, offset: int, width: int, drawing: int) -> None:

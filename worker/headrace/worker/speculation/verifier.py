@@ -67,6 +67,7 @@ class Verifier:
             logprobs = {at: asked[draw] for at, draw in enumerate(held) if draw in asked}
             bytes_read = forward.decoder.weights.step_bytes(rows * width)
             bytes_read += forward.pools.bytes_read(np.array(plan.starts) + width, width)
+            bytes_read += 2 * rows * forward.pools.state_bytes
             return Result(tokens, counts, logprobs, bytes_read=bytes_read, catching_up=not ready)
 
         return result
@@ -107,5 +108,9 @@ class Verifier:
         drafted = self._drafted[:tokens].view(rows, -1)
         drawn = self._sampler.drawn[:tokens].view(rows, -1)
         torch.sum((drafted[:, 1:] == drawn[:, :-1]).cumprod(dim=1), dim=1, out=accepted)
-        table_rows = forward.inputs.places(tokens)[0, ::width, ROW]
-        forward.tables.rejected[table_rows] = width - 1 - accepted
+        places = forward.inputs.places(tokens)[-1]
+        if forward.has_states:
+            # A state stops at each interval's end, so that the next plan can take a snapshot.
+            accepted.clamp_(max=(-1 - places[::width, POSITION].long()) % wire.SNAPSHOT_INTERVAL)
+            forward.decoder.keep_accepted(places, forward.pools.by_layer, accepted)
+        forward.tables.rejected[places[::width, ROW]] = width - 1 - accepted

@@ -1,9 +1,11 @@
 """Which caches a model has, and how memory is split between them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.errors import StartupError
 from headrace.wire.plan import blocks_behind
 from headrace.worker.base.batch import Limits, Windows
 from headrace.worker.model.specs import ModelSpec
@@ -12,10 +14,17 @@ from headrace.worker.model.specs import ModelSpec
 TYPICAL_TOKENS = 4096
 # Beside its own window, a request leaves about so much cached before the end of its prompt.
 _FORK_TOKENS = 256
+# Where recurrent states make memory short, a request runs only if this much KV is left for it.
+_ROW_TOKENS = 1024
+_ROWS_PER_SNAPSHOT = 16  # Even then, a full batch leaves some slots for the prefix cache.
+# A cached conversation of typical length has snapshots at its prompt's end and at its answer's.
+_SNAPSHOT_TOKENS = TYPICAL_TOKENS // 2
 
 
 def cache_windows(spec: ModelSpec, has_draft_model: bool) -> Windows:
     """A draft model uses the first cache's block numbers for all tokens, so that frees none."""
+    if not spec.mixers:
+        raise StartupError("a model needs at least one layer of attention, and this one has none")
     first, *others = sorted({each.window for each in spec.mixers}, key=lambda w: -(w or math.inf))
     return None if has_draft_model else first, *others
 
@@ -72,3 +81,43 @@ class Split:
         # The scheduler gives one chunk at most a quarter of the cache.
         chunks = 4 * ceil_div(limits.max_batch_tokens, limits.block_size)
         return limits.max_running * self._span(cache) + chunks + int(first * self._ratio(cache))
+
+
+@dataclass(frozen=True)
+class StateSplit:
+    """How many slots of recurrent states go beside the KV, and how many requests can then run."""
+
+    state_bytes: int
+    token_bytes: int  # of KV
+    limits: Limits
+    snapshots: bool
+
+    def default_slots(self, memory: int) -> int:
+        """Rows come first, then the longest request's KV. Snapshots and KV share the rest."""
+        row_bytes = min(_ROW_TOKENS, self.limits.max_model_len) * self.token_bytes
+        rows = self._most_rows(
+            lambda n: self._slots(n) * self.state_bytes + n * row_bytes <= memory
+        )
+        kv_bytes = max(rows * row_bytes, self.limits.max_model_len * self.token_bytes)
+        left = memory - self._slots(rows) * self.state_bytes - kv_bytes
+        return self._slots(rows) + self.snapshots_in(max(left, 0))
+
+    def slots_beside(self, kv_tokens: int, memory: int) -> int:
+        """With `--kv-blocks`, which has left so much memory."""
+        rows = self.limits.max_running
+        ample = self._slots(rows) + self.snapshots * (2 * rows + kv_tokens // _SNAPSHOT_TOKENS)
+        return max(self._slots(1), min(ample, memory // self.state_bytes))
+
+    def snapshots_in(self, memory: int) -> int:
+        """How many fit there, each with its share of KV."""
+        kv_bytes = min(_SNAPSHOT_TOKENS, self.limits.max_model_len) * self.token_bytes
+        return self.snapshots * memory // (self.state_bytes + kv_bytes)
+
+    def rows(self, slots: int) -> int:
+        return self._most_rows(lambda rows: self._slots(rows) <= slots)
+
+    def _slots(self, rows: int) -> int:
+        return rows + self.snapshots * (2 + rows // _ROWS_PER_SNAPSHOT)
+
+    def _most_rows(self, fit: Callable[[int], bool]) -> int:
+        return next(filter(fit, range(self.limits.max_running, 0, -1)), 1)

@@ -35,6 +35,11 @@ def draft_model(settings: EngineSettings, served: ModelSpec) -> list[tuple[Path,
             f"--speculate: {folder} has another vocabulary: "
             f"its vocab_size is {spec.vocab_size}, and the served model's {served.vocab_size}"
         )
+    if spec.recurrent:
+        raise StartupError(
+            f"--speculate: {folder} has recurrent layers, which a draft model may not have; "
+            f"use {NGRAM}, or a model with attention alone"
+        )
     return [(folder, spec)]
 
 
@@ -56,8 +61,10 @@ def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
     # A draft for each row opens about as large a share of further experts, however many rows run.
     more_experts = step(served, tokens=2) - step(served)
     token_bytes = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS
+    # Accepted tokens enter the states in a pass of their own, with a launch for each layer.
+    keeping = 2 * served.pools.state_bytes + len(served.pools.states) * _LAYER_BYTES[kind] / 5
     return DraftCosts(
-        fixed=_FIXED_COST,
+        fixed=_FIXED_COST + keeping / step(served),
         per_draft=(more_experts + (step(draft) if draft else 0)) / step(served),
         per_token=_TOKEN_COST[kind],
         # A row's drafts read its history together, so the cache serves about a third.

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -63,18 +63,18 @@ def start(
     sources, general = zip(loaders, shards, strict=True), settings.kernels == "general"
     served, *drafts = [_load_model(*each, tables, dtype, general) for each in sources]
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
-    runner, caches = warm_up(forwards, settings, offered)
-    pools = runner.forward.pools
+    runner, caches, states, max_running = warm_up(forwards, settings, offered)
     return runner, Capacity(
-        **asdict(offered),
+        **asdict(replace(offered, max_running=max_running)),
         vocab_size=spec.vocab_size,
         caches=caches,
+        states=states,
         architecture=spec.architecture,
         dtype=str(dtype).removeprefix("torch."),
         device=device.name,
         gpu_uuid=device.uuid,
         quantization=str(spec.packing or ""),
-        kv_cache_dtype=str(pools.by_layer[0].dtype).removeprefix("torch."),
+        kv_cache_dtype=str(runner.forward.pools.kv_dtype).removeprefix("torch."),
         draft_costs=speculation.estimate_costs(*forwards) if settings.speculate else None,
     )
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import NamedTuple
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
@@ -13,7 +14,7 @@ from headrace.worker.speculation.draft_model import ModelDrafter
 from headrace.worker.speculation.ngram import NgramDrafter
 from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start import choices
-from headrace.worker.start.sizing import Split
+from headrace.worker.start.sizing import Split, StateSplit
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.runner import Runner
@@ -22,9 +23,14 @@ from headrace.worker.step.sampler import PROMPT_TOKENS_AT_ONCE, Sampler
 log = logging.getLogger(__name__)
 
 
-def warm_up(
-    forwards: list[Forward], settings: EngineSettings, offered: Limits
-) -> tuple[Runner, tuple[CacheSpec, ...]]:
+class Warm(NamedTuple):
+    runner: Runner
+    caches: tuple[CacheSpec, ...]
+    states: CacheSpec | None
+    max_running: int  # less than was offered if their states do not fit
+
+
+def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) -> Warm:
     """The served model is first, then any draft model. The pools get what memory is left."""
     log.info("warming up")
     began, served, device = time.perf_counter(), forwards[0], forwards[0].device
@@ -39,10 +45,14 @@ def warm_up(
         runners[0].sampler.capture(rows)
     block_bytes = [*served.pools.block_bytes]
     block_bytes[0] += sum(draft.pools.block_bytes[0] for draft in forwards[1:])
-    blocks = _count_blocks(settings, device, Split(served.windows, block_bytes, offered))
+    state_bytes, token_bytes = served.pools.state_bytes, sum(block_bytes) // offered.block_size
+    states = StateSplit(state_bytes, token_bytes, offered, settings.prefix_cache)
+    split = Split(served.windows, block_bytes, offered)
+    blocks, slots = _count_blocks(settings, device, split, states)
     for each in forwards:
-        each.pools.allocate(blocks[: len(each.windows)])
-    on_host = _count_host_blocks(settings, Split(served.windows, served.pools.block_bytes, offered))
+        each.pools.allocate(blocks[: len(each.windows)], slots)
+    split = Split(served.windows, served.pools.block_bytes, offered)
+    on_host = _count_host_blocks(settings, split, states)
     host_pool = HostPool(device, served.pools, on_host) if settings.kv_offload_gib else None
     served.capture_all()  # which also runs every kernel once
     sampler, verifier = runners[0].sampler, None
@@ -58,7 +68,11 @@ def warm_up(
     )
     of_all_ranks = [size * settings.tensor_parallel for size in served.pools.block_bytes]
     caches = tuple(map(CacheSpec, served.windows, blocks, on_host, of_all_ranks))
-    return Runner(served, sampler, verifier, host_pool), caches
+    runner = Runner(served, sampler, verifier, host_pool)
+    if not slots:
+        return Warm(runner, caches, None, offered.max_running)
+    of_states = CacheSpec(None, slots, on_host[-1], state_bytes * settings.tensor_parallel)
+    return Warm(runner, caches, of_states, _fit_rows(states, slots))
 
 
 def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
@@ -87,7 +101,7 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
 
 
 def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: int) -> None:
-    """Prompts of token 0, all of whose blocks are the reserved one."""
+    """Prompts of token 0, all of whose blocks and states are the reserved ones."""
     lengths, block_size = [first_length, *counts[1:]], runner.forward.limits.block_size
     caches = len(runner.forward.tables.windows)
     joins = [
@@ -99,27 +113,54 @@ def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: in
     runner.run(Plan(joins, [], rows, starts, counts, [True] * len(rows)))()
 
 
-def _count_blocks(settings: EngineSettings, device: Device, split: Split) -> list[int]:
-    block_bytes, limits = sum(split.block_bytes), split.limits
+def _count_blocks(
+    settings: EngineSettings, device: Device, split: Split, states: StateSplit
+) -> tuple[list[int], int]:
+    """Each cache's blocks, and the slots of states."""
+    block_bytes, state_bytes, limits = sum(split.block_bytes), states.state_bytes, split.limits
     if settings.kv_blocks is None:
-        memory = device.default_pool_bytes(limits.blocks_per_row * block_bytes, limits.max_running)
+        # A row can use its own state, and snapshots of a shared prefix, its prompt and its answer.
+        row_bytes = limits.blocks_per_row * block_bytes + 4 * state_bytes
+        memory = device.default_pool_bytes(row_bytes, limits.max_running)
+        slots = states.default_slots(memory) if state_bytes else 0
+        memory -= slots * state_bytes
         if memory < block_bytes:
             raise StartupError(
                 "no memory is left for the KV pool: raise --gpu-memory-fraction, "
                 "or lower --max-batch-tokens or --max-running"
             )
-        return split.blocks(split.default_first(memory), memory)
+        return split.blocks(split.default_first(memory), memory), slots
     memory = device.spare_bytes() - block_bytes  # without the reserved blocks
+    tokens, left = settings.kv_blocks * limits.block_size, memory - settings.kv_blocks * block_bytes
+    slots = states.slots_beside(tokens, left) if state_bytes else 0
+    memory -= slots * state_bytes
     if settings.kv_blocks > (most := split.largest_first(memory)):
         raise StartupError(f"--kv-blocks {settings.kv_blocks}: only {max(most, 0)} fit in memory")
-    return split.blocks(settings.kv_blocks, memory)
+    return split.blocks(settings.kv_blocks, memory), slots
 
 
-def _count_host_blocks(settings: EngineSettings, split: Split) -> list[int]:
-    memory = int(settings.kv_offload_gib * 2**30) // settings.tensor_parallel
-    if settings.kv_offload_gib and memory < sum(split.block_bytes):
-        raise StartupError(f"--kv-offload-gib {settings.kv_offload_gib:g} holds no KV block")
-    return split.blocks(split.default_first(memory), memory)
+def _count_host_blocks(settings: EngineSettings, split: Split, states: StateSplit) -> list[int]:
+    """For each cache, and then for any states."""
+    gib, has_states = settings.kv_offload_gib, bool(states.state_bytes)
+    memory = int(gib * 2**30) // settings.tensor_parallel
+    slots = max(1, states.snapshots_in(memory)) if gib and has_states else 0
+    memory -= slots * states.state_bytes
+    if gib and memory < sum(split.block_bytes):
+        beside = " beside a recurrent state" * has_states
+        raise StartupError(f"--kv-offload-gib {gib:g} holds no KV block{beside}")
+    return split.blocks(split.default_first(memory), memory) + [slots] * has_states
+
+
+def _fit_rows(states: StateSplit, slots: int) -> int:
+    rows, wanted, size = states.rows(slots), states.limits.max_running, states.state_bytes
+    log.info("the state pool holds %d recurrent states in %.2f GiB", slots, slots * size / 2**30)
+    if rows < wanted:
+        log.warning(
+            "--max-running is %d instead of %d, since each request's recurrent state takes "
+            "%.0f MiB; a higher --gpu-memory-fraction or lower --kv-blocks makes room for more",
+            *(rows, wanted, size / 2**20),
+        )
+    return rows
 
 
 def _describe(served: Forward, blocks: list[int], block_bytes: list[int]) -> str:

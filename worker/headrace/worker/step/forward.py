@@ -1,5 +1,6 @@
 """The forward pass over a step's batch: padded to a CUDA graph's size, staged, launched."""
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.wire.plan import Plan
@@ -19,7 +20,9 @@ class Forward:
         device, limits = tables.device, tables.limits
         self.decoder, self.device, self.limits, self.tables = decoder, device, limits, tables
         self.windows = windows = tables.windows[:1] if is_draft else tables.windows
-        self.inputs, self.graphs = Inputs(device, limits, len(windows)), Graphs(device, limits)
+        self.has_states = decoder.spec.recurrent is not None
+        self._batch_count = len(windows) + self.has_states
+        self.inputs, self.graphs = Inputs(device, limits, self._batch_count), Graphs(device, limits)
         shape = limits.max_batch_tokens, decoder.spec.hidden_size
         self.hidden = decoder.weights.embedding.new_zeros(shape)
         self.pools = Pools(
@@ -32,7 +35,10 @@ class Forward:
         draws = self.tables.draws(plan, round_up(sum(plan.samples), self.graphs.row_sizes))
         least_saving = self.decoder.mixers.least_shared_saving
         if shares_prefixes and least_saving is not None:
-            batches = with_sharing(batches, self.limits, least_saving)
+            paged, states = batches[: len(self.windows)], batches[len(self.windows) :]
+            batches = with_sharing(paged, self.limits, least_saving)
+            # Attention may take a chunk's tokens as runs of their own, but a recurrence cannot.
+            batches += [replace(each, kind=batches[0].kind) for each in states]
         runs = batches[0]
         kind, graphs, sampling = runs.kind, self.graphs, self.tables.sampling
         sizes = graphs.row_sizes if kind.only_decodes else graphs.prefill_sizes
@@ -50,7 +56,9 @@ class Forward:
         return runs
 
     def batches(self, plan: Plan) -> list[Batch]:
-        return [self.tables.batch(plan, cache) for cache in range(len(self.windows))]
+        """One for each cache, and then one for any recurrent states."""
+        batches = [self.tables.batch(plan, cache) for cache in range(len(self.windows))]
+        return [*batches, self.tables.of_states(batches[0])] if self.has_states else batches
 
     def stage(self, batches: list[Batch], draws: Ints) -> None:
         self.inputs.stage(draws, batches)
@@ -62,9 +70,11 @@ class Forward:
         by_layer = [places[cache] for cache in self.pools.cache_of_layer]
         self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted)
 
-    def bytes_read(self, runs: Batch) -> int:
+    def bytes_read(self, runs: Batch, rows: int) -> int:
+        """A row's recurrent state counts twice, as it is also written."""
         kv_bytes = self.pools.bytes_read(runs.lengths, runs.counts, saved_tokens(runs.shared))
-        return self.decoder.weights.step_bytes(runs.tokens) + kv_bytes
+        state_bytes = 2 * rows * self.pools.state_bytes
+        return self.decoder.weights.step_bytes(runs.tokens) + kv_bytes + state_bytes
 
     def capture_all(self) -> None:
         """Largest first, so that the smaller graphs fit in the memory that those took."""
@@ -77,7 +87,7 @@ class Forward:
             self.capture(kind, tokens)
 
     def capture(self, kind: Kind, tokens: int) -> None:
-        padding = self._for_graph([empty_batch(kind)] * len(self.windows), tokens)
+        padding = self._for_graph([empty_batch(kind)] * self._batch_count, tokens)
         self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
 

@@ -33,11 +33,11 @@ def check_offload(settings: EngineSettings) -> None:
 
 class HostPool:
     def __init__(self, device: Device, pools: Pools, sizes: list[int]) -> None:
-        """`sizes` has each cache's number of host blocks."""
+        """`sizes` has each cache's number of host blocks, and then any of states."""
         self._device = device
         self._pairs = []
         for cache, size in enumerate(sizes):
-            for pool in pools.by_cache[cache]:
+            for pool in [*pools.by_cache, [pools.states]][cache]:
                 blocks = pool.flatten(2).view(torch.uint8).transpose(0, 1)
                 self._pairs.append((cache, blocks, device.host_bytes((size, *blocks.shape[1:]))))
         # Queuing a long history's copies takes longer than a step.

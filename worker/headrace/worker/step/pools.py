@@ -1,7 +1,8 @@
-"""The paged KV on the device: for each cache, a pool for each shape that its layers declare."""
+"""The paged KV on the device, in a pool for each cache and shape; and the recurrent states."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from headrace.worker.base.batch import KEEP_ALL, Ints, Windows, cache_index
 from headrace.worker.base.packed import FP8
-from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
 
 _SLACK = 128  # FlashInfer reads past a head whose size it lacks
 
@@ -26,20 +27,33 @@ class Pools:
         windows: Windows = KEEP_ALL,
     ) -> None:
         mixers = [layer.mixer for layer in spec.layers]
-        self.cache_of_layer = [cache_index(windows, each.window) for each in mixers]
-        self._kinds = [*zip(self.cache_of_layer, (each.cache for each in mixers), strict=True)]
+        self._kinds = [  # None for a recurrent layer
+            (cache_index(windows, each.window), each.cache)
+            if isinstance(each, AttentionSpec)
+            else None
+            for each in mixers
+        ]
+        # The states count as one more cache.
+        self.cache_of_layer = [kind[0] if kind else len(windows) for kind in self._kinds]
         self._block_size, self._dtype, self._device = block_size, dtype, device
+        self._layer_state_bytes = (
+            spec.recurrent.state_bytes(dtype.itemsize) if spec.recurrent else 0
+        )
         self.allocate([0] * len(windows))
         self.block_bytes = [sum(pool.nbytes for pool in pools) for pools in self.by_cache]
+        self.state_bytes = self.states.nbytes
         self._token_bytes: Counter[int | None] = Counter()  # by the layers' own window
         for mixer, pool in zip(mixers, self.by_layer, strict=True):
-            self._token_bytes[mixer.window] += pool.nbytes // block_size
+            if isinstance(mixer, AttentionSpec):
+                self._token_bytes[mixer.window] += pool.nbytes // block_size
 
-    def allocate(self, blocks: list[int]) -> None:
+    def allocate(self, blocks: list[int], states: int = 0) -> None:
         """So many for each cache, and the reserved one, which must be zeros as padding reads it."""
         self.by_cache: list[list[Tensor]] = [[] for _ in blocks]
-        unassigned = {}
-        for (cache, kv), layers in Counter(self._kinds).items():
+        slots = self._kinds.count(None), states + 1, self._layer_state_bytes
+        self.states = torch.zeros(slots, dtype=torch.uint8, device=self._device)
+        unassigned: dict[object, Iterator[Tensor]] = {None: iter(self.states)}
+        for (cache, kv), layers in Counter(filter(None, self._kinds)).items():
             shape = layers, blocks[cache] + 1, 2, kv.heads, self._block_size, kv.head_dim
             size, dtype = math.prod(shape), FP8 if kv.fp8 else self._dtype
             cells = torch.zeros(size + _SLACK, dtype=dtype, device=self._device)
@@ -47,12 +61,16 @@ class Pools:
             unassigned[cache, kv] = iter(pool)
         self.by_layer: list[Tensor] = [next(unassigned[kind]) for kind in self._kinds]
 
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return next(pool.dtype for pools in self.by_cache for pool in pools)
+
     def clear(self, cache: int, blocks: Tensor) -> None:
         for pool in self.by_cache[cache]:
             pool.view(torch.uint8).index_fill_(1, blocks, 0)
 
     def bytes_read(self, lengths: Ints, counts: Ints | int = 1, shared_tokens: int = 0) -> int:
-        """By runs of these sizes. Layers without a window are spared `shared_tokens`."""
+        """The KV of runs of these sizes. Layers without a window are spared `shared_tokens`."""
 
         def tokens(window: int | None) -> int:
             if window:

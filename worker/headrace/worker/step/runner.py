@@ -37,6 +37,9 @@ class Runner:
         with host_pool.around_runs(plan) if host_pool else nullcontext():
             if any(each.reads_unwritten_slots for each in forward.decoder.mixers.values()):
                 self._clear_new_blocks(plan)
+            for each in plan.state_copies:
+                states = forward.pools.states
+                forward.device.copy(states[:, each.target], states[:, each.source])
             read = (self.speculator and self.speculator.compute(plan)) or self._compute(plan)
         wait = timer.stop()
 
@@ -56,7 +59,7 @@ class Runner:
         return lambda: replace(
             read(),
             prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-            bytes_read=forward.bytes_read(batch),
+            bytes_read=forward.bytes_read(batch, len(plan.rows)),
         )
 
     def _clear_new_blocks(self, plan: Plan) -> None:

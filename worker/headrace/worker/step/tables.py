@@ -1,4 +1,4 @@
-"""What the worker remembers about each row: its tokens, its blocks and how it samples.
+"""What the worker remembers about each row: its tokens, its blocks and state, how it samples.
 
 A first token waits for this code, which then runs with the processor's caches cold. There each new
 kind of NumPy call costs as much as a plain loop over dozens of rows, so it makes few of them.
@@ -10,6 +10,7 @@ from operator import or_
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling, blocks_behind
@@ -43,6 +44,7 @@ class Tables:
         self.sampling = [Sampling()] * rows
         self._extras = [0] * rows
         self.prompt_lens = [0] * rows
+        self._state_slots = np.zeros(rows, np.int32)
         self._token_rows = self.tokens.unbind()
         self._how_to_draw = [fields.how_to_draw(Sampling())] * rows
         spare = array("i", [RESERVED_BLOCK]) * limits.blocks_per_row
@@ -93,6 +95,13 @@ class Tables:
             places=np.frombuffer(places, np.int32).reshape(-1, PLACE_FIELDS),
         )
 
+    def of_states(self, runs: Batch) -> Batch:
+        """The same runs, with each token's slot that of its row's recurrent state."""
+        places = runs.places.copy()
+        places[:, SLOT] = self._state_slots[places[:, ROW]]
+        no_blocks = np.zeros_like(runs.block_offsets)
+        return replace(runs, places=places, block_offsets=no_blocks, blocks=runs.blocks[:0])
+
     def slot(self, cache: int, row: int, position: int) -> int:
         size = self._block_size
         return self._blocks[cache][row][position // size] * size + position % size
@@ -132,6 +141,7 @@ class Tables:
             self.device.upload(self.settings[row], np.frombuffer(settings, np.int32))
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
+        self._state_slots[row] = join.state_slot
         self._how_to_draw[row] = fields.how_to_draw(join.sampling)
         for tables, blocks in zip(self._blocks, join.blocks, strict=True):
             tables[row] = array("i", blocks)

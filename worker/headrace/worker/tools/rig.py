@@ -78,7 +78,10 @@ class Rig:
         return [result() for result in pending]
 
     def plan(self, step: Step) -> Plan:
-        """Seats the step's rows, and returns a plan that can run any number of times."""
+        """Seats the step's rows, and returns a plan that can run any number of times.
+
+        Recurrent states then take its tokens again and again, which costs what new ones would.
+        """
         capacity, random = self._capacity, np.random.default_rng(0)
         _check(step.rows, "rows", capacity.max_running)
         _check(step.context, "tokens of context", capacity.max_model_len - 1)
@@ -87,7 +90,8 @@ class Rig:
         for row in range(step.rows):
             tokens = random.integers(self.spec.vocab_size, size=step.context, dtype=np.int32)
             blocks = [by_row[row] for by_row in tables]
-            joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks))
+            slot = 1 + row if capacity.states else RESERVED_BLOCK
+            joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks, slot))
         self.forward.tables.apply(Plan(joins))
         rows, start = step.rows, step.context - step.new_tokens
         starts, counts = [start] * rows, [step.new_tokens] * rows

@@ -23,6 +23,7 @@ _RESERVE_BYTES = 3 << 29
 _LOADS_IN_FLIGHT = 2
 # The driver queues this many bytes with the copy itself, and then needs neither pinning nor a wait.
 _INLINE_BYTES = 32 << 10
+_LARGEST_PITCH = 2**31 - 1  # of a 2D copy; a pool with few layers has more in each
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64")}
 
 
@@ -124,12 +125,16 @@ class CudaDevice:
         """Uses the copy engines alone, since a kernel would take multiprocessors from a step."""
         (_, layers, width), stream = blocks.shape, current_stream()
         first_block, first_host, pitch = blocks.data_ptr(), on_host.data_ptr(), blocks.stride(1)
-        kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
         for each in transfers:
             block = first_block + each.block * width, pitch
             host = first_host + each.host_block * layers * width, width
             target, source = (host, block) if each.to_host else (block, host)
-            checked(runtime.cudaMemcpy2DAsync(*target, *source, width, layers, kind, stream))
+            _copy_rows(target, source, width, layers, stream)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Torch would move a byte with each thread, and launch again for every 2 GiB spanned."""
+        to, of = ((each.data_ptr(), each.stride(0)) for each in (target, source))
+        _copy_rows(to, of, source.shape[1], len(source), current_stream())
 
     def mark(self) -> torch.cuda.Event:
         mark: torch.cuda.Event = torch.cuda.current_stream().record_event()
@@ -157,6 +162,19 @@ class CudaDevice:
     @property
     def torch(self) -> torch.device:
         return torch.device("cuda", 0)
+
+
+def _copy_rows(
+    target: tuple[int, int], source: tuple[int, int], width: int, rows: int, stream: Any
+) -> None:
+    """The target and the source are each an address and a pitch."""
+    kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
+    if max(target[1], source[1]) <= _LARGEST_PITCH:
+        checked(runtime.cudaMemcpy2DAsync(*target, *source, width, rows, kind, stream))
+        return
+    for row in range(rows):
+        addresses = (first + row * pitch for first, pitch in (target, source))
+        checked(runtime.cudaMemcpyAsync(*addresses, width, kind, stream))
 
 
 @contextmanager

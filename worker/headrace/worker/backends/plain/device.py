@@ -73,6 +73,9 @@ class CpuDevice:
             else:
                 blocks[each.block] = on_host[each.host_block]
 
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
     def mark(self) -> CpuMark:
         return CpuMark()
 
