@@ -5,6 +5,7 @@ Each function returns the matrices that the result stands for, by tensor name.
 
 import importlib
 import json
+import re
 import sys
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
@@ -17,6 +18,8 @@ from tests.checkpoints import edit_config
 from tests.e2e.serving import ROOT, lacking
 
 PACKERS = ROOT / ".venv" / "packers"
+# Without a recurrent layer's narrow gates, which do not fill the libraries' words.
+PROJECTION = re.compile(r".*_proj(_qkvz?|_z)?\.weight")
 
 
 def import_alone(name):
@@ -36,7 +39,7 @@ def import_alone(name):
 def rewrite(folder, convert, **config):
     """`convert` takes a projection's weight to its stored tensors and the matrix they mean."""
     tensors, meant = load_file(folder / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in [*filter(PROJECTION.fullmatch, tensors)]:
         stored, meant[name] = convert(tensors.pop(name).float())
         for kind, each in stored.items():
             tensors[name.removesuffix("weight") + kind] = each.contiguous()
@@ -117,7 +120,7 @@ def as_stored(folder):
         module, (*path, kind) = model, name.split(".")
         for step in path:
             if not hasattr(module, step):
-                is_linear = step.endswith("_proj")
+                is_linear = "_proj" in step
                 module.add_module(
                     step, torch.nn.Linear(1, 1, False) if is_linear else type(model)()
                 )

@@ -20,8 +20,9 @@ from headrace.worker.loading.fill import load_weights
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.specs import MlpSpec
 from headrace.worker.model.weights import Linear
-from tests.checkpoints import VARIANTS, tiny_checkpoint, tiny_variant
+from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint, tiny_variant
 from tests.worker.engine import Engine, random_prompts
+from tests.worker.loading import test_hybrids
 from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.ranks import TwoRanks
 
@@ -74,7 +75,7 @@ def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
     assert load.preemptions > 0 and load.accepted_tokens > 0
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | HYBRIDS)
 def test_experts_sinks_post_norms_and_copied_kv_heads(ranks, tmp_path, variant):
     folder, arguments = tiny_variant(tmp_path, variant), (random_prompts([30, 5], 320), 4)
     assert_like_one_rank(ranks, folder, arguments, copied=0.05, kv_blocks=8, max_running=2)
@@ -121,6 +122,16 @@ def test_a_draft_model_is_sharded_too(ranks, tmp_path):
 def test_each_quantized_layout(ranks, wide, tmp_path, layout):
     LAYOUTS[layout](folder := shutil.copytree(wide, tmp_path / "quantized"))
     assert_like_one_rank(ranks, folder, (random_prompts([9], 320), 3), kv_blocks=2, max_running=1)
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [("qwen3.5", "awq"), ("qwen3.5-moe", "qwen-fp8"), ("qwen3-next", "compressed-fp8-block")],
+)
+def test_quantized_hybrids(ranks, tmp_path, variant, layout):
+    LAYOUTS[layout](folder := tiny_variant(tmp_path, variant, **test_hybrids.WIDE))
+    arguments = random_prompts([9], 320), 3
+    assert_like_one_rank(ranks, folder, arguments, copied=0.01, kv_blocks=2, max_running=1)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])

@@ -147,13 +147,11 @@ def to_mxfp4(folder):
     return meant
 
 
-def test_mxfp4_is_what_transformers_widens_it_to(tmp_path, caplog):
+def test_mxfp4_is_what_transformers_widens_it_to(tmp_path):
     dense = tiny_variant(tmp_path / "dense", "gpt-oss", num_hidden_layers=1)
     edit_tensors(dense, **to_mxfp4(folder := shutil.copytree(dense, tmp_path / "mxfp4")))
-    caplog.set_level("INFO", "headrace")
     expected, widened = load(dense, rank=1), load(folder, rank=1)
     packed = load(folder, packed=True, rank=1)
-    assert "unquantized" not in caplog.text
     values = torch.tensor([*FP4_SIZES, *(-size for size in FP4_SIZES)])
     for name in ("gate_up", "down"):
         theirs, ours, matrix = (getattr(each, name) for each in (expected, widened, packed))

@@ -59,6 +59,8 @@ def all_values(folder):
         {"model_type": "gemma3_text", "rope_theta": 5e5, "rope_local_base_freq": 2e4},
         {"model_type": "gemma4", "text_config": {"hidden_size_per_layer_input": 0}},
         GEMMA3_27B,
+        *({"model_type": each} for each in ("qwen3_5", "qwen3_5_moe", "qwen3_next")),
+        {"model_type": "qwen3_5_text", "full_attention_interval": 2, "output_gate_type": "swish"},
         *map(shape_fields, LARGE_SHAPES),
     ],
     ids=lambda fields: fields["model_type"],
@@ -116,6 +118,11 @@ GEMMA4 = shape_fields("gemma-4-26b-a4b")
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3", "text_config": {"hidden_activation": "relu"}}, "'relu'"),
         ({"model_type": "gemma3", "text_config": 7}, "Expected `object`.*text_config"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "type = 'sigmoid'"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate = False"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "5 does not divide 32"),
+        ({"model_type": "qwen3_next", "num_hidden_layers": 3}, "without 'full_attention'"),
+        (shape_fields("qwen3.5-4b", 2, layer_types=["full_attention", "mamba"]), "'mamba'"),
         ({"model_type": "gemma3n"}, "'gemma3n' is not supported; these are: gemma2, "),
         ({"model_type": "_multimodal"}, "'_multimodal' is not supported"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "cannot choose 9 of 8 experts"),
@@ -129,7 +136,7 @@ def test_what_is_left_out_is_refused_from_its_config_alone(tmp_path, fields, cau
         spec_of(tmp_path, fields)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gemma3"])
+@pytest.mark.parametrize("family", ["mixtral", "gemma3", "qwen3_5"])
 def test_quantize_refuses_by_name_and_writes_nothing(tmp_path, family):
     spec_of(tmp_path, {"model_type": family})
     with pytest.raises(StartupError, match=f"quantize does not support model_type '{family}'"):

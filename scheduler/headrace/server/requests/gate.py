@@ -176,7 +176,11 @@ class Gate:
             raise invalid(f"the prompt in {field} is empty")
         if len(ids) > most:
             raise self._too_long(field, str(len(ids)))
-        return self.checked_ids(field, ids)
+        prompt = self.checked_ids(field, ids)
+        if kind := self.tokenizer.media.find(prompt):
+            reason = f"the prompt in {field} holds {kind}, but only text is served"
+            raise Refusal(Status.UNIMPLEMENTED, reason)
+        return prompt
 
     def _too_long(self, field: str, count: str) -> Refusal:
         capacity = self.capacity

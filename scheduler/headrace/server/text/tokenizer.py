@@ -8,6 +8,7 @@ from headrace.server.text.chat import chat_encoder
 from headrace.server.text.detokenizer import TextDecoder
 from headrace.server.text.encoder import TextEncoder
 from headrace.server.text.markers import Markers
+from headrace.server.text.media import MediaMarks
 from headrace.server.text.tokenizer_files import load_tokenizer
 from headrace.wire.errors import StartupError
 
@@ -26,6 +27,7 @@ class Tokenizer:
 
         self.eos_token_id: int | None = loaded.eos_token_id
         self.markers = Markers(special)
+        self.media = MediaMarks(folder)
         self.chat = chat_encoder(loaded, encoder, allow_special_tokens)
         self.encode = encoder.encode
         self.decode = decoder.decode
