@@ -16,6 +16,7 @@ from headrace.worker.kernels.attention import chunk_attention, decode_attention,
 from headrace.worker.kernels.experts import ends, grouped_matmul
 from headrace.worker.kernels.gemm import matmul, matvec
 from headrace.worker.kernels.norms import norm_add
+from headrace.worker.kernels.recurrent import delta_step
 from headrace.worker.kernels.runtime import nvrtc
 
 _ENTRY = """
@@ -71,7 +72,7 @@ def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
     for module in (matvec, matmul, decode_attention, chunk_attention, rotate):
         patch.setattr(module, "Kernel", EmulatedKernel)
-    for module in (ends, gate, grouped_matmul, norm_add):
+    for module in (ends, gate, grouped_matmul, norm_add, delta_step):
         patch.setattr(module, "Kernel", EmulatedKernel)
 
     # The CPU's product has no `out_dtype`.

@@ -12,6 +12,7 @@ from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.paged import Version
+from headrace.worker.backends.cuda.recurrence import CudaRecurrence
 from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tuning, tuning_path
 from headrace.worker.base.batch import Limits
 from headrace.worker.kernels.attention.general_attention import LARGEST_HEAD
@@ -19,6 +20,8 @@ from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.norms.norm_add import NormAdd
+from headrace.worker.kernels.recurrent.delta_step import DeltaStep
+from headrace.worker.kernels.recurrent.general_step import GeneralStep
 from headrace.worker.model.seam import Attention, Mixers
 from headrace.worker.model.specs import AttentionSpec, Epilogue, ModelSpec, Product
 
@@ -56,6 +59,7 @@ class Assembly:
         if reason := "--kernels general" if general else self.why_general():
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
             mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
+            mixers.recurrence = self._recurrence(general=True)
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
             return self._ops([]), mixers, description
         path = tuning_path(self.spec, self.device.name)
@@ -78,6 +82,8 @@ class Assembly:
             left.append("experts")
         if any(isinstance(each, GeneralAttention) for each in mixers.values()):
             left.append("decode attention")
+        if self.spec.recurrent and not DeltaStep.covers(self.spec.recurrent):
+            left.append("decoding in recurrent layers")
         description = "Hopper path, " + (f"tuned by {path}" if tuned else "default schedules")
         if left:
             description += f"; general kernels for {', '.join(left)}"
@@ -119,7 +125,17 @@ class Assembly:
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
         specs = self.spec.mixers
-        return Mixers({each: self._attention(each, "fa3", part_tokens) for each in specs})
+        mixers = Mixers({each: self._attention(each, "fa3", part_tokens) for each in specs})
+        mixers.recurrence = self._recurrence(general=False)
+        return mixers
+
+    def _recurrence(self, general: bool) -> CudaRecurrence | None:
+        if not (spec := self.spec.recurrent):
+            return None
+        kernel = GeneralStep if general or not DeltaStep.covers(spec) else DeltaStep
+        step = kernel(spec, self.device.sm_count)
+        scan_stages = 3 if self.device.capability == _HOPPER else 2  # as shared memory allows
+        return CudaRecurrence(spec, self.limits, self.device, step, scan_stages)
 
     def _attention(
         self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None

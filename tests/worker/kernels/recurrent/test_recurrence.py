@@ -1,0 +1,240 @@
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from headrace.wire.errors import StartupError
+from headrace.worker.backends.cuda.recurrence import CudaRecurrence
+from headrace.worker.backends.plain.recurrence import PlainRecurrence, State
+from headrace.worker.base.batch import POSITION, Batch, Kind, Limits, expand
+from headrace.worker.kernels.recurrent.delta_step import DeltaStep
+from headrace.worker.kernels.recurrent.general_step import GeneralStep
+from headrace.worker.model.specs import DeltaNetSpec
+from headrace.worker.model.weights import DeltaWeights, Norm
+from tests.worker.devices import HAS_GPU
+from tests.worker.kernels.twins import ROUNDING, assert_rows_close
+
+LIMITS = Limits(max_model_len=9000, max_running=256, max_batch_tokens=8192, block_size=16)
+SIZES = "key_heads", "value_heads", "key_dim", "value_dim", "conv_width"
+NARROW = 2, 4, 128, 128, 4  # the fewest heads at which both kinds have neighbours
+ODD = 1, 3, 24, 40, 3
+STEPS = [pytest.param(DeltaStep, marks=pytest.mark.hopper), GeneralStep]
+FULL_SIZES = [(16, 32, 128, 128, 4), (16, 48, 128, 128, 4), (8, 24, 128, 128, 4)]
+
+
+class Case:
+    """Rows are given as (first position, tokens), and take slots from the last one down."""
+
+    def __init__(self, device, sizes, step=GeneralStep, dtype=torch.bfloat16, apart=False):
+        self.device, self.dtype, self.apart = device, dtype, apart
+        self.spec = spec = DeltaNetSpec(**dict(zip(SIZES, sizes, strict=True)), norm_eps=1e-6)
+        # The first head forgets almost nothing, and the last one everything.
+        rates = torch.linspace(-12, 5, spec.value_heads, device=device.torch)
+        norm = Norm(1 + self.random(spec.value_dim) / 5, spec.norm_eps)
+        conv, bias = self.random(spec.conv_width, spec.channels) / 2, torch.randn_like(rates)
+        self.heads = DeltaWeights(conv, rates, bias, norm)
+        sm_count, stages = 1, 2
+        if HAS_GPU:
+            sm_count, stages = device.sm_count, 3 if device.capability[0] == 9 else 2
+        self.kernels = CudaRecurrence(spec, LIMITS, device, step(spec, sm_count), stages)
+        self.twin = PlainRecurrence(spec)
+
+    def random(self, *shape):
+        return torch.randn(shape, device=self.device.torch).to(self.dtype)
+
+    def inputs(self, tokens):
+        spec = self.spec
+        qkv = self.random(tokens, spec.channels + spec.value_heads * (spec.value_dim + 2))
+        qkv[:, -2 * spec.value_heads :] *= 3
+        return qkv
+
+    def states(self, rows):
+        """NaN wherever a row has yet to write, and in the padding's slot."""
+        shape = len(rows) + 1, self.spec.state_bytes(2)
+        states = torch.full(shape, 255, dtype=torch.uint8, device=self.device.torch)
+        for index, (start, _) in enumerate(rows):
+            matrices, inputs = State.of(states[-1 - index], self.spec, self.dtype)
+            if start:
+                matrices.normal_(std=0.1)
+                inputs[:start].normal_()
+        return states
+
+    def batch(self, kind, rows):
+        starts, counts = np.array(rows, np.int32).reshape(-1, 2).T
+        row, index = expand(counts)
+        places = np.stack([row, starts[row] + index, len(rows) - row], axis=1)
+        no_blocks = np.zeros(len(rows) + 1, np.int32)
+        return Batch(kind, 0, counts, starts + counts, no_blocks, no_blocks[:0], places)
+
+    def drafts(self, starts, width):
+        """The host does not know their positions."""
+        batch = self.batch(Kind.SPECULATIVE, [(start, width) for start in starts])
+        places = self.device.tensor(batch.places.copy())
+        batch.places[:, POSITION] += 3
+        return replace(batch, counts=np.ones(batch.tokens, np.int32), width=width), places
+
+    def mix(self, recurrence, qkv, places, states):
+        gates, border = None, -2 * self.spec.value_heads
+        if self.apart:
+            qkv, gates = qkv[:, :border].contiguous(), qkv[:, border:].contiguous()
+        return recurrence.mix(qkv, gates, self.heads, places, states)
+
+    def check(self, kind, rows, padded_to=None, spoil=lambda qkv: None):
+        """With `padded_to`, through a graph that was captured on padding alone."""
+        batch, states = self.batch(kind, rows), self.states(rows)
+        tokens, expected_states = batch.tokens, states.clone()
+        qkv, outs = self.inputs(padded_to or tokens), []
+        spoil(qkv)
+        self.twin.prepare(batch)
+        expected = self.mix(
+            self.twin, qkv[:tokens], self.device.tensor(batch.places), expected_states
+        )
+
+        def stage(batch):
+            batch = batch.for_graph(padded_to, LIMITS.spare_row, 16) if padded_to else batch
+            self.device.upload(places.view(-1), batch.places.ravel())
+            self.kernels.prepare(batch)
+
+        def launch():
+            outs.append(self.mix(self.kernels, qkv, places, states))
+
+        places, run = qkv.new_zeros(len(qkv), 3, dtype=torch.int32), launch
+        if padded_to:
+            stage(self.batch(kind, []))
+            run = self.device.capture(launch)
+        stage(batch)
+        run()
+        assert outs[-1][tokens:].isfinite().all()
+        sound = np.array(
+            [each.isfinite().all().item() for each in qkv[:tokens].split(rows_sizes(rows))]
+        )
+        wanted = self.device.tensor(np.flatnonzero(sound.repeat(batch.counts)))
+        self.assert_results(outs[-1][wanted], expected[wanted])
+        self.assert_states(states, expected_states, len(rows) - np.flatnonzero(sound))
+
+    def check_drafts(self, starts, width, accepted):
+        batch, places = self.drafts(starts, width)
+        states, qkv = self.states([(start, width) for start in starts]), self.inputs(batch.tokens)
+        before, expected_states = states.clone(), states.clone()
+        counts, outs = self.device.tensor(np.array(accepted)), []
+        self.twin.prepare(batch)
+        expected = self.mix(self.twin, qkv, places, expected_states)
+        self.twin.keep(self.heads, places, expected_states, counts)
+
+        self.kernels.prepare(batch)
+        mix = self.device.capture(lambda: outs.append(self.mix(self.kernels, qkv, places, states)))
+        keep = self.device.capture(lambda: self.kernels.keep(self.heads, places, states, counts))
+        states.copy_(before)
+        mix()
+        self.assert_results(outs[-1], expected)
+        assert torch.equal(states, before)
+        qkv.fill_(torch.nan)  # as a later graph may
+        keep()
+        self.assert_states(states, expected_states, range(1, len(states)))
+
+    def assert_results(self, actual, expected):
+        """The twin's are rounded too."""
+        assert_rows_close(actual, expected, ROUNDING)
+
+    def assert_states(self, states, expected, slots):
+        for slot in slots:
+            ours, twins = (
+                State.of(each[slot], self.spec, self.dtype) for each in (states, expected)
+            )
+            assert_rows_close(ours.matrices.flatten(1), twins.matrices.flatten(1), ROUNDING / 2)
+            assert torch.equal(ours.inputs, twins.inputs)
+
+
+def rows_sizes(rows):
+    return [count for _, count in rows]
+
+
+def nan_at(*tokens):
+    return lambda qkv: qkv.index_fill_(0, qkv.new_tensor(tokens, dtype=torch.int64), torch.nan)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_decoding(device, step):
+    rows = [(0, 1), (2, 1), (7, 1), (500, 1)]
+    Case(device, NARROW, step).check(Kind.DECODE, rows, padded_to=6, spoil=nan_at(2))
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_short_runs_with_gates_apart(device, step):
+    Case(device, NARROW, step, apart=True).check(Kind.SHARED, [(9, 2), (0, 2), (1, 5)])
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_only_accepted_drafts_enter_a_state(device, step):
+    Case(device, NARROW, step, apart=True).check_drafts([1, 6, 11], 3, accepted=[0, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "apart"), [(NARROW, torch.bfloat16, False), (ODD, torch.float16, True)]
+)
+def test_ragged_prompts(device, sizes, dtype, apart):
+    rows = [(5, 1), (0, 17), (30, 20), (2, 129), (0, 2), (77, 64)]
+    Case(device, sizes, dtype=dtype, apart=apart).check(Kind.MIXED, rows, spoil=nan_at(18, 37))
+
+
+def test_a_graph_takes_the_most_prompts_that_fit(device):
+    rows = [(index, 17) for index in range(9)]
+    Case(device, (1, 1, 16, 16, 4)).check(Kind.PREFILL, rows, padded_to=170)
+
+
+def repeat_keys(case, noise, strength):
+    """Queries too, so that each reads what all those keys wrote."""
+    keys, count = case.spec.key_heads * case.spec.key_dim, case.spec.value_heads
+    case.heads.conv[:, :keys] = case.heads.conv[:, keys : 2 * keys]
+
+    def spoil(qkv):
+        qkv[:, : 2 * keys] = qkv[0, :keys].repeat(2) + noise * qkv[:, : 2 * keys]
+        qkv[:, -2 * count : -count] += strength
+
+    return spoil
+
+
+@pytest.mark.parametrize(("noise", "strength"), [(0, 20), (0.05, 20), (0.05, 0)])
+def test_repeated_keys_lose_no_accuracy(device, noise, strength):
+    case = Case(device, (1, 2, 128, 128, 4))
+    case.heads.log_rates[1] = -4
+    tokens = 4000 if HAS_GPU else 300
+    case.check(Kind.PREFILL, [(0, tokens)], spoil=repeat_keys(case, noise, strength))
+
+
+def test_slow_decays_count_behind_a_sudden_one(device):
+    case = Case(device, (1, 1, 32, 32, 4))
+    case.heads.log_rates[0] = 4
+
+    def spoil(qkv):
+        qkv[:, -1] -= 14
+        qkv[::70, -1] = 30_000
+
+    case.check(Kind.PREFILL, [(8, 200)], spoil=spoil)
+
+
+def test_wide_heads_are_refused(device):
+    with pytest.raises(StartupError, match="recurrent heads of 256 by 128"):
+        Case(device, (1, 1, 256, 128, 4))
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("sizes", FULL_SIZES, ids=["4b", "27b", "27b-rank"])
+def test_full_sizes(device, sizes, step):
+    case = Case(device, sizes, step)
+    decoding = [(3 * index, 1) for index in range(70)]
+    case.check(Kind.DECODE, [(9, 1)], padded_to=1)
+    case.check(Kind.DECODE, decoding, padded_to=96, spoil=nan_at(5))
+    case.check(Kind.SHARED, [*decoding[:9], (2100, 40), (3000, 3)], padded_to=64)
+    case.check_drafts([1, 2, 50, 51], 8, accepted=[7, 0, 3, 1])
+    prompts = [(0, 150), (64, 17), (1, 9), (700, 64)]
+    case.check(Kind.MIXED, decoding[:20] + prompts, padded_to=384, spoil=nan_at(170))
+    case.check(Kind.PREFILL, [(0, 1100), (5, 333)])
+
+
+@pytest.mark.needs_gpu
+def test_full_sizes_in_float16_with_gates_apart(device):
+    case = Case(device, FULL_SIZES[0], dtype=torch.float16, apart=True)
+    case.check(Kind.MIXED, [(4, 1), (0, 200), (9, 5)], padded_to=256)
+    case.check_drafts([3, 8], 5, accepted=[4, 2])

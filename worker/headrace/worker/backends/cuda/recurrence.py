@@ -1,0 +1,72 @@
+"""Gated DeltaNet on a GPU: which kernel takes which of a step's runs."""
+
+from torch import Tensor
+
+from headrace.wire.errors import StartupError
+from headrace.wire.plan import MAX_SPECULATIVE_TOKENS
+from headrace.worker.base.batch import Batch, Kind, Limits
+from headrace.worker.base.device import Device
+from headrace.worker.kernels.recurrent.chunked import LEAST_TOKENS, Chunked
+from headrace.worker.kernels.recurrent.delta_step import DeltaStep
+from headrace.worker.kernels.recurrent.general_step import GeneralStep
+from headrace.worker.kernels.recurrent.operands import Operands
+from headrace.worker.kernels.recurrent.work import COUNT, RunList, runs_of
+from headrace.worker.model.specs import DeltaNetSpec
+from headrace.worker.model.weights import DeltaWeights
+
+
+class CudaRecurrence:
+    def __init__(
+        self,
+        spec: DeltaNetSpec,
+        limits: Limits,
+        device: Device,
+        step: DeltaStep | GeneralStep,
+        scan_stages: int,
+    ) -> None:
+        if not Chunked.covers(spec):
+            raise StartupError(
+                f"recurrent heads of {spec.key_dim} by {spec.value_dim} with a convolution of "
+                f"{spec.conv_width} do not run on a GPU; up to 128 by 128 and {LEAST_TOKENS} do"
+            )
+        self._spec, self._step = spec, step
+        self._chunked = Chunked(spec, device, limits.max_batch_tokens, scan_stages)
+        most_runs = max(limits.max_running + 1, MAX_SPECULATIVE_TOKENS)  # one may be padding
+        self._short = RunList(device, most_runs)
+        self._tickets = self._short.records.new_zeros(most_runs, spec.key_heads)
+        self._speculative = self._has_chunks = False
+        # Each layer's drafts, from `mix` to `keep`. Graphs share the memory of their activations.
+        self._unconfirmed: dict[DeltaWeights, Tensor] = {}
+
+    def prepare(self, batch: Batch) -> None:
+        # A graph keeps its launches, so they follow from its kind and size alone.
+        self._speculative = batch.kind is Kind.SPECULATIVE
+        self._has_chunks = not batch.kind.only_decodes and batch.tokens >= LEAST_TOKENS
+        runs = runs_of(batch)
+        if self._has_chunks:
+            long = runs[:, COUNT] >= LEAST_TOKENS
+            self._chunked.prepare(runs[long], batch.tokens if batch.graphed else None)
+            runs = runs[~long]
+        self._short.upload(runs)
+
+    def mix(
+        self, qkv: Tensor, gates: Tensor | None, heads: DeltaWeights, places: Tensor, states: Tensor
+    ) -> Tensor:
+        spec, operands = self._spec, Operands(qkv, gates, heads, places, states)
+        out = qkv.new_empty(len(qkv), spec.value_heads * spec.value_dim)
+        saved = self._drafts(heads, len(qkv)) if self._speculative else None
+        self._step(self._short.records, self._tickets, operands, out, saved)
+        if self._has_chunks:
+            self._chunked(operands, out)
+        return out
+
+    def keep(self, heads: DeltaWeights, places: Tensor, states: Tensor, accepted: Tensor) -> None:
+        operands = Operands(self._drafts(heads, len(places)), None, heads, places, states)
+        self._step(self._short.records, self._tickets, operands, None, accepted=accepted)
+
+    def _drafts(self, heads: DeltaWeights, tokens: int) -> Tensor:
+        if heads not in self._unconfirmed:  # in the launch that comes before a capture
+            spec = self._spec
+            width = spec.channels + spec.value_heads * (spec.value_dim + 2)
+            self._unconfirmed[heads] = heads.conv.new_zeros(MAX_SPECULATIVE_TOKENS, width)
+        return self._unconfirmed[heads][:tokens]

@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a token at a time for short runs, and in chunks for prompts."""
