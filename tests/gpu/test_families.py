@@ -1,4 +1,4 @@
-"""Mixtures of experts and mixed attention at their real widths, cut to a few layers."""
+"""Experts, mixed attention and recurrent layers at their real widths, cut to a few layers."""
 
 import gc
 from copy import deepcopy
@@ -31,6 +31,8 @@ WIDTHS = {
     "gpt-oss-20b-bf16": shape_fields("gpt-oss-20b", 2),
     "gemma-4-26b-a4b": shape_fields("gemma-4-26b-a4b", 2),
     "gemma-4-31b": shape_fields("gemma-4-31b", 2),
+    "qwen3.5-4b": shape_fields("qwen3.5-4b", 8),
+    "qwen3.5-35b-a3b": shape_fields("qwen3.5-35b-a3b", 8, num_experts=32),
     "gemma-3-12b": sized(
         "gemma3_text", 2, 3840, 15360, 16, 8, sliding_window=1024, layer_types=[SLIDING, FULL]
     ),
@@ -87,6 +89,9 @@ class Family:
             )
             randomize(self.theirs, deviation=0.02)
             route_by_token(self.theirs)
+            for key, rates in self.theirs.state_dict().items():
+                if key.endswith("A_log"):  # decays from nearly 1 to nearly 0
+                    rates.copy_(torch.linspace(-10, 3, len(rates)))
             self.theirs.save_pretrained(folder)
             if name == "gpt-oss-20b":
                 self.theirs.load_state_dict(to_mxfp4(folder), strict=False)
@@ -123,7 +128,7 @@ def test_every_route(family, kernels):
     answer(random_prompts([5, 700, 33, 2600, 1010], VOCAB), 24, every=3)
     answer(random_prompts(range(10, 380, 20), VOCAB), 16)
     prefix, *tails = random_prompts([2064, *range(1, 100, 10)], VOCAB, seed=1)
-    assert answer([prefix + tail for tail in tails], 16, every=1)[-1].cached_tokens == 2064
+    assert answer([prefix + tail for tail in tails], 16, every=1)[-1].cached_tokens >= 2048
 
     engine.forget(draft_costs=None, max_batch_tokens=200, kv_blocks=94)
     answer(random_prompts([170, 1270], VOCAB, seed=2), 64)

@@ -1,6 +1,7 @@
 """The real scheduler core and the real runner in one process."""
 
 import random
+import time
 from array import array
 from collections import deque
 from contextlib import contextmanager
@@ -64,6 +65,10 @@ class Engine:
         believed = replace(self.capacity, caches=caches, **capacity)
         self.scheduler = Scheduler(believed, prefix_cache=self.settings.prefix_cache)
         self.next_id = 0
+        if host_pool := self.runner.host_pool:  # the new scheduler numbers its transfers from 1
+            while host_pool.transfers_done() < host_pool._started:
+                time.sleep(0.001)
+            host_pool._started = host_pool._done = 0
 
     def generate(self, prompts, max_tokens, sampling=None, depth=2, every=0):
         """`sampling` is one for all or a list. Request i arrives at step i * every."""
