@@ -66,7 +66,9 @@ $(BIN)/python:
 
 .venv/testing: .venv/serving
 	$(BIN)/pip install --quiet --editable ".[test$(if $(GPU),,,emulator)]"
-# Tests pack matrices with these. Only that pure-Python part is used, so any Python will do.
+# Tests pack matrices with the first two, and read TRL's chat templates. That needs none of their
+# dependencies or compiled parts, so any Python will do.
 	$(BIN)/pip install --quiet --upgrade --target .venv/packers --no-deps --only-binary :all: \
-		--python-version 3.11 --platform manylinux2014_x86_64 autoawq==0.2.7.post3 auto-gptq==0.7.1
+		--python-version 3.11 --platform manylinux2014_x86_64 \
+		autoawq==0.2.7.post3 auto-gptq==0.7.1 trl==1.20.0
 	touch $@

@@ -16,6 +16,8 @@ MAX_JOIN_TOKENS = 1 << 20
 TOKEN_TYPECODE = "i"
 # The most ids that may end one request, the checkpoint's EOS ids included.
 MAX_STOP_IDS = 128
+# The most tokens whose logits one request may bias.
+MAX_LOGIT_BIASES = 1024
 # A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
 MIN_TEMPERATURE = 1e-5
 # A result holds this in place of a token whose logits were not finite.
@@ -44,6 +46,8 @@ class Sampling(Struct, frozen=True, array_like=True):
     stop_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # how many alternatives; 0 reports the drawn token alone
     prompt_logprobs: bool = False
+    logit_bias: tuple[tuple[int, float], ...] = ()  # an id, and what is added to its logit
+    grammar: str = ""  # as llguidance serializes it; see wire/grammar.py
 
 
 class Join(Struct, array_like=True):

@@ -23,6 +23,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     host: Annotated[_Name, "address to listen on; 0.0.0.0 or :: for all"] = "127.0.0.1"
     port: Annotated[_Port, "gRPC port; 0 takes a free one"] = 50051
     metrics_port: Annotated[_Port, "HTTP port for /metrics, /healthz and /readyz"] = 9470
+    http_port: Annotated[
+        _Port | None, "port for OpenAI's and Anthropic's HTTP APIs (default: off)"
+    ] = None
     vllm_api: Annotated[bool, "also serve vLLM's gRPC service, for gateways such as SMG"] = False
     metrics_prefix: Annotated[
         str,
@@ -61,6 +64,12 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     allow_special_tokens: Annotated[
         bool, "let special tokens typed in chat messages act as control tokens"
     ] = False
+    chat_template: Annotated[
+        str | None, "a Jinja file that renders chats (default: the checkpoint's)"
+    ] = None
+    tool_format: Annotated[
+        str | None, "how the model writes calls and reasoning (default: as recognized)"
+    ] = None
 
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], "info logs a line for each request"
