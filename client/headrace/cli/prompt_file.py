@@ -7,7 +7,7 @@ import msgspec
 
 from headrace.cli.parser import CommandError, UsageError
 from headrace.client import Client, HeadraceError
-from headrace.client.requests import Message, text_of
+from headrace.client.chats import Message, text_of
 from headrace.wire.text_file import read_text
 
 Prompts = dict[str, str | list[Message]]  # by file name and line number

@@ -88,6 +88,9 @@ def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     group.add_argument("--repetition-penalty", metavar="X", type=float)
     group.add_argument("--seed", metavar="N", type=int)
     group.add_argument("--stop", metavar="TEXT", action="append", help="may be repeated")
+    form = parser.add_argument_group("the answer's form").add_mutually_exclusive_group()
+    form.add_argument("--json-schema", metavar="JSON", help="a JSON Schema that it must pass")
+    form.add_argument("--regex", metavar="PATTERN", help="a regular expression that it must match")
     add_target_flags(parser)
     return parser.parse_args(argv)
 

@@ -1,13 +1,15 @@
 """Clients for a Headrace server. They need grpcio and protobuf, and nothing else."""
 
 from headrace.client.aio import AsyncClient
+from headrace.client.chats import Message, TextPart, as_message
 from headrace.client.connection import ConnectionOptions, Tls
 from headrace.client.errors import HeadraceError
-from headrace.client.requests import GenerateOptions, Message, Prompt, TextPart, build_request
+from headrace.client.requests import ChatOptions, GenerateOptions, Prompt, build_request
 from headrace.client.sync import Client
 
 __all__ = [
     "AsyncClient",
+    "ChatOptions",
     "Client",
     "ConnectionOptions",
     "GenerateOptions",
@@ -16,5 +18,6 @@ __all__ = [
     "Prompt",
     "TextPart",
     "Tls",
+    "as_message",
     "build_request",
 ]

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
+from headrace.client.chats import Message
 from headrace.client.connection import DEFAULT_TARGET, Connection, ConnectionOptions
 from headrace.client.errors import translate_errors
 from headrace.client.requests import (
+    ChatOptions,
     GenerateOptions,
-    Message,
     Prompt,
     build_request,
     build_tokenize_request,
@@ -63,16 +64,10 @@ class Client:
         prompt: str | Sequence[Message],
         *,
         add_special_tokens: bool | None = None,
-        template_variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool | None = None,
         timeout_s: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
-        request = build_tokenize_request(
-            prompt,
-            add_special_tokens,
-            template_variables=template_variables,
-            add_generation_prompt=add_generation_prompt,
-        )
+        request = build_tokenize_request(prompt, add_special_tokens, options)
         return list(self._call(self._stub.Tokenize, request, timeout_s).token_ids)
 
     def detokenize(
