@@ -5,6 +5,7 @@ import time
 from typing import Protocol
 
 from headrace.server.refusal import Status
+from headrace.server.requests.answers import Answers
 from headrace.server.requests.generation import FINISH_REASONS, Generation
 from headrace.server.telemetry.metrics import Metrics
 
@@ -29,7 +30,8 @@ class Ledger:
 
     def record_start(self, generation: Generation, now: float) -> None:
         generation.queue_s = now - generation.arrived_at
-        self.metrics.queue_time.observe(generation.queue_s)
+        if generation.is_first:
+            self.metrics.queue_time.observe(generation.queue_s)
 
     def record_token(self, generation: Generation, now: float) -> None:
         """Call this before the token is added."""
@@ -38,24 +40,30 @@ class Ledger:
             self.metrics.inter_token.observe(age_s - generation.last_token_s)
         else:
             generation.first_token_s = age_s
-            self.metrics.first_token.observe(age_s)
-            self.metrics.prompt_tokens.inc(generation.request.prompt_tokens)
+            if generation.is_first:
+                self.metrics.first_token.observe(age_s)
+                self.metrics.prompt_tokens.inc(generation.request.prompt_tokens)
         generation.last_token_s = age_s
 
-    def summarize(self, generation: Generation, caller: Caller) -> None:
-        fields = caller.fields
-        fields["prompt_tokens"] = generation.request.prompt_tokens
-        fields["cached_tokens"] = generation.cached_tokens
-        fields["output_tokens"] = generation.output_tokens
-        if generation.queue_s is not None:
-            fields["queue_s"] = round(generation.queue_s, 6)
-        if generation.output_tokens:
-            fields["first_token_s"] = round(generation.first_token_s, 6)
-        if generation.finish_reason:
-            fields["finish_reason"] = FINISH_REASONS[generation.finish_reason]
-            self.metrics.request_time.observe(generation.last_token_s)
-            self.metrics.prompt_size.observe(generation.request.prompt_tokens)
-            self.metrics.answer_size.observe(generation.output_tokens)
+    def summarize(self, answers: Answers, caller: Caller) -> None:
+        """The counts are those of all samples; the times and the reason are the first one's."""
+        fields, usage, first = caller.fields, answers.usage(), answers.generations[0]
+        fields["prompt_tokens"] = usage.prompt_tokens
+        fields["cached_tokens"] = usage.cached_tokens
+        fields["output_tokens"] = usage.output_tokens
+        if len(answers.generations) > 1:
+            fields["samples"] = len(answers.generations)
+        if first.queue_s is not None:
+            fields["queue_s"] = round(first.queue_s, 6)
+        if first.output_tokens:
+            fields["first_token_s"] = round(first.first_token_s, 6)
+        if all(each.finish_reason for each in answers.generations):
+            fields["finish_reason"] = FINISH_REASONS[first.finish_reason]
+            self.metrics.request_time.observe(max(g.last_token_s for g in answers.generations))
+            for each in answers.generations:
+                self.metrics.answer_size.observe(each.output_tokens)
+                if each.is_first:
+                    self.metrics.prompt_size.observe(each.request.prompt_tokens)
 
     def record_end(self, caller: Caller, status: Status, level: int = logging.INFO) -> None:
         """The transport calls this once for each call, since only it knows how the call ended."""

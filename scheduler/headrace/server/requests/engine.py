@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 from headrace.server.refusal import Refusal, Status, unavailable
 from headrace.server.requests.accounting import Ledger
 from headrace.server.requests.gate import Admitted
-from headrace.server.requests.generation import Generation
+from headrace.server.requests.generation import Generation, Inbox
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import Abort, Events, Load, Report, SchedulerMessage, Submit
 from headrace.wire.plan import Capacity, Fatal
@@ -32,27 +32,33 @@ class Engine(asyncio.Protocol):
         self._on_failure = on_failure
         self._reader: FrameReader[SchedulerMessage] = FrameReader(SchedulerMessage)
 
-    def submit(self, request: Admitted) -> int:
-        """Returns an id. Put its Generation in `live` before any await, and `release` it later."""
-        id = next(self._ids)
+    def submit(self, request: Admitted) -> list[int]:
+        """Returns its samples' ids. Put them in `live` before any await, and `release` them later.
+
+        The samples are requests of their own there, which share the prompt's blocks by its cache.
+        """
+        ids = [next(self._ids) for _ in range(request.n)]
         prompt, priority, salt = request.prompt, request.priority, request.cache_salt
-        self._send(Submit(id, prompt, request.max_tokens, request.sampling, priority, salt))
-        return id
+        self._send(
+            Submit(id, prompt, request.max_tokens, request.sampling_of(sample), priority, salt)
+            for sample, id in enumerate(ids)
+        )
+        return ids
 
-    def release(self, generation: Generation) -> None:
-        """Stops computing a request, unless it has ended already."""
-        if self.live.pop(generation.id, None):
-            self._send(Abort(generation.id))
+    def release(self, ids: Iterable[int]) -> None:
+        """Stops computing those samples that have not ended already."""
+        self._send([Abort(id) for id in ids if self.live.pop(id, None)])
 
-    def fail(self, generation: Generation, failure: Refusal) -> None:
-        self.release(generation)
-        generation.fail(failure)
+    def fail(self, inbox: Inbox, failure: Refusal) -> None:
+        self.release(inbox.ids)
+        inbox.failure = failure
+        inbox.wake()
 
     def close(self, reason: str) -> None:
         """Ends every request with UNAVAILABLE."""
         self.closed_because = reason
-        for generation in [*self.live.values()]:
-            self.fail(generation, unavailable(reason))
+        for inbox in {generation.inbox for generation in self.live.values()}:
+            self.fail(inbox, unavailable(reason))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -96,13 +102,14 @@ class Engine(asyncio.Protocol):
                 if ending:
                     del live[id]
                 elif generation.finish_reason:  # a stop string, which the scheduler cannot see
-                    self.release(generation)
+                    self.release([id])
                     break
         ledger.metrics.generation_tokens.inc(delivered)
         for id in events.failed:
             if generation := live.get(id):
-                self.fail(generation, Refusal(Status.INTERNAL, _NOT_FINITE))
+                self.fail(generation.inbox, Refusal(Status.INTERNAL, _NOT_FINITE))
 
-    def _send(self, message: Submit | Abort) -> None:
+    def _send(self, messages: Iterable[Submit | Abort]) -> None:
+        """In one write, so that the scheduler sees a request's samples together."""
         if not self._transport.is_closing():
-            self._transport.write(frame(message))
+            self._transport.write(b"".join(map(frame, messages)))

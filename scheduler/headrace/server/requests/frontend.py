@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
-from headrace.server.refusal import Refusal, Status, overloaded, unavailable
+from headrace.server.refusal import Refusal, Status, invalid, overloaded, unavailable
 from headrace.server.requests.accounting import Caller, Ledger
+from headrace.server.requests.answers import Answers
 from headrace.server.requests.engine import Engine
-from headrace.server.requests.gate import MAX_LABEL_BYTES, Gate
-from headrace.server.requests.generation import Generation
+from headrace.server.requests.gate import MAX_LABEL_BYTES, Admitted, Gate, sample_count
+from headrace.server.requests.generation import Generation, Inbox
 from headrace.server.requests.lanes import Encoded, Lanes
 from headrace.server.settings import ServerSettings
 from headrace.v1 import inference_pb2 as api
@@ -38,35 +39,37 @@ class Frontend:
             raise unavailable("the model is loading")
         return self._gate
 
-    @contextlib.asynccontextmanager
-    async def generating(
+    def generating(
         self, request: Encoded[api.GenerateRequest], caller: Caller, stream: bool
-    ) -> AsyncIterator[Generation]:
+    ) -> contextlib.AbstractAsyncContextManager[Answers]:
         """Admits a request and runs it. However the block is left, the engine lets go of it."""
-        parsed = request.parse()
-        if parsed.request_id:
-            caller.fields["request_id"] = parsed.request_id[:MAX_LABEL_BYTES]
-        if self.settings.log_prompts:
-            caller.fields["prompt"] = _prompt_for_log(parsed)
-        gate = self.gate
-        self._check_room()  # first, so that shedding load costs no tokenizing
-        admitted = gate.admit(parsed) if parsed.HasField("token_ids") else None
-        del parsed  # a request waits as bytes, which take less memory
-        admitted = admitted or await self.lanes.run(gate.admit, request)
-        if caller.expires_within(0):
-            raise Refusal(Status.DEADLINE_EXCEEDED, "the deadline passed before the start")
-        self._check_room()
-        id = self._engine.submit(admitted)  # first, so that the engine works while we prepare
-        generation = Generation(id, admitted, gate.tokenizer, caller.arrived_at, stream)
-        self._engine.live[id] = generation
+        return self.generating_all([request], caller, stream)
+
+    @contextlib.asynccontextmanager
+    async def generating_all(
+        self, requests: Sequence[Encoded[api.GenerateRequest]], caller: Caller, stream: bool
+    ) -> AsyncIterator[Answers]:
+        """The same for one or more requests, which are admitted all or none."""
+        admitted = await self._admit(requests, caller)
+        engine, tokenizer = self._engine, self.gate.tokenizer
+        # This comes first, so that the engine works while we prepare.
+        ids = [id for request in admitted for id in engine.submit(request)]
+        inbox = Inbox(ids, caller.arrived_at, stream)
+        samples = ((request, sample) for request in admitted for sample in range(request.n))
+        generations = [
+            Generation(index, not sample, request, tokenizer, inbox)
+            for index, (request, sample) in enumerate(samples)
+        ]
+        engine.live.update(zip(ids, generations, strict=True))
+        answers = Answers(generations, inbox)
         patience_s = caller.arrived_at + self.settings.queue_timeout_s - time.monotonic()
-        timer = asyncio.get_running_loop().call_later(patience_s, self._time_out, generation)
+        timer = asyncio.get_running_loop().call_later(patience_s, self._time_out, generations)
         try:
-            yield generation
+            yield answers
         finally:
             timer.cancel()
-            self._engine.release(generation)
-            self.ledger.summarize(generation, caller)
+            engine.release(ids)
+            self.ledger.summarize(answers, caller)
 
     def load(self) -> api.GetLoadResponse:
         capacity, load = self.gate.capacity, self._engine.load
@@ -79,19 +82,51 @@ class Frontend:
             draining=self.draining,
         )
 
-    def _check_room(self) -> None:
+    async def _admit(
+        self, requests: Sequence[Encoded[api.GenerateRequest]], caller: Caller
+    ) -> list[Admitted]:
+        admitted: list[Admitted] = []
+        samples = len(requests)  # those that have not been read have at least one each
+        for request in requests:
+            parsed = request.parse()
+            if not admitted:
+                self._describe(parsed, caller)
+            gate = self.gate
+            samples += sample_count(parsed) - 1
+            self._check_room(samples)  # first, so that shedding load costs no tokenizing
+            quick = gate.admit(parsed) if parsed.HasField("token_ids") else None
+            del parsed  # a request waits as bytes, which take less memory
+            admitted.append(quick or await self.lanes.run(gate.admit, request))
+        if caller.expires_within(0):
+            raise Refusal(Status.DEADLINE_EXCEEDED, "the deadline passed before the start")
+        self._check_room(samples)
+        return admitted
+
+    def _describe(self, request: api.GenerateRequest, caller: Caller) -> None:
+        if request.request_id:
+            caller.fields["request_id"] = request.request_id[:MAX_LABEL_BYTES]
+        if self.settings.log_prompts:
+            caller.fields["prompt"] = _prompt_for_log(request)
+
+    def _check_room(self, samples: int) -> None:
         """Refuses a request that would have to wait while the queue is full."""
         engine, most = self._engine, self.settings.max_waiting
         if engine.closed_because:
             raise unavailable(engine.closed_because)
+        if samples > self._most_requests:
+            raise invalid(
+                f"the prompts and n ask for at least {samples} samples, "
+                f"but the batch and the queue together hold {self._most_requests}"
+            )
         # Our own count is never stale; the scheduler's sees a batch that the KV pool keeps small.
-        if len(engine.live) >= self._most_requests or engine.load.waiting >= max(most, 1):
+        if len(engine.live) + samples > self._most_requests or engine.load.waiting >= max(most, 1):
             raise overloaded(f"the queue is full: at most {most} requests may wait")
 
-    def _time_out(self, generation: Generation) -> None:
-        if generation.queue_s is None:  # one that has run, and was then preempted, may wait
+    def _time_out(self, generations: list[Generation]) -> None:
+        # Once a sample has run, it may wait after a preemption, and its siblings for their turn.
+        if all(generation.queue_s is None for generation in generations):
             reason = f"waited {self.settings.queue_timeout_s:g} s in the queue"
-            self._engine.fail(generation, overloaded(reason))
+            self._engine.fail(generations[0].inbox, overloaded(reason))
 
 
 def _prompt_for_log(request: api.GenerateRequest) -> str:

@@ -1,5 +1,6 @@
 """Validates a request and makes token ids of it. Behind this gate, every value is trusted."""
 
+import hashlib
 import random
 import re
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from headrace.wire.errors import StartupError
 from headrace.wire.plan import MAX_STOP_IDS, MIN_TEMPERATURE, TOKEN_TYPECODE, Capacity, Sampling
 
 MAX_LABEL_BYTES = 256
+MAX_SAMPLES = 128
 # These bound the time for which one request can hold the interpreter lock.
 _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
@@ -37,6 +39,18 @@ class Admitted:
     eos_ids: frozenset[int]
     priority: int
     cache_salt: str
+    n: int
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        return memoryview(self.prompt).cast(TOKEN_TYPECODE)
+
+    def sampling_of(self, sample: int) -> Sampling:
+        if not sample:
+            return self.sampling
+        # Hashed, since with a sum the callers who count their seeds up would get equal samples.
+        digest = hashlib.blake2b(f"{self.sampling.seed} {sample}".encode(), digest_size=8).digest()
+        return structs.replace(self.sampling, seed=int.from_bytes(digest), prompt_logprobs=False)
 
 
 class Gate:
@@ -98,6 +112,7 @@ class Gate:
             eos_ids=self.eos_ids,
             priority=request.priority,
             cache_salt=request.cache_salt,
+            n=sample_count(request),
         )
 
     def encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:
@@ -189,6 +204,12 @@ class Gate:
             f"the prompt in {field} has {count} tokens, but the {limit} has room for at "
             f"most {capacity.max_sequence_len - 1} before an answer"
         )
+
+
+def sample_count(request: api.GenerateRequest) -> int:
+    if request.HasField("n"):
+        check_range("n", request.n, 1, MAX_SAMPLES)
+    return request.n or 1
 
 
 def check_range(what: str, value: int, lowest: int, highest: int) -> None:

@@ -1,7 +1,7 @@
-"""One request's answer: tokens come in from the engine, responses go out to the caller."""
+"""One sample's answer: tokens come in from the engine, responses go out to the caller."""
 
-import array
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 
 from headrace.server.refusal import Refusal
@@ -10,36 +10,57 @@ from headrace.server.text.stops import StopStrings
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.messages import Ending
-from headrace.wire.plan import TOKEN_TYPECODE, Logprobs
+from headrace.wire.plan import Logprobs
 
 FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
 # Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
 _MAX_TOKENS_IN_CHUNK = 1024
 
 
+class Inbox:
+    """Where the samples of one call wake it. They fail together."""
+
+    def __init__(self, ids: list[int], arrived_at: float, stream: bool) -> None:
+        self.ids = ids  # the engine's, by index
+        self.arrived_at = arrived_at
+        self.stream = stream
+        self.ready: deque[int] = deque()  # the indices of the samples that have a response
+        self.failure: Refusal | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def expect(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
 class Generation:
     """Stops are decided as each token arrives, whether or not the caller has read it."""
 
     def __init__(
-        self, id: int, request: Admitted, tokenizer: Tokenizer, arrived_at: float, stream: bool
+        self, index: int, is_first: bool, request: Admitted, tokenizer: Tokenizer, inbox: Inbox
     ) -> None:
-        self.id = id
+        self.id = inbox.ids[index]
+        self.index = index
+        self.is_first = is_first  # of its request's samples, so the prompt is counted with it
+        self.inbox = inbox
         self.request = request
-        self.arrived_at = arrived_at  # the three times below count from this
+        self.arrived_at = inbox.arrived_at  # the three times below count from this
         self.queue_s: float | None = None  # None until it first runs
         self.first_token_s = self.last_token_s = 0.0
         self.cached_tokens = self.output_tokens = 0
         self.prompt_logprobs: Sequence[float] = ()
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
-        self._stream = stream
-        before = () if request.is_chat else array.array(TOKEN_TYPECODE, request.prompt)
+        self._stream = inbox.stream
+        before = () if request.is_chat else request.prompt_ids
         self._detokenizer = tokenizer.new_detokenizer(before)
         stops, stop_ids = request.stop_strings, request.sampling.stop_ids
         self._stops = StopStrings(stops, tokenizer.markers, stop_ids) if stops else None
         self._stop_string: str | None = None
-        self._failure: Refusal | None = None
-        self._waiter: asyncio.Future[None] | None = None
         # These hold an entry for each token that the caller has not yet taken.
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -57,27 +78,21 @@ class Generation:
             text += (self._stops.held if self._stops else "") + self._detokenizer.unsettled()
             stopped = ending is Ending.STOP
             self.finish_reason = api.FINISH_REASON_STOP if stopped else api.FINISH_REASON_LENGTH
+        if not self._tokens if self._stream else self.finish_reason:
+            self.inbox.ready.append(self.index)
+            self.inbox.wake()
         self._tokens.append(token)
         self._texts.append(text)
         if logprobs:
             self._logprobs.append(logprobs)
-        if self._waiter and (self._stream or self.finish_reason):
-            self._wake()
 
-    def fail(self, failure: Refusal) -> None:
-        self._failure = failure
-        self._wake()
-
-    async def take(self) -> api.GenerateResponse:
-        """Waits for the whole answer, or if streaming for any tokens, and returns what is new."""
-        if not (self._failure or self.finish_reason or (self._stream and self._tokens)):
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        if self._failure:
-            raise self._failure
+    def take(self) -> api.GenerateResponse:
+        """Returns what is new. Call this once for each time that it was ready in the inbox."""
         most = _MAX_TOKENS_IN_CHUNK if self._stream else None
         tokens = self._tokens[:most]
         response = api.GenerateResponse(text="".join(self._texts[:most]), token_ids=tokens)
+        if self.index:
+            response.index = self.index
         for position in self._logprobs[:most]:
             response.logprobs.add(
                 logprob=position.chosen,
@@ -88,7 +103,9 @@ class Generation:
         if self.prompt_logprobs:
             response.prompt_logprobs.extend(self.prompt_logprobs)
             self.prompt_logprobs = ()
-        if self.finish_reason and not self._tokens:
+        if self._tokens:
+            self.inbox.ready.append(self.index)
+        elif self.finish_reason:
             self._conclude(response, tokens[-1])
         return response
 
@@ -107,14 +124,10 @@ class Generation:
             response.stop_string = self._stop_string
         elif self.finish_reason == api.FINISH_REASON_STOP:
             response.stop_token_id = last_token
-        response.usage.prompt_tokens = self.request.prompt_tokens
-        response.usage.cached_tokens = self.cached_tokens
+        if self.is_first:
+            response.usage.prompt_tokens = self.request.prompt_tokens
+            response.usage.cached_tokens = self.cached_tokens
         response.usage.output_tokens = self.output_tokens
         response.timings.queue_s = self.queue_s
         response.timings.first_token_s = self.first_token_s
         response.timings.total_s = self.last_token_s
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-        self._waiter = None

@@ -1,0 +1,1 @@
+"""Makes grammars for llguidance of constraints, and checks them before the worker sees them."""
