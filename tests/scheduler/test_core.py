@@ -189,11 +189,11 @@ def test_an_overflow_empties_its_cached_prefix_once_and_not_again_when_it_fails(
     scheduler = Scheduler(capacity())
     scheduler.add(submit(1, range(9)))
     plan(scheduler)
-    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == []
+    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == {}
     scheduler.add(submit(2, range(9), max_tokens=1, priority=-1))
     assert step(scheduler).started == {2: 0}
     assert plan(scheduler).counts == [9]  # the second try reads nothing from the cache
-    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == [1]
+    assert scheduler.commit(Result([NOT_FINITE], [1])).failed == {1: NOT_FINITE}
     assert cached_tokens(scheduler, submit(3, range(9))) == 8
 
 

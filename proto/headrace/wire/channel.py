@@ -17,8 +17,8 @@ Received = TypeVar("Received")
 
 # At most two plans are unanswered, so two buffers suffice: each is read before its reuse.
 _BUFFERS = 2
-# This is far above the largest plan. Pages that are never written take no memory.
-_BUFFER_BYTES = 64 << 20
+# This is far above the largest plan or vocabulary. Pages that are never written take no memory.
+_BUFFER_BYTES = 256 << 20
 _DOORBELL = struct.Struct("II")  # offset, length
 
 

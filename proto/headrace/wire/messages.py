@@ -4,7 +4,15 @@ import enum
 
 from msgspec import Struct
 
-from headrace.wire.plan import Capacity, Fatal, Logprobs, Sampling
+from headrace.wire.plan import (
+    Capacity,
+    Failure,
+    Fatal,
+    Logprobs,
+    Sampling,
+    Vocabulary,
+    VocabularyLoaded,
+)
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -40,7 +48,7 @@ class Events(Struct, array_like=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
     ended: dict[int, Ending] = {}  # the last of its `tokens` ended it
-    failed: list[int] = []  # their logits were not finite
+    failed: dict[int, Failure] = {}
 
 
 class Load(Struct, array_like=True):
@@ -80,5 +88,5 @@ class Report(Struct, tag=True, array_like=True):
     step: StepStats | None = None
 
 
-ServerMessage = Submit | Abort
-SchedulerMessage = Capacity | Report | Fatal
+ServerMessage = Vocabulary | Submit | Abort
+SchedulerMessage = Capacity | VocabularyLoaded | Report | Fatal

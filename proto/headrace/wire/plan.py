@@ -4,13 +4,16 @@ Each running request holds a row of the worker's tables: its tokens, its samplin
 block table for each cache. A plan carries only what changed there, and which tokens to compute.
 """
 
+import enum
+
 from msgspec import Struct
 
 from headrace.wire.arithmetic import ceil_div
 
 # Padding writes its KV here, so this block is never lent. Requests get 1..CacheSpec.blocks.
 RESERVED_BLOCK = 0
-# A plan stops taking joins once they hold this many tokens, so that it fits the channel.
+# A plan stops taking joins once they hold this many tokens, so that it fits the channel. A
+# grammar's characters count as tokens, and so do a bias's words.
 MAX_JOIN_TOKENS = 1 << 20
 # Token ids travel packed as native int32: `array.array(TOKEN_TYPECODE)`.
 TOKEN_TYPECODE = "i"
@@ -20,8 +23,6 @@ MAX_STOP_IDS = 128
 MAX_LOGIT_BIASES = 1024
 # A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
 MIN_TEMPERATURE = 1e-5
-# A result holds this in place of a token whose logits were not finite.
-NOT_FINITE = -1
 # A speculative step gives all its rows the same number of drafts. These numbers have graphs.
 DRAFT_COUNTS = (0, 2, 4, 7)
 MAX_DRAFTS = DRAFT_COUNTS[-1]
@@ -29,6 +30,28 @@ MAX_SPECULATIVE_TOKENS = 32
 MAX_SPECULATIVE_ROWS = MAX_SPECULATIVE_TOKENS // (1 + DRAFT_COUNTS[1])
 # Recurrent states are snapshotted at multiples of this many tokens. It is one of every block size.
 SNAPSHOT_INTERVAL = 64
+
+
+class Failure(enum.IntEnum):
+    """Why a request cannot go on. A result holds one in place of a token."""
+
+    NOT_FINITE = -1  # its logits
+    NO_TOKEN = -2  # its grammar allows none, or only stop ids that `min_tokens` bans
+    GRAMMAR_LIMIT = -3  # following its grammar took more work than `grammar.LIMITS` allows
+
+
+NOT_FINITE = Failure.NOT_FINITE.value
+
+
+class Vocabulary(Struct, frozen=True, tag=True, array_like=True):
+    """What grammars are matched against. The server sends it once, before any request."""
+
+    tokenizer_json: str  # a tokenizer.json, without padding or truncation
+    eos_ids: tuple[int, ...]  # at least one; a grammar allows them all wherever it may end
+
+
+class VocabularyLoaded(Struct, tag=True, array_like=True):
+    """Each rank's answer to a `Vocabulary`. The scheduler passes it on once it has them all."""
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -85,7 +108,7 @@ class StateCopy(Struct, array_like=True):
     target: int
 
 
-class Plan(Struct, array_like=True):
+class Plan(Struct, tag=True, array_like=True):
     """One step. The worker applies the joins, appends the blocks, then computes the runs.
 
     Run i computes positions starts[i] .. starts[i] + counts[i] - 1 of rows[i]. If samples[i], it
@@ -132,7 +155,7 @@ class Logprobs(Struct, array_like=True):
 class Result(Struct, tag=True, array_like=True):
     """The outcome of one plan. Results arrive in the order of their plans."""
 
-    # Each run that samples gives its accepted drafts and one more token, which may be NOT_FINITE.
+    # Each run that samples gives its accepted drafts and one more token, which may be a Failure.
     tokens: list[int]
     counts: list[int]  # of tokens, for each such run in the plan's order; all 1 without drafts
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`, for the rows that asked
@@ -216,4 +239,5 @@ class Fatal(Struct, tag=True, array_like=True):
     reason: str
 
 
-WorkerMessage = Capacity | Result | Fatal
+WorkerOrder = Vocabulary | Plan
+WorkerMessage = Capacity | VocabularyLoaded | Result | Fatal

@@ -16,7 +16,7 @@ from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
 from headrace.wire.messages import Ending, Events, Load, Submit
-from headrace.wire.plan import MAX_JOIN_TOKENS, NOT_FINITE, Capacity, Join, Plan, Result
+from headrace.wire.plan import MAX_JOIN_TOKENS, Capacity, Failure, Join, Plan, Result
 
 
 class _Step(NamedTuple):
@@ -107,8 +107,8 @@ class Scheduler:
             request = owners[index]
             if not request.live or (ended and request.id in ended):
                 continue
-            if token == NOT_FINITE:
-                self._isolate_or_fail(request, events)
+            if token < 0:
+                self._isolate_or_fail(request, Failure(token), events)
                 continue
             if logprobs and index in logprobs:
                 events.logprobs[len(tokens)] = logprobs[index]
@@ -151,7 +151,8 @@ class Scheduler:
                 break
             if not (prompt := self._admit(step.plan)):
                 break
-            joined_tokens += prompt.known
+            sampling = prompt.sampling
+            joined_tokens += prompt.known + len(sampling.grammar) + 4 * len(sampling.logit_bias)
             budget = self._plan_chunk(step, prompt, budget)
 
     def _plan_decodes(self, step: _Step) -> list[Request]:
@@ -243,15 +244,16 @@ class Scheduler:
         if self._waiting.peek() is request:
             self._kv.expect(request)
 
-    def _isolate_or_fail(self, request: Request, events: Events) -> None:
+    def _isolate_or_fail(self, request: Request, failure: Failure, events: Events) -> None:
         """Logits that are not finite may be another request's fault, so a second try decides.
 
         Attention gives a hidden key the weight 0, and 0 times NaN is NaN. So one token that
         overflows can spoil the cached prefix before it, and the prompt next to it in the step.
         """
         self._end(request)
-        if request.isolated:  # it shared nothing, so what is cached under its keys is others'
-            events.failed.append(request.id)
+        # An isolated request shared nothing, so what is cached under its keys is others'.
+        if request.isolated or failure is not Failure.NOT_FINITE:
+            events.failed[request.id] = failure
         else:
             self._kv.forget(request)
             self._enqueue(request.isolated_copy())

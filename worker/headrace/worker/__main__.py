@@ -14,7 +14,7 @@ from headrace.wire.channel import Channel
 from headrace.wire.child import Launch, become_child
 from headrace.wire.errors import StartupError
 from headrace.wire.logs import configure_logging
-from headrace.wire.plan import Fatal, Plan, Result, WorkerMessage
+from headrace.wire.plan import Fatal, Plan, Result, VocabularyLoaded, WorkerMessage, WorkerOrder
 
 log = logging.getLogger("headrace.worker")
 
@@ -25,7 +25,9 @@ _SWITCH_INTERVAL_S = 2e-4
 class Worker:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._channel: Channel[WorkerMessage, Plan] = Channel(launch.channels[0], Plan)
+        self._channel: Channel[WorkerMessage, WorkerOrder] = Channel(
+            launch.channels[0], WorkerOrder
+        )
         self._sending = threading.Lock()
         self._pending: SimpleQueue[Callable[[], Result]] = SimpleQueue()
 
@@ -46,7 +48,10 @@ class Worker:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._send(capacity)
         while True:
-            self._pending.put(runner.run(self._channel.receive()))
+            if isinstance(order := self._channel.receive(), Plan):
+                self._pending.put(runner.run(order))
+            else:
+                self._send(VocabularyLoaded())
 
     def _report(self) -> NoReturn:
         while True:

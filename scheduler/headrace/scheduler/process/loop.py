@@ -3,15 +3,18 @@
 import select
 import time
 from collections import deque
+from typing import TypeVar
 
 from msgspec import structs
 
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.process.server_link import ServerLink
 from headrace.scheduler.process.workers import WorkerFailed, Workers
-from headrace.wire.messages import Events, Load, Report, StepStats, Submit
-from headrace.wire.plan import Capacity, Plan, Result
+from headrace.wire.messages import Abort, Events, Load, Report, StepStats, Submit
+from headrace.wire.plan import Capacity, Plan, Result, Vocabulary, VocabularyLoaded
 from headrace.wire.settings import EngineSettings
+
+Answer = TypeVar("Answer")
 
 
 def serve(settings: EngineSettings, server: ServerLink, workers: Workers) -> None:
@@ -73,8 +76,17 @@ class Loop:
         for message in self._server.receive_all():
             if isinstance(message, Submit):
                 self._core.add(message)
-            else:
+            elif isinstance(message, Abort):
                 self._core.abort(message.id)
+            else:
+                self._share(message)
+
+    def _share(self, vocabulary: Vocabulary) -> None:
+        """Waits for every rank, since a plan could overwrite a message that is still unread."""
+        assert not self._in_flight, "the vocabulary comes before any request"
+        self._workers.send(vocabulary)
+        _await_ranks(self._server, self._workers, VocabularyLoaded)
+        self._server.send(VocabularyLoaded())
 
     def _commit(self, result: Result) -> tuple[Events, StepStats]:
         plan = self._in_flight.popleft()
@@ -102,16 +114,21 @@ def _wait_readable(server: ServerLink, workers: Workers, timeout_s: float | None
     return {fd for fd, flags in ready if flags != select.POLLOUT}
 
 
-def _await_capacity(server: ServerLink, workers: Workers) -> Capacity:
-    """Has no deadline: loading and compiling take as long as they take."""
-    capacities: list[Capacity] = []
-    while len(capacities) < len(workers.descriptors):
+def _await_ranks(server: ServerLink, workers: Workers, kind: type[Answer]) -> list[Answer]:
+    """One message from each. It has no deadline: starting takes as long as it takes."""
+    answers: list[Answer] = []
+    while len(answers) < len(workers.descriptors):
         readable = _wait_readable(server, workers, None)
-        for capacity in workers.receive(readable):
-            assert isinstance(capacity, Capacity), "a worker's first message is its capacity"
-            capacities.append(capacity)
+        for answer in workers.receive(readable):
+            assert isinstance(answer, kind), f"a worker owes its {kind.__name__}"
+            answers.append(answer)
         early = server.receive_all()
-        assert not early, "the server admits nothing until it knows the capacity"
+        assert not early, "the server admits nothing until the workers are ready"
+    return answers
+
+
+def _await_capacity(server: ServerLink, workers: Workers) -> Capacity:
+    capacities = _await_ranks(server, workers, Capacity)
     # The ranks' cards may differ in room.
     first, by_pool = capacities[0], zip(*(each.pools for each in capacities), strict=True)
     pools = [min(ranks, key=lambda each: each.blocks) for ranks in by_pool]

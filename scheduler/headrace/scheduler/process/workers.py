@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from headrace.wire.channel import Channel, ChannelEnd
-from headrace.wire.plan import Capacity, Fatal, Plan, Result, WorkerMessage
+from headrace.wire.plan import Capacity, Fatal, Result, VocabularyLoaded, WorkerMessage, WorkerOrder
 
-WorkerChannel = Channel[Plan, WorkerMessage]
+WorkerChannel = Channel[WorkerOrder, WorkerMessage]
 
 
 class WorkerFailed(Exception):
@@ -17,19 +17,19 @@ class Workers:
         self._channels: list[WorkerChannel] = [Channel(end, WorkerMessage) for end in ends]
         self.descriptors = [channel.fileno() for channel in self._channels]
 
-    def send(self, plan: Plan) -> None:
+    def send(self, order: WorkerOrder) -> None:
         for channel in self._channels:
             try:
-                channel.send(plan)
+                channel.send(order)
             except EOFError:
                 raise WorkerFailed(_last_words(channel)) from None
 
-    def receive(self, readable: set[int]) -> list[Capacity | Result]:
+    def receive(self, readable: set[int]) -> list[Capacity | VocabularyLoaded | Result]:
         """One message from each rank whose descriptor is readable."""
         return [_receive(each) for each in self._channels if each.fileno() in readable]
 
 
-def _receive(channel: WorkerChannel) -> Capacity | Result:
+def _receive(channel: WorkerChannel) -> Capacity | VocabularyLoaded | Result:
     try:
         message = channel.receive()
     except EOFError:
