@@ -22,8 +22,8 @@ class KvManager:
             (WindowCache if spec.window else Cache)(index, capacity, self._groups, load)
             for index, spec in enumerate(capacity.caches)
         ]
-        self._states = capacity.states and StateCache(
-            len(self._paged), capacity, self._groups, load
+        self._states = (
+            StateCache(len(self._paged), capacity, self._groups, load) if capacity.states else None
         )
         self._snapshots = self._states if prefix_cache else None
         self._caches = [*self._paged, *filter(None, [self._states])]

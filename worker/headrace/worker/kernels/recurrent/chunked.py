@@ -56,7 +56,7 @@ class Chunked:
         return max(spec.key_dim, spec.value_dim) <= 128 and spec.conv_width <= LEAST_TOKENS
 
     def __init__(self, spec: DeltaNetSpec, device: Device, most_tokens: int, stages: int) -> None:
-        """`stages` is the depth of the scan's pipeline. Each takes up to 57 KiB of shared memory."""
+        """`stages` is the depth of the scan's pipeline. Each takes 57 KiB of shared memory."""
         self._spec, self._stages = spec, stages
         most = most_tokens // LEAST_TOKENS
         self._runs, self._chunks = work.RunList(device, most), work.RunList(device, most)

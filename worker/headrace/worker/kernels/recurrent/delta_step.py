@@ -34,7 +34,7 @@ class DeltaStep:
         saved: Tensor | None = None,
         accepted: Tensor | None = None,
     ) -> None:
-        """The kernel's header says what `saved` and `accepted` do. Tickets are zeros, and stay so."""
+        """The kernel's header explains `saved` and `accepted`. Tickets are zeros, and stay so."""
         qkv, gates, heads, places, states = operands
         # An SM left without a block would get two of the next kernel, and of every one after it.
         self._kernel.launch(
