@@ -50,7 +50,8 @@ DEVICE void add_up(Totals& before, const u32* counts, int* starts) {
   int own[PER_LANE];
   float2 sum = {}, earlier = {};  // of members and tiles; small enough to be exact
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) own[i] = first + i < EXPERTS ? load_fresh(counts + first + i) : 0;
+  for (int i = 0; i < PER_LANE; ++i)
+    own[i] = first + i < EXPERTS ? load_fresh(counts + first + i) : 0;
   for (const int each : own) sum.x += each, sum.y += ceil_div(each, TOKENS);
 #pragma unroll
   for (int mask = 1; mask < 32; mask *= 2) {
@@ -78,7 +79,7 @@ DEVICE void for_each_tile(const Totals& before, Work work) {
     for (int j = 0; j < PER_LANE; ++j) passed += before.tiles[1 + 32 * j + lane] <= index;
     const int expert = warp_sum(passed), row = before.members[expert];
     const int members = before.members[expert + 1] - row, own = index - before.tiles[expert];
-    // An expert's slices are dealt evenly to its tiles, or some blocks would get all the small ones.
+    // An expert's slices are dealt evenly to its tiles, or some blocks would get only small ones.
     const int slices = ceil_div(members, COLUMNS), tiles = ceil_div(slices, SLICES);
     const int first = tiles == 1 ? 0 : slices * own / tiles * COLUMNS;
     const int end = tiles == 1 ? members : min(slices * (own + 1) / tiles * COLUMNS, members);
@@ -126,7 +127,8 @@ DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int token
         const int eight = i / STAGE_STEPS, within = i % STAGE_STEPS;
         const uint4* row = from + u64(FIRST ? rows[eight] : 8 * eight) * (8 * STEPS);
         const bool inside = within < (STEPS - 1) % STAGE_STEPS + 1 || step + within < STEPS;
-        copy_16_if(8 * eight < left && inside, to, 8 * (within * TOKENS + 8 * eight), row + 8 * within);
+        copy_16_if(8 * eight < left && inside, to, 8 * (within * TOKENS + 8 * eight),
+                   row + 8 * within);
       }
       arrive_when_copied(&shared.filled[at.stage]);
     }
@@ -160,7 +162,8 @@ DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, int to
 #pragma unroll
     for (int i = 0; i < 4 * BANDS * USED; ++i) {
       const int k = i / (BANDS * USED), b = i / USED % BANDS, slice = i % USED;
-      add_product(sums[b][slice], operands[b][k], shared.inputs[at.stage][within][slice * COLUMNS], k);
+      add_product(sums[b][slice], operands[b][k], shared.inputs[at.stage][within][slice * COLUMNS],
+                  k);
     }
     close_products();
     wait_for_products<1>();

@@ -26,7 +26,8 @@ DEVICE void load_operands(const Span& span, int step, uint4 (&operands)[4]) {
 #if BITS == 16
     operands[k] = loaded[k];
 #else
-    const u32 *codes = &loaded[k * BITS / 16].x + k * BITS / 4 % 4, *scales = span.scales[thread / 4];
+    const u32* codes = &loaded[k * BITS / 16].x + k * BITS / 4 % 4;
+    const u32* scales = span.scales[thread / 4];
     const auto pair = [&](int i) {
       const int at = 2 * (k * STEP_GROUPS / 4) + i % 2;
       if constexpr (MXFP4) {
@@ -42,7 +43,7 @@ DEVICE void load_operands(const Span& span, int step, uint4 (&operands)[4]) {
       } else {
         const u32 word = scales[at];
         const float scale = __uint_as_float(word & ~0xffu);
-        const u32 steps = BITS == 4 ? subtract(mask_and_set(codes[0] >> 4 * i, 0x000f000f, BF16_128),
+        const u32 steps = BITS == 4 ? subtract(mask_and_set(codes[0] >> 4 * i, 0xf000f, BF16_128),
                                                pick_bytes(word, BF16_128, 0x5050))
                           : i % 2   ? int8_pair<2>(codes[i / 2], word)
                                     : int8_pair<0>(codes[i / 2], word);

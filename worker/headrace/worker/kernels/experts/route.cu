@@ -14,7 +14,7 @@
 constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCKS = 8;
 constexpr int PIECES = INPUTS / 8, ROUNDS = ceil_div(PIECES, THREADS);  // of 16 bytes
 constexpr int UNITS = ceil_div(INPUTS / 32, WARPS);                     // of 32 columns, for a warp
-constexpr int TILES = ceil_div(COUNT, 16 * BLOCKS);                     // of 16 experts, for a block
+constexpr int TILES = ceil_div(COUNT, 16 * BLOCKS);                     // of 16 experts, in a block
 constexpr int PAIRS = ceil_div(COUNT, 16) * 8, LANE_PAIRS = ceil_div(PAIRS, 32);
 constexpr u32 INDEX_MASK = 0x1ff;
 static_assert(INPUTS % 32 == 0 && COUNT <= INDEX_MASK + 1 && CHOSEN <= 32);
@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     shared_weights[token] = __fdividef(1, 1 + __expf(-logit * scale));
 
   if (warp) return;
-  barrier_wait(&shared.received, 0);  // even with no token: a block that has ended cannot be sent to
+  barrier_wait(&shared.received, 0);  // even with no token: an ended block cannot be sent to
   if (token >= tokens) return;
   float weight;
   const int expert = choose(shared, biases, scale, weight), held = expert - FIRST_HELD;

@@ -1,11 +1,12 @@
-// Eight adjacent features, as one load of 16 bytes gives them, in float32. Include it after ptx.cuh.
+// Eight adjacent features, one load of 16 bytes, in float32. Include it after ptx.cuh.
 #pragma once
 
 struct Eight {
   float values[8] = {};
   Eight() = default;
   DEVICE explicit Eight(uint4 a)
-      : values{low(a.x), high(a.x), low(a.y), high(a.y), low(a.z), high(a.z), low(a.w), high(a.w)} {}
+      : values{low(a.x), high(a.x), low(a.y), high(a.y),
+               low(a.z), high(a.z), low(a.w), high(a.w)} {}
 
   template <class Of>
   DEVICE static Eight each(Of of) {
@@ -14,9 +15,15 @@ struct Eight {
     for (int i = 0; i < 8; ++i) made.values[i] = of(i);
     return made;
   }
-  DEVICE Eight operator+(Eight b) const { return each([&](int i) { return values[i] + b.values[i]; }); }
-  DEVICE Eight operator*(Eight b) const { return each([&](int i) { return values[i] * b.values[i]; }); }
-  DEVICE Eight operator*(float factor) const { return each([&](int i) { return values[i] * factor; }); }
+  DEVICE Eight operator+(Eight b) const {
+    return each([&](int i) { return values[i] + b.values[i]; });
+  }
+  DEVICE Eight operator*(Eight b) const {
+    return each([&](int i) { return values[i] * b.values[i]; });
+  }
+  DEVICE Eight operator*(float factor) const {
+    return each([&](int i) { return values[i] * factor; });
+  }
   DEVICE float sum() const {
     float total = 0;
     for (const float value : values) total += value;
