@@ -8,6 +8,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 .PHONY: run check test test-servers test-kernels lint resolve soak client-wheel
 
 # The greeter is the server's child, and leaves if the server does.
+run: export HEADRACE_HTTP_PORT ?= 8000
 run: .venv/serving
 	@$(BIN)/python deploy/greet.py & exec $(BIN)/headrace serve "$(MODEL)"
 

@@ -1,8 +1,10 @@
 """The real SMG gateway in front of two replicas, called by the official OpenAI client."""
 
 import contextlib
+import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -102,11 +104,25 @@ def test_a_repeated_prefix_returns_to_the_replica_that_holds_it(real_fleet):
             assert usage.prompt_tokens_details.cached_tokens >= 64
 
 
-def test_an_option_that_we_lack_is_an_error(real_fleet):
-    with pytest.raises(openai.APIStatusError, match="does not implement json_schema"):
-        real_fleet[0].chat.completions.create(
-            model="smol", messages=QUESTION, response_format={"type": "json_object"}
-        )
+def test_a_schema_samples_and_a_forced_call_pass_through(real_fleet):
+    schema = {"type": "object", "properties": {"river": {"enum": ["Rhine", "Po"]}}}
+    schema |= {"required": ["river"], "additionalProperties": False}
+    ask = partial(real_fleet[0].chat.completions.create, model="smol", messages=QUESTION)
+    form = {"type": "json_schema", "json_schema": {"name": "river", "schema": schema}}
+    texts = [each.message.content for each in ask(response_format=form, n=2).choices]
+    tool = {"type": "function", "function": {"name": "visit", "parameters": schema}}
+    (choice,) = ask(tools=[tool], tool_choice=tool | {"function": {"name": "visit"}}).choices
+    texts.append(choice.message.tool_calls[0].function.arguments)
+    assert [json.loads(each)["river"] in ("Rhine", "Po") for each in texts] == [True] * 3
+
+
+def test_the_gateway_drops_what_the_docs_say(real_fleet):
+    ask = partial(real_fleet[0].chat.completions.create, model="smol", messages=QUESTION)
+    options = [{}, {"logit_bias": {"7042": 100}}, {"extra_body": {"guided_json": {"const": 1}}}]
+    texts = {
+        ask(max_tokens=3, temperature=0, **each).choices[0].message.content for each in options
+    }
+    assert len(texts) == 1
 
 
 def test_with_one_replica_killed_new_requests_keep_succeeding():

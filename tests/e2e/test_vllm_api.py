@@ -56,6 +56,19 @@ def test_it_answers_as_our_own_service_does(server, stub, stream):
     assert stopped.complete.matched_token_id == ours.token_ids[0]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_samples_a_bias_and_a_constraint_are_as_in_our_own_service(server, stub, stream):
+    options = {"n": 3, "seed": 1, "max_tokens": 12, "logit_bias": {70: 3}, "regex": "[a-z]{4,9}"}
+    first = server.stub.Generate(build_request(PROMPT, **options))
+    ours = [list(each.token_ids) for each in (first, *first.other_samples)]
+    replies = list(stub.Generate(request(stream=stream, **options)))
+    whole = [each.complete for each in replies if each.HasField("complete")]
+    assert sorted((each.index, each.output_ids) for each in whole) == list(enumerate(ours))
+    assert {(each.finish_reason, each.prompt_tokens) for each in whole} == {("stop", len(PROMPT))}
+    streamed = [id for each in replies if each.chunk.index == 2 for id in each.chunk.token_ids]
+    assert streamed == ours[2] * stream and ours[1] != ours[2]
+
+
 def with_a_field_from_the_future():
     newer = request()
     newer.sampling_params.MergeFromString(b"\xa0\x06\x01")
@@ -65,9 +78,9 @@ def with_a_field_from_the_future():
 @pytest.mark.parametrize(
     ("bad", "status", "cause"),
     [
-        (request(n=2), "UNIMPLEMENTED", "n above 1"),
-        (request(logit_bias={1: 2}), "UNIMPLEMENTED", "logit_bias"),
-        (request(json_object=True), "UNIMPLEMENTED", "json_object"),
+        (request(structural_tag="{}"), "UNIMPLEMENTED", "structural_tag"),
+        (request(grammar='root ::= "a"'), "INVALID_ARGUMENT", "grammar"),
+        (request(n=2**31), "INVALID_ARGUMENT", "below 2**31"),
         (request(truncate_prompt_tokens=2), "UNIMPLEMENTED", "truncate_prompt_tokens"),
         (request(prompt_logprobs=3), "UNIMPLEMENTED", "prompt_logprobs"),
         (vllm.GenerateRequest(text="a", mm_inputs={}), "UNIMPLEMENTED", "mm_inputs"),

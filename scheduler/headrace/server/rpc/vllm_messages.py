@@ -18,9 +18,11 @@ _TEXT_FIELDS = {
     "include_stop_str_in_output",
 }
 _PARAMS_FIELDS = _SAMPLING_FIELDS | _STOPPING_FIELDS | _TEXT_FIELDS
-_PARAMS_FIELDS |= {"n", "logprobs", "prompt_logprobs"}
+_PARAMS_FIELDS |= {"n", "logprobs", "prompt_logprobs", "json_object", "choice"}
+# These have our names. The last always holds, since the prompt is not a chat.
+_PARAMS_FIELDS |= {"json_schema", "regex", "grammar", "grammar_from_first_token"}
 # In vLLM's API an unset option is off, while in ours it takes the checkpoint's default.
-_OFF = dict.fromkeys(_SAMPLING_FIELDS - {"seed"}, 0)
+_OFF = dict.fromkeys(_SAMPLING_FIELDS - {"seed", "logit_bias"}, 0)
 _OFF |= {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 
@@ -32,8 +34,6 @@ def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
     params = request.sampling_params
     _refuse_others(request, _REQUEST_FIELDS)
     _refuse_others(params, _PARAMS_FIELDS)
-    if params.n > 1:
-        raise _unimplemented("n above 1")
     if params.prompt_logprobs:
         raise _unimplemented("prompt_logprobs other than 0")
     given = {field.name: value for field, value in params.ListFields()}
@@ -43,6 +43,8 @@ def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
         ours = api.GenerateRequest(
             sampling=api.Sampling(**_OFF | {k: given[k] for k in given.keys() & _SAMPLING_FIELDS}),
             stopping=api.Stopping(**{k: given[k] for k in given.keys() & _STOPPING_FIELDS}),
+            constraint=_constraint(params),
+            n=params.n or None,
             logprobs=given.get("logprobs"),
             prompt_logprobs="prompt_logprobs" in given,
             request_id=request.request_id,
@@ -52,13 +54,25 @@ def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
         else:
             ours.token_ids.CopyFrom(api.TokenIds(ids=request.tokenized.input_ids))
     except (OverflowError, ValueError):  # theirs are unsigned
-        raise invalid("token ids, top_k, min_tokens and max_tokens must be below 2**31") from None
+        raise invalid(
+            "token ids, top_k, n, min_tokens and max_tokens must be below 2**31"
+        ) from None
     return ours
+
+
+def _constraint(params: vllm.SamplingParams) -> api.Constraint | None:
+    match form := params.WhichOneof("constraint"):
+        case "json_schema" | "regex" | "grammar":
+            return api.Constraint(**{form: getattr(params, form)})
+        case "choice":
+            return api.Constraint(choices=api.Choices(values=params.choice.choices))
+    return api.Constraint(json_schema='{"type": "object"}') if params.json_object else None
 
 
 def chunk(response: api.GenerateResponse, generation: Generation) -> vllm.GenerateResponse:
     return vllm.GenerateResponse(
         chunk=vllm.GenerateStreamChunk(
+            index=response.index,
             token_ids=response.token_ids,
             prompt_tokens=generation.request.prompt_tokens,
             completion_tokens=len(response.token_ids),
@@ -74,11 +88,12 @@ def complete(
 ) -> vllm.GenerateResponse:
     return vllm.GenerateResponse(
         complete=vllm.GenerateComplete(
+            index=last.index,
             output_ids=output_ids,
             finish_reason=FINISH_REASONS[last.finish_reason],
-            prompt_tokens=last.usage.prompt_tokens,
+            prompt_tokens=generation.request.prompt_tokens,
             completion_tokens=last.usage.output_tokens,
-            cached_tokens=last.usage.cached_tokens,
+            cached_tokens=generation.cached_tokens,
             output_logprobs=_output_logprobs(last),
             input_logprobs=_input_logprobs(last, generation),
             matched_token_id=last.stop_token_id if last.HasField("stop_token_id") else None,
@@ -115,5 +130,4 @@ def _input_logprobs(
     if not response.prompt_logprobs:
         return None
     values = [vllm.InputTokenLogProb(value=each) for each in [None, *response.prompt_logprobs]]
-    ids = memoryview(generation.request.prompt).cast("i")
-    return vllm.InputLogProbs(token_logprobs=values, token_ids=ids.tolist())
+    return vllm.InputLogProbs(token_logprobs=values, token_ids=generation.request.prompt_ids)

@@ -42,16 +42,20 @@ class VllmService:
         ours, stream = Encoded(api.GenerateRequest, data), parsed.stream
         self._request_ids[call] = parsed.request_id
         del parsed  # a request waits as bytes, which take less memory
-        async with self._frontend.generating(ours, call, stream) as generation:
-            ids: list[int] = []
-            while True:
-                response = await generation.take()
-                ids += response.token_ids
-                if stream:
-                    await call.write(vllm_messages.chunk(response, generation))
-                if response.finish_reason:
-                    last = vllm_messages.complete(response, generation, ids)
-                    return await call.write(last, last=True)
+        async with self._frontend.generating(ours, call, stream) as answers:
+            ids: list[list[int]] = [[] for _ in answers.generations]
+            unfinished = len(ids)
+            while unfinished:
+                taken = await answers.take()
+                for response in (taken, *taken.other_samples):
+                    generation = answers.generations[response.index]
+                    ids[response.index] += response.token_ids
+                    if stream:
+                        await call.write(vllm_messages.chunk(response, generation))
+                    if response.finish_reason:
+                        unfinished -= 1
+                        whole = vllm_messages.complete(response, generation, ids[response.index])
+                        await call.write(whole, last=not unfinished)
 
     async def Abort(self, request: Encoded[vllm.AbortRequest], call: Call) -> vllm.AbortResponse:
         # Callers choose the ids, so an Abort must not reach the calls of other connections.
