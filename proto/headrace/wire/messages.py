@@ -24,6 +24,7 @@ class Submit(Struct, tag=True, array_like=True):
     sampling: Sampling
     priority: int = 0  # lower runs first
     cache_salt: str = ""
+    group: int = 0  # if its prompt has several samples, the id of the first
 
 
 class Abort(Struct, tag=True, array_like=True):

@@ -40,7 +40,7 @@ class Failure(enum.IntEnum):
     GRAMMAR_LIMIT = -3  # following its grammar took more work than `grammar.LIMITS` allows
 
 
-NOT_FINITE = Failure.NOT_FINITE.value
+NOT_FINITE, NO_TOKEN = Failure.NOT_FINITE.value, Failure.NO_TOKEN.value
 
 
 class Vocabulary(Struct, frozen=True, tag=True, array_like=True):

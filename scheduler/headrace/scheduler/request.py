@@ -32,6 +32,7 @@ class Request:
         self.sampling = submit.sampling
         self.stop_ids = frozenset(submit.sampling.stop_ids)
         self.cache_salt = submit.cache_salt
+        self.group = submit.group
         self.arrival = arrival
         self.rank: tuple[float, int] = (submit.priority, arrival)  # lower runs first
         self.state = State.WAITING

@@ -19,7 +19,7 @@ from headrace.scheduler.kv.states import StateCache
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
-from headrace.wire.plan import Plan, Transfer, blocks_behind
+from headrace.wire.plan import Failure, Plan, Transfer, blocks_behind
 from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
@@ -154,9 +154,9 @@ def forget_transfers(patch: pytest.MonkeyPatch, to_host: bool) -> None:
 def fail_without_a_second_try(patch: pytest.MonkeyPatch) -> None:
     isolate = Scheduler._isolate_or_fail
 
-    def fail(self: Scheduler, request: Request, events: Events) -> None:
+    def fail(self: Scheduler, request: Request, failure: Failure, events: Events) -> None:
         request.isolated = True
-        isolate(self, request, events)
+        isolate(self, request, failure, events)
 
     patch.setattr(Scheduler, "_isolate_or_fail", fail)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.wire.plan import NOT_FINITE, Sampling
+from headrace.wire.plan import NO_TOKEN, NOT_FINITE, Sampling
 from headrace.worker.backends.plain import sampling as twin
 from headrace.worker.base.draws import FILTERS, WHERE_TO_DRAW, extras_of, how_to_draw
 from headrace.worker.kernels.sampling import draw as sampler
@@ -64,7 +64,7 @@ def test_a_row_that_is_not_finite_is_flagged_and_the_table_gets_an_id(device, sa
     logits[0], logits[1, 1500], logits[2, 2050], logits[3] = math.nan, math.nan, math.inf, -math.inf
     (tokens, table), theirs = both_draw(device, logits, [sampling] * 5)
     assert (tokens, table) == theirs
-    assert tokens[:4] == [NOT_FINITE] * 4 and tokens[4] >= 0
+    assert tokens[:4] == [*[NOT_FINITE] * 3, NO_TOKEN] and tokens[4] >= 0
     assert [table[row][row] for row in range(5)] == [0, 0, 0, 0, tokens[4]]
 
 

@@ -7,7 +7,7 @@ a request joins.
 import math
 import struct
 
-from headrace.wire.plan import MAX_STOP_IDS, MIN_TEMPERATURE, Sampling
+from headrace.wire.plan import MAX_LOGIT_BIASES, MAX_STOP_IDS, MIN_TEMPERATURE, Sampling
 
 # A draw: the token's index in the step, the row and position to fill, then how to draw.
 INDEX, TABLE_ROW, NEXT_POSITION, TOP_K, SEED_LOW, SEED_HIGH = range(6)
@@ -18,13 +18,15 @@ DRAW_FIELDS = 12
 WHERE_TO_DRAW, _HOW_TO_DRAW = struct.Struct("<iii"), struct.Struct("<iQfff12x")
 
 # Extras are the kernels that a row needs beyond the plain draw. Each mix has its own graphs.
-FILTERS, PENALTIES, LOGPROBS = 1, 2, 4
+FILTERS, PENALTIES, LOGPROBS = 1, 2, 4  # biases and `min_tokens` count as penalties
 ALL_EXTRAS = range(8)
 
 # A row's settings. Zeros ask for nothing. No stop id is drawn at a position below BANNED_UNTIL.
-EXTRAS, TOP_LOGPROBS, PROMPT_LEN, BANNED_UNTIL, STOP_COUNT = range(5)
-REPETITION, PRESENCE, FREQUENCY, STOP_IDS = range(5, 9)  # the first three are float32
-SETTINGS_FIELDS = STOP_IDS + MAX_STOP_IDS
+EXTRAS, TOP_LOGPROBS, PROMPT_LEN, BANNED_UNTIL, STOP_COUNT, BIAS_COUNT = range(6)
+REPETITION, PRESENCE, FREQUENCY, STOP_IDS = range(6, 10)  # the first three are float32
+BIASED_IDS = STOP_IDS + MAX_STOP_IDS
+BIASES = BIASED_IDS + MAX_LOGIT_BIASES  # float32
+SETTINGS_FIELDS = BIASES + MAX_LOGIT_BIASES
 
 # Keeps the harshest penalty and the highest temperature finite.
 LARGEST = 1e30
@@ -45,17 +47,22 @@ def extras_of(sampling: Sampling) -> int:
     strengths = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
     return (
         FILTERS * bool(filters and sampling.temperature >= MIN_TEMPERATURE)
-        | PENALTIES * bool(strengths != (1, 0, 0) or sampling.min_tokens)
+        | PENALTIES * bool(strengths != (1, 0, 0) or sampling.min_tokens or sampling.logit_bias)
         | LOGPROBS * (sampling.logprobs is not None)
     )
 
 
 def row_settings(sampling: Sampling, prompt_len: int) -> bytes:
     stop_ids = sampling.stop_ids if sampling.min_tokens else ()
-    return struct.pack(
-        f"<5i3f{len(stop_ids)}i",
+    settings = struct.pack(
+        f"<6i3f{len(stop_ids)}i",
         *(extras_of(sampling), sampling.logprobs or 0),
-        *(prompt_len, prompt_len + sampling.min_tokens, len(stop_ids)),
+        *(prompt_len, prompt_len + sampling.min_tokens, len(stop_ids), len(sampling.logit_bias)),
         min(max(sampling.repetition_penalty, 1 / LARGEST), LARGEST),
         *(sampling.presence_penalty, sampling.frequency_penalty, *stop_ids),
     )
+    if sampling.logit_bias:
+        ids, biases = zip(*sampling.logit_bias, strict=True)
+        settings = settings.ljust(4 * BIASED_IDS, b"\0") + struct.pack(f"<{len(ids)}i", *ids)
+        settings = settings.ljust(4 * BIASES, b"\0") + struct.pack(f"<{len(ids)}f", *biases)
+    return settings

@@ -89,6 +89,7 @@ class PlainOps:
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         return soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
 
+    mask = staticmethod(sampling.mask_tokens)
     penalize = staticmethod(sampling.penalize)
     draw = staticmethod(sampling.draw_tokens)
     logprobs = staticmethod(sampling.logprobs)

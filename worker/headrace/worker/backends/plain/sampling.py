@@ -9,19 +9,36 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.wire.plan import NOT_FINITE
+from headrace.wire.plan import NO_TOKEN, NOT_FINITE
 from headrace.worker.base import draws as fields
 
 _WORD = 0xFFFFFFFF
 
 
+def mask_tokens(logits: Tensor, masks: Tensor, mask_of_draw: Tensor) -> None:
+    """`masks` is int32 [masks, words], with a bit set for each token that is allowed.
+
+    A draw whose mask's index is negative has none.
+    """
+    bits = torch.arange(32, dtype=torch.int32, device=logits.device)
+    for scores, mask in zip(logits, mask_of_draw.tolist(), strict=True):
+        if mask >= 0:
+            allowed = (masks[mask, :, None] >> bits & 1).flatten()[: len(scores)]
+            scores.masked_fill_(allowed == 0, -math.inf)
+
+
 def penalize(logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> None:
-    """By what each row has said. The token table is the only state, so drafts need no undoing."""
+    """Adds each row's biases, and then penalizes what it has said.
+
+    The token table is the only state, so drafts need no undoing.
+    """
     for scores, draw in zip(logits, draws.tolist(), strict=True):
         row, length = draw[fields.TABLE_ROW], draw[fields.NEXT_POSITION]
         own, floats = settings[row].tolist(), settings[row].view(torch.float32)
         if not own[fields.EXTRAS] & fields.PENALTIES:
             continue
+        biases = own[fields.BIAS_COUNT]
+        scores[own[fields.BIASED_IDS :][:biases]] += floats[fields.BIASES :][:biases]
         said, repetition = table[row, :length].long(), floats[fields.REPETITION]
         generated = said[own[fields.PROMPT_LEN] :]
         seen, counts = scores[said], generated.bincount(minlength=len(scores))[said]
@@ -47,7 +64,8 @@ def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out
 def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
     """Draws into `out` and into the token table.
 
-    If a row's largest logit is not finite, `out` gets NOT_FINITE, and the table gets token 0.
+    If a row has NaN or +inf, `out` gets NOT_FINITE, and if it has only -inf, NO_TOKEN. The table
+    then gets token 0.
     """
     scale = draws.view(torch.float32)[:, fields.SCALE, None]
     scores = logits
@@ -56,7 +74,9 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
     if filtered:
         gaps = logits.amax(dim=1, keepdim=True) - logits
         scores = scores.masked_fill(gaps > _widest_gap(gaps, draws), -math.inf)
-    out.copy_(scores.argmax(dim=1).where(logits.amax(dim=1).isfinite(), NOT_FINITE))
+    best = logits.amax(dim=1)
+    failures = torch.where(best == -math.inf, NO_TOKEN, NOT_FINITE)
+    out.copy_(scores.argmax(dim=1).where(best.isfinite(), failures))
     table[draws[:, fields.TABLE_ROW], draws[:, fields.NEXT_POSITION]] = out.clamp(min=0)
 
 

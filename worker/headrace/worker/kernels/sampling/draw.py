@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from headrace.wire.plan import NOT_FINITE
+from headrace.wire.plan import NO_TOKEN, NOT_FINITE
 from headrace.worker.kernels.sampling import records
 from headrace.worker.kernels.sampling.records import CHUNK, PIECE, chunk_logits, load_float
 
@@ -26,7 +26,7 @@ _FOUND, _SOUGHT, _LIMIT, _RECORD = (tl.constexpr(column) for column in (16, 17, 
 _ONE = tl.constexpr(2.0**40)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
-_NOT_FINITE = tl.constexpr(NOT_FINITE)
+_NOT_FINITE, _NO_TOKEN = tl.constexpr(NOT_FINITE), tl.constexpr(NO_TOKEN)
 
 
 def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
@@ -214,12 +214,14 @@ def sampler_pick(
     candidates = tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, other=-float("inf"))
     winners = tl.load(tokens + row * CHUNKS + chunks, chunks < CHUNKS, other=0)
     score, chunk = tl.max(candidates, 0, return_indices=True)
-    finite = (tl.min(winners) != _NOT_FINITE) & (score > -float("inf"))
-    token = tl.where(finite, tl.sum(tl.where(chunks == chunk, winners, 0)), 0)
+    token = tl.sum(tl.where(chunks == chunk, winners, 0))
+    token = tl.where(score > -float("inf"), token, _NO_TOKEN)
+    token = tl.where(tl.min(winners) == _NOT_FINITE, _NOT_FINITE, token)
     draw = draws + row * records.DRAW_FIELDS
     table_row = tl.load(draw + records.TABLE_ROW).to(tl.int64)
-    tl.store(table + table_row * TABLE_WIDTH + tl.load(draw + records.NEXT_POSITION), token)
-    tl.store(out + row, tl.where(finite, token, _NOT_FINITE))
+    cell = table + table_row * TABLE_WIDTH + tl.load(draw + records.NEXT_POSITION)
+    tl.store(cell, tl.maximum(token, 0))
+    tl.store(out + row, token)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Repetition, presence and frequency penalties, and `min_tokens`. The twin is in backends/plain.
+"""`logit_bias`, `min_tokens` and the three penalties. The twin is in backends/plain.
 
 Programs share out a row's history, and count its tokens with integer atomics. Then they walk it
 again, and whoever takes a token's count changes its logit. So only zeroing the counts costs as much
@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.wire.plan import MAX_STOP_IDS
+from headrace.wire.plan import MAX_LOGIT_BIASES, MAX_STOP_IDS
 from headrace.worker.kernels.sampling import records
 from headrace.worker.kernels.sampling.records import load_float
 
 _PROGRAMS = 8  # that share one draw's history
 _TOKENS = tl.constexpr(512)  # that a program takes at once
+_BIASES = tl.constexpr(MAX_LOGIT_BIASES // _PROGRAMS)  # that a program adds
 _MAX_STOP_IDS = tl.constexpr(MAX_STOP_IDS)
 
 
@@ -45,6 +46,11 @@ def penalties_walk(
     if tl.load(own + records.EXTRAS) & records.PENALTIES == 0:
         return
     if not APPLIES:
+        entries = program * _BIASES + tl.arange(0, _BIASES)
+        listed = entries < tl.load(own + records.BIAS_COUNT)
+        biased = logits + line + tl.load(own + records.BIASED_IDS + entries, listed, other=0)
+        # It is atomic so that another program's ban of the same token holds, before it or after.
+        tl.atomic_add(biased, load_float(own + records.BIASES + entries), listed, sem="relaxed")
         stops = tl.arange(0, _MAX_STOP_IDS)
         banned = stops < tl.load(own + records.STOP_COUNT)
         banned &= length < tl.load(own + records.BANNED_UNTIL)

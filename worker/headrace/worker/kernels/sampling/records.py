@@ -16,6 +16,9 @@ EXTRAS, PENALTIES, LOGPROBS = map(tl.constexpr, (draws.EXTRAS, draws.PENALTIES, 
 TOP_LOGPROBS, PROMPT_LEN = map(tl.constexpr, (draws.TOP_LOGPROBS, draws.PROMPT_LEN))
 BANNED_UNTIL, STOP_COUNT = map(tl.constexpr, (draws.BANNED_UNTIL, draws.STOP_COUNT))
 STOP_IDS, REPETITION, LARGEST = map(tl.constexpr, (draws.STOP_IDS, draws.REPETITION, draws.LARGEST))
+BIAS_COUNT, BIASED_IDS, BIASES = map(
+    tl.constexpr, (draws.BIAS_COUNT, draws.BIASED_IDS, draws.BIASES)
+)
 PRESENCE, FREQUENCY = map(tl.constexpr, (draws.PRESENCE, draws.FREQUENCY))
 
 
