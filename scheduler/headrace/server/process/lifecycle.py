@@ -13,6 +13,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
+from headrace.server.calls.draining import Drain, Port
+from headrace.server.calls.security import tls_certificates
+from headrace.server.calls.sockets import join, listen
+from headrace.server.calls.supervisor import Supervisor
 from headrace.server.http.monitoring import MonitoringServer
 from headrace.server.process.children import Children
 from headrace.server.process.download import resolve_checkpoint, resolve_draft
@@ -23,9 +27,9 @@ from headrace.server.requests.gate import Gate
 from headrace.server.requests.sampling_options import read_generation_config
 from headrace.server.rpc.calls import Calls
 from headrace.server.rpc.dispatcher import Dispatcher, Servicer
-from headrace.server.rpc.draining import Drain
+from headrace.server.rpc.draining import GrpcPort
 from headrace.server.rpc.health import Health
-from headrace.server.rpc.listeners import create_grpc_server, join, listen
+from headrace.server.rpc.listeners import create_grpc_server
 from headrace.server.rpc.service import InferenceService
 from headrace.server.settings import ServerSettings
 from headrace.server.telemetry.metrics import Metrics
@@ -96,10 +100,13 @@ class Server:
             except ModuleNotFoundError:
                 raise StartupError("--vllm-api needs Headrace's extra 'gateway'") from None
             servicers.append(VllmService(frontend, self._health, self._calls))
-        dispatcher = Dispatcher(frontend, self._calls, tracer)
+        supervisor = Supervisor(settings.token_file, frontend.ledger, tracer)
+        dispatcher = Dispatcher(frontend, self._calls, supervisor)
+        tls = tls_certificates(settings)
         http = listen(settings.host, settings.metrics_port, "--metrics-port")
-        self._grpc, port = create_grpc_server(settings)
-        self._drain = Drain(self._grpc, self._calls, settings.drain_timeout_s)
+        self._grpc, port = create_grpc_server(settings, tls)
+        ports: list[Port] = [GrpcPort(self._grpc, self._calls, settings.drain_timeout_s)]
+        self._drain = Drain(ports, settings.drain_timeout_s)
         self._grpc.add_generic_rpc_handlers([*map(dispatcher.handlers, servicers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)  # type: ignore[arg-type]
         names = [each.descriptor.full_name for each in servicers]

@@ -1,29 +1,20 @@
-"""What happens around every call: authentication, parsing, its status and its log line."""
+"""Takes each gRPC call to its method, and sends its status."""
 
-import asyncio
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from headrace.server.refusal import Refusal, Status, invalid
+from headrace.server.calls.supervisor import Supervisor
+from headrace.server.refusal import invalid
 from headrace.server.requests.frontend import Frontend
 from headrace.server.requests.lanes import Encoded
-from headrace.server.rpc.calls import GRPC_CODES, SERVICE, Call, Calls, Context
+from headrace.server.rpc.calls import SERVICE, Call, Calls, Context
 from headrace.server.rpc.orca import LoadReporter
 from headrace.server.rpc.parsing import check_request
-from headrace.server.rpc.security import BearerTokens
-
-if TYPE_CHECKING:
-    from headrace.server.telemetry.tracing import Tracer
-
-log = logging.getLogger(__name__)
-
-# A caller whose deadline passes cancels the call, often just before our own clock says so.
-_DEADLINE_SLACK_S = 0.05
 
 
 class Servicer(Protocol):
@@ -34,12 +25,10 @@ class Servicer(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, frontend: Frontend, calls: Calls, tracer: "Tracer | None") -> None:
-        token_file = frontend.settings.token_file
-        self._tokens = None if token_file is None else BearerTokens(token_file)
+    def __init__(self, frontend: Frontend, calls: Calls, supervisor: Supervisor) -> None:
         self._frontend = frontend
         self._calls = calls
-        self._tracer = tracer
+        self._supervisor = supervisor
         self._load_reporter = LoadReporter()
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
 
@@ -60,8 +49,7 @@ class Dispatcher:
         allow_unknown = servicer.descriptor is not SERVICE
 
         async def serve(data: bytes, call: Call) -> Any:
-            if self._tokens:
-                self._tokens.check(call.headers.get("authorization", ""))
+            self._supervisor.authenticate(call.headers.get("authorization", ""))
             check_request(request := Encoded(request_type, data), allow_unknown)
             try:
                 return await method(request, call)
@@ -70,43 +58,18 @@ class Dispatcher:
                     call.trailers.append(self._load_reporter.trailer(self._frontend.load()))
 
         async def handle(_: object, context: Context) -> bytes | None:
-            call = Call(self._calls, context, rpc.name, rpc.name in servicer.generating)
+            call = Call(self._calls, context, rpc, rpc.name in servicer.generating)
             # We parse the bytes ourselves: only after authentication, and with a clear status.
             if (data := await call.read()) is None:
                 await call.refuse(invalid("the call has no request"))
-            refusal = None
-            try:
+            with self._supervisor.watching(call):
                 response = await serve(data, call)
-            except Refusal as error:
-                refusal = error.with_traceback(None)  # its frames may hold the parsed request
-            except (asyncio.CancelledError, grpc.aio.InternalError):  # the latter from a write
-                if not call.interruption:
-                    late = call.expires_within(_DEADLINE_SLACK_S)
-                    self._record(rpc, call, Status.DEADLINE_EXCEEDED if late else Status.CANCELLED)
-                    raise asyncio.CancelledError from None
-                refusal = call.interruption
-            except Exception:
-                log.exception("a call failed", extra={"id": call.id})
-                refusal = Refusal(Status.INTERNAL, f"see call {call.id} in the server's log")
-            finally:
-                call.close()
-            if refusal:
-                call.fields["error"] = refusal.reason
-                self._record(rpc, call, refusal.status)
-                await call.refuse(refusal)
-            self._record(rpc, call, Status.OK)
+            if call.refusal:
+                await call.refuse(call.refusal)
             await call.succeed()
             return None if response is None else response.SerializeToString()
 
         return handle
-
-    def _record(self, rpc: MethodDescriptor, call: Call, status: Status) -> None:
-        polled = rpc.name.startswith(("Get", "Health"))  # by balancers and start-up scripts
-        self._frontend.ledger.record_end(call, status, logging.DEBUG if polled else logging.INFO)
-        if self._tracer:
-            name = f"{rpc.containing_service.full_name}/{rpc.name}"
-            own = {"rpc.system": "grpc", "rpc.grpc.status_code": GRPC_CODES[status].value[0]}
-            self._tracer.record(name, call.headers, call.fields, **own)
 
 
 def _is_no_hang_up(record: logging.LogRecord) -> bool:

@@ -1,47 +1,50 @@
-"""Opens the two ports."""
-
-import socket
+"""Opens gRPC's port."""
 
 import grpc
 
-from headrace.server.rpc.security import tls_credentials
+from headrace.server.calls.security import Certificates, Reloading
+from headrace.server.calls.sockets import SPARE_CALLS, join, listen
 from headrace.server.settings import ServerSettings
 from headrace.wire.errors import StartupError
 
-# Besides the queue, gRPC must hold the largest batch, and calls that are about to be refused.
-_SPARE_CALLS = 8192
 
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
-    except (OSError, ValueError) as error:
-        cause = str(error).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {join(host, port)} ({flag}): {cause}") from None
-
-
-def create_grpc_server(settings: ServerSettings) -> tuple[grpc.aio.Server, int]:
+def create_grpc_server(
+    settings: ServerSettings, tls: Reloading[Certificates] | None
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port."""
-    credentials = tls_credentials(settings)
     # gRPC's own complaint about a port is several lines long and does not say why.
     listen(settings.host, settings.port, "--port").close()
     server = grpc.aio.server(options=list(_options(settings).items()))
     address = join(settings.host, settings.port)
     try:
-        if credentials:
-            return server, server.add_secure_port(address, credentials)
+        if tls:
+            return server, server.add_secure_port(address, _credentials(tls))
         return server, server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"gRPC cannot listen on {address} (--port)") from None
 
 
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def _credentials(tls: Reloading[Certificates]) -> grpc.ServerCredentials:
+    in_use = tls.get()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pair = (in_use.key, in_use.chain)
+        return grpc.ssl_server_certificate_configuration([pair], in_use.client_authorities)
+
+    def before_handshake() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        previous, in_use = in_use, tls.get()
+        return None if in_use is previous else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(),
+        before_handshake,  # type: ignore[arg-type]  # None means unchanged
+        require_client_authentication=in_use.client_authorities is not None,
+    )
 
 
 def _options(settings: ServerSettings) -> dict[str, int]:
-    most_calls = settings.max_waiting + _SPARE_CALLS
+    most_calls = settings.max_waiting + SPARE_CALLS
     options = {
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_receive_message_length": settings.max_request_bytes,

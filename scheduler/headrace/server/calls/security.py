@@ -4,11 +4,11 @@ import hashlib
 import logging
 import os
 import ssl
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
-
-import grpc
 
 from headrace.server.refusal import Refusal, Status
 from headrace.server.settings import ServerSettings
@@ -27,6 +27,7 @@ class Reloading(Generic[Value]):
         self._what = f"{what} in {', '.join(files)}"
         self._files = files
         self._load = load
+        self._lock = threading.Lock()  # gRPC asks for certificates from threads of its own
         self._version = self._current_version()
         try:
             self._value = load()
@@ -34,14 +35,15 @@ class Reloading(Generic[Value]):
             raise StartupError(f"cannot load {self._what}: {error}") from None
 
     def get(self) -> Value:
-        if (version := self._current_version()) != self._version:
-            self._version = version
-            try:
-                self._value = self._load()
-                log.info("reloaded %s", self._what)
-            except (OSError, ValueError, UnreadableText) as error:
-                log.warning("cannot reload %s, so nothing changes: %s", self._what, error)
-        return self._value
+        with self._lock:
+            if (version := self._current_version()) != self._version:
+                self._version = version
+                try:
+                    self._value = self._load()
+                    log.info("reloaded %s", self._what)
+                except (OSError, ValueError, UnreadableText) as error:
+                    log.warning("cannot reload %s, so nothing changes: %s", self._what, error)
+            return self._value
 
     def _current_version(self) -> object:
         try:
@@ -50,38 +52,36 @@ class Reloading(Generic[Value]):
             return None
 
 
-def tls_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
+@dataclass(frozen=True)
+class Certificates:
+    """The same files twice: as PEM for gRPC, and as a context for HTTP."""
+
+    key: bytes
+    chain: bytes
+    client_authorities: bytes | None
+    context: ssl.SSLContext
+
+
+def tls_certificates(settings: ServerSettings) -> Reloading[Certificates] | None:
     cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     if cert is None and key is None and client_ca is None:
         return None
     if cert is None or key is None:
         raise StartupError("TLS needs both --tls-cert and --tls-key")
 
-    def load() -> grpc.ServerCertificateConfiguration:
-        # gRPC would accept a key of another certificate, and then fail every handshake.
-        checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        checker.load_cert_chain(cert, key, password="")
+    def load() -> Certificates:
+        # This also checks the pair: gRPC would accept another's key, and fail every handshake.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(cert, key, password="")
         authorities = None
         if client_ca is not None:
-            checker.load_verify_locations(client_ca)
+            context.load_verify_locations(client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
             authorities = Path(client_ca).read_bytes()
-        pair = (Path(key).read_bytes(), Path(cert).read_bytes())
-        return grpc.ssl_server_certificate_configuration([pair], authorities)
+        return Certificates(Path(key).read_bytes(), Path(cert).read_bytes(), authorities, context)
 
     files = [cert, key] if client_ca is None else [cert, key, client_ca]
-    certificates = Reloading("the TLS certificates", files, load)
-    in_use = certificates.get()
-
-    def before_handshake() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal in_use
-        previous, in_use = in_use, certificates.get()
-        return None if in_use is previous else in_use
-
-    return grpc.dynamic_ssl_server_credentials(
-        in_use,
-        before_handshake,  # type: ignore[arg-type]  # None means unchanged
-        require_client_authentication=client_ca is not None,
-    )
+    return Reloading("the TLS certificates", files, load)
 
 
 class BearerTokens:
@@ -98,11 +98,14 @@ class BearerTokens:
         if not self._digests.get():
             raise StartupError(f"{file} holds no bearer tokens")
 
-    def check(self, authorization: str) -> None:
-        scheme, _, token = authorization.partition(" ")
-        if scheme.lower() != "bearer" or _digest(token.strip()) not in self._digests.get():
-            reason = "send a valid token in the header 'authorization: Bearer TOKEN'"
-            raise Refusal(Status.UNAUTHENTICATED, reason)
+    def check(self, *authorizations: str) -> None:
+        """One of them must hold a known token."""
+        for authorization in authorizations:
+            scheme, _, token = authorization.partition(" ")
+            if scheme.lower() == "bearer" and _digest(token.strip()) in self._digests.get():
+                return
+        reason = "send a valid token in the header 'authorization: Bearer TOKEN'"
+        raise Refusal(Status.UNAUTHENTICATED, reason)
 
 
 def _digest(token: str) -> bytes:

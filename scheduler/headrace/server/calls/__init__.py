@@ -1,0 +1,1 @@
+"""What gRPC and HTTP share: open calls, authentication, TLS, the record of calls, the drain."""
