@@ -23,16 +23,14 @@ class InferenceService:
         self._frontend = frontend
 
     async def Generate(self, request: Encoded[api.GenerateRequest], call: Call) -> Message:
-        async with self._frontend.generating(request, call, stream=False) as generation:
-            return await generation.take()
+        async with self._frontend.generating(request, call, stream=False) as answers:
+            return await answers.take()
 
     async def GenerateStream(self, request: Encoded[api.GenerateRequest], call: Call) -> None:
-        async with self._frontend.generating(request, call, stream=True) as generation:
-            while True:
-                response = await generation.take()
-                await call.write(response, last=bool(response.finish_reason))
-                if response.finish_reason:
-                    return
+        async with self._frontend.generating(request, call, stream=True) as answers:
+            while not answers.ended:
+                response = await answers.take()
+                await call.write(response, last=answers.ended)
 
     async def Tokenize(self, request: Encoded[api.TokenizeRequest], call: Call) -> Message:
         work = partial(tokenizing.tokenize, self._frontend.gate)

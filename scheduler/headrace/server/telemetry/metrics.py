@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from headrace.server.refusal import Status
 from headrace.wire.messages import Load, Report
-from headrace.wire.plan import CacheSpec, Capacity
+from headrace.wire.plan import CacheSpec, Capacity, Failure
 
 _LATENCY_S = (
     *(0.001, 0.002, 0.003, 0.004, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1),
@@ -17,6 +17,7 @@ _LATENCY_S = (
 _OVERHEAD_S = (25e-6, 50e-6, 100e-6, 200e-6, 300e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.1)
 _REQUESTS = tuple(2**power for power in range(12))
 _TOKENS = tuple(2**power for power in range(18))
+_FINISH_REASONS = ["stop", "length", "tool_calls"]
 _FAILURES = [status.name for status in Status if status is not Status.OK]
 
 
@@ -33,7 +34,7 @@ class Metrics(Collector):
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
         self._non_finite = counter("non_finite_requests", "Requests whose logits were not finite")
         self.successes = counters(
-            "request_success", "Answers completed", "finished_reason", ["stop", "length"]
+            "request_success", "Answers completed", "finished_reason", _FINISH_REASONS
         )
         self.failures = counters(
             "request_failure", "Generate calls that failed", "status", _FAILURES
@@ -70,7 +71,7 @@ class Metrics(Collector):
     def record_report(self, report: Report) -> None:
         self._load = report.load
         if failed := report.events.failed:
-            self._non_finite.inc(len(failed))
+            self._non_finite.inc([*failed.values()].count(Failure.NOT_FINITE))
         if step := report.step:
             self._step_time.observe(step.step_s)
             self._scheduler_time.observe(step.scheduler_s)
