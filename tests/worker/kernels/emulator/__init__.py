@@ -1,7 +1,6 @@
 """Runs our kernels on the CPU. It checks their arithmetic and barriers, but finds no race."""
 
 import ctypes
-import shutil
 import subprocess
 import tempfile
 from functools import cache, cached_property
@@ -21,18 +20,24 @@ from headrace.worker.kernels.runtime import nvrtc
 
 _ENTRY = """
 extern "C" int launch(int grid, int threads, int cluster, const u64* words) {
-  return emulator::launch(KERNEL, grid, threads, cluster, words);
+  const auto body = [](const u64* words) { emulator::call(KERNEL, words); };
+  return emulator::launch(body, words, grid, threads, cluster, SHARED_BYTES);
 }
 """
-_FLAGS = "-std=c++17 -O1 -w -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
+_FLAGS = "-std=c++17 -w -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
 _COMPILER = ["g++", *_FLAGS.split()]
+_HERE = Path(__file__).parent
 
 
 @cache
 def _precompiled():
+    """A folder with what all kernels share: a precompiled header, and a library."""
     folder = tempfile.TemporaryDirectory()
-    header = shutil.copy(Path(__file__).with_name("standard.h"), folder.name)
-    subprocess.run([*_COMPILER, header], check=True)
+    for arguments in (
+        ["-O1", _HERE / "builtins.h", "-o", "builtins.h.gch"],
+        ["-O3", "-shared", "-Wl,-Bsymbolic-functions", _HERE / "instructions.cc", "-o", "all.so"],
+    ):
+        subprocess.run([*_COMPILER, *arguments], cwd=folder.name, check=True)
     return folder
 
 
@@ -54,12 +59,13 @@ class EmulatedKernel(nvrtc.Kernel):
 
     @cached_property
     def _library(self):
-        command = [*_COMPILER, "-shared", "-include", f"{_precompiled().name}/standard.h"]
-        command += [f"-I{Path(__file__).parent}"]
+        shared = _precompiled().name
+        command = [*_COMPILER, "-O1", "-shared", "-include", "builtins.h", f"-I{shared}"]
+        command += [f"-I{_HERE}"]
         command += {f"-I{each.parent}" for each in nvrtc.SOURCES.values()}  # after our own ptx.cuh
         command += [f"-D{name}={value}" for name, value in self._defines.items()]
         with tempfile.TemporaryDirectory() as folder:
-            command += ["-x", "c++", "-", "-o", "kernel.so"]
+            command += ["-x", "c++", "-", "-x", "none", f"{shared}/all.so", "-o", "kernel.so"]
             subprocess.run(command, input=self._source, text=True, cwd=folder, check=True)
             return ctypes.CDLL(f"{folder}/kernel.so")
 

@@ -123,6 +123,8 @@ def test_random_weights_are_as_large_packed_as_dense(device, tmp_path, monkeypat
     weights = random_weights(spec, device, torch.bfloat16)
     packed = weights.layers[0].mlp.down.weight
     deviation, mean = torch.std_mean(packed_matmul.widened(packed, torch.bfloat16).float())
-    assert deviation.item() == pytest.approx(weights.embedding.float().std().item(), rel=0.1)
+    dense = random_weights(replace(spec, packing=None), device, torch.bfloat16)
+    expected = dense.layers[0].mlp.down.weight.float().std().item()
+    assert deviation.item() == pytest.approx(expected, rel=0.1)
     assert abs(mean) < deviation / 20
     assert not packing.fp8 or packed.block_scales is not None
