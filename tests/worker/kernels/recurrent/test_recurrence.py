@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.recurrence import CudaRecurrence
-from headrace.worker.backends.plain.recurrence import PlainRecurrence, State
+from headrace.worker.backends.plain.recurrence import PlainRecurrence, State, advance
 from headrace.worker.base.batch import POSITION, Batch, Kind, Limits, expand
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
@@ -31,8 +33,8 @@ class Case:
         # The first head forgets almost nothing, and the last one everything.
         rates = torch.linspace(-12, 5, spec.value_heads, device=device.torch)
         norm = Norm(1 + self.random(spec.value_dim) / 5, spec.norm_eps)
-        conv, bias = self.random(spec.conv_width, spec.channels) / 2, torch.randn_like(rates)
-        self.heads = DeltaWeights(conv, rates, bias, norm)
+        conv, bias = self.random(spec.conv_width, spec.channels) / 2, self.random(len(rates))
+        self.heads = DeltaWeights(conv, rates, bias.float(), norm)
         sm_count, stages = 1, 2
         if HAS_GPU:
             sm_count, stages = device.sm_count, 3 if device.capability[0] == 9 else 2
@@ -40,7 +42,8 @@ class Case:
         self.twin = PlainRecurrence(spec)
 
     def random(self, *shape):
-        return torch.randn(shape, device=self.device.torch).to(self.dtype)
+        """Drawn on the CPU, so that a GPU gets the same case as the emulator."""
+        return torch.randn(shape).to(self.device.torch, self.dtype)
 
     def inputs(self, tokens):
         spec = self.spec
@@ -55,8 +58,8 @@ class Case:
         for index, (start, _) in enumerate(rows):
             matrices, inputs = State.of(states[-1 - index], self.spec, self.dtype)
             if start:
-                matrices.normal_(std=0.1)
-                inputs[:start].normal_()
+                matrices.copy_(self.random(*matrices.shape) / 10)
+                inputs[:start] = self.random(*inputs[:start].shape)
         return states
 
     def batch(self, kind, rows):
@@ -79,16 +82,21 @@ class Case:
             qkv, gates = qkv[:, :border].contiguous(), qkv[:, border:].contiguous()
         return recurrence.mix(qkv, gates, self.heads, places, states)
 
+    def exact(self, qkv, rows, states):
+        """The twin's results before they are rounded. Two roundings can differ by a whole step."""
+        results = []
+        for index, run in enumerate(qkv.float().split(rows_sizes(rows))):
+            state = State.of(states[-1 - index], self.spec, self.dtype)
+            results.append(advance(self.spec, self.heads, run, rows[index][0], state))
+        return torch.cat(results)
+
     def check(self, kind, rows, padded_to=None, spoil=lambda qkv: None):
         """With `padded_to`, through a graph that was captured on padding alone."""
         batch, states = self.batch(kind, rows), self.states(rows)
         tokens, expected_states = batch.tokens, states.clone()
         qkv, outs = self.inputs(padded_to or tokens), []
         spoil(qkv)
-        self.twin.prepare(batch)
-        expected = self.mix(
-            self.twin, qkv[:tokens], self.device.tensor(batch.places), expected_states
-        )
+        expected = self.exact(qkv[:tokens], rows, expected_states)
 
         def stage(batch):
             batch = batch.for_graph(padded_to, LIMITS.spare_row, 16) if padded_to else batch
@@ -109,7 +117,7 @@ class Case:
             [each.isfinite().all().item() for each in qkv[:tokens].split(rows_sizes(rows))]
         )
         wanted = self.device.tensor(np.flatnonzero(sound.repeat(batch.counts)))
-        self.assert_results(outs[-1][wanted], expected[wanted])
+        assert_rows_close(outs[-1][wanted], expected[wanted])
         self.assert_states(states, expected_states, len(rows) - np.flatnonzero(sound))
 
     def check_drafts(self, starts, width, accepted):
@@ -126,15 +134,11 @@ class Case:
         keep = self.device.capture(lambda: self.kernels.keep(self.heads, places, states, counts))
         states.copy_(before)
         mix()
-        self.assert_results(outs[-1], expected)
+        assert_rows_close(outs[-1], expected)
         assert torch.equal(states, before)
         qkv.fill_(torch.nan)  # as a later graph may
         keep()
         self.assert_states(states, expected_states, range(1, len(states)))
-
-    def assert_results(self, actual, expected):
-        """The twin's are rounded too."""
-        assert_rows_close(actual, expected, ROUNDING)
 
     def assert_states(self, states, expected, slots):
         for slot in slots:
@@ -182,24 +186,37 @@ def test_a_graph_takes_the_most_prompts_that_fit(device):
     Case(device, (1, 1, 16, 16, 4)).check(Kind.PREFILL, rows, padded_to=170)
 
 
-def repeat_keys(case, noise, strength):
-    """Queries too, so that each reads what all those keys wrote."""
-    keys, count = case.spec.key_heads * case.spec.key_dim, case.spec.value_heads
-    case.heads.conv[:, :keys] = case.heads.conv[:, keys : 2 * keys]
-
-    def spoil(qkv):
-        qkv[:, : 2 * keys] = qkv[0, :keys].repeat(2) + noise * qkv[:, : 2 * keys]
-        qkv[:, -2 * count : -count] += strength
-
-    return spoil
-
-
 @pytest.mark.parametrize(("noise", "strength"), [(0, 20), (0.05, 20), (0.05, 0)])
-def test_repeated_keys_lose_no_accuracy(device, noise, strength):
-    case = Case(device, (1, 2, 128, 128, 4))
+def test_repeated_keys_cost_no_more_than_the_inputs_rounding(device, noise, strength):
+    """The state then holds the keys' small differences, which magnify any rounding.
+
+    So the yardstick is exact arithmetic on inputs that are off by one rounding to bfloat16, as a
+    projection's are. Kernels with bfloat16 operands would be several times beyond it.
+    """
+    case, rows = Case(device, (1, 2, 128, 128, 4)), [(0, 4000 if HAS_GPU else 250)]
     case.heads.log_rates[1] = -4
-    tokens = 4000 if HAS_GPU else 300
-    case.check(Kind.PREFILL, [(0, tokens)], spoil=repeat_keys(case, noise, strength))
+    batch, qkv = case.batch(Kind.PREFILL, rows), case.inputs(rows[0][1])
+    # Queries repeat too, so that each reads what all those keys wrote.
+    case.heads.conv[:, :128] = case.heads.conv[:, 128:256]
+    qkv[:, :256] = qkv[0, :128].repeat(2) + noise * qkv[:, :256]
+    qkv[:, -4:-2] += strength
+    steps = 2 ** (qkv.float().abs().log2().floor() - 7)
+    unrounded = qkv + steps * (torch.rand(qkv.shape).to(qkv.device) - 0.5)
+
+    def outcome(compute):
+        """Each head's results, and the rows of its state."""
+        results = compute(states := case.states(rows)).float().view(-1, 2, 128).transpose(0, 1)
+        return results, State.of(states[1], case.spec, case.dtype).matrices
+
+    case.kernels.prepare(batch)
+    ours = outcome(partial(case.mix, case.kernels, qkv, device.tensor(batch.places)))
+    yardstick = outcome(lambda states: case.exact(unrounded, rows, states).bfloat16())
+    for exact, *others in zip(
+        outcome(partial(case.exact, qkv, rows)), ours, yardstick, strict=True
+    ):
+        error, allowed = ((each - exact).norm(dim=2) / exact.norm(dim=2) for each in others)
+        assert (error.mean(dim=1) <= 1.5 * allowed.mean(dim=1)).all()
+        assert (error.amax(dim=1) <= 2 * allowed.amax(dim=1)).all()
 
 
 def test_slow_decays_count_behind_a_sudden_one(device):
