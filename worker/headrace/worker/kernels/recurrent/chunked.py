@@ -56,16 +56,19 @@ class Chunked:
         return max(spec.key_dim, spec.value_dim) <= 128 and spec.conv_width <= LEAST_TOKENS
 
     def __init__(self, spec: DeltaNetSpec, device: Device, most_tokens: int, stages: int) -> None:
-        """`stages` is the depth of the scan's pipeline. Each takes 57 KiB of shared memory."""
+        """`stages` is the depth of the scan's pipeline. Each takes 56 KiB of shared memory."""
         self._spec, self._stages = spec, stages
-        most = most_tokens // LEAST_TOKENS
-        self._runs, self._chunks = work.RunList(device, most), work.RunList(device, most)
+        self._device, most = device, most_tokens // LEAST_TOKENS
+        self._chunks = work.RunList(device, most)
+        # The number of runs, and then the index of each one's first chunk.
+        self._runs = self._chunks.records.new_zeros(1 + most)
         self._scans = self._most_chunks = 0
 
     def prepare(self, runs: Ints, graphed_tokens: int | None) -> None:
-        chunks = work.chunks_of(runs, _CHUNK.value)
-        self._runs.upload(runs[np.argsort(-runs[:, work.COUNT], kind="stable")])  # longest first
-        self._chunks.upload(chunks)
+        longest_first = runs[np.argsort(-runs[:, work.COUNT], kind="stable")]
+        self._chunks.upload(chunks := work.chunks_of(longest_first, _CHUNK.value))
+        firsts = np.flatnonzero(chunks[:, work.STATE] != work.CONTINUED)
+        self._device.upload(self._runs, np.array([len(runs), *firsts], np.int32))
         if graphed_tokens:  # a graph keeps its grids, so they follow from its size alone
             self._most_chunks = graphed_tokens // LEAST_TOKENS
             self._scans = min(self._most_chunks, _GRAPHED_SCANS)
@@ -81,7 +84,7 @@ class Chunked:
         # Q, K and V. The scan's results then take V's place.
         convolved = qkv.new_empty(tokens, spec.channels, dtype=torch.float16)
         squares = convolved.new_empty(tokens, count, 2, _CHUNK.value)  # `solved`, and D * Q K^T
-        decays = matrices.new_empty(count, 2, tokens)  # `since` and `until`
+        decays = matrices.new_empty(self._most_chunks, count, 2, _CHUNK.value)  # `since` and `until`
 
         convolve_kernel[(self._most_chunks * (2 * spec.key_heads + count),)](
             *(chunks, qkv, heads.conv, operands.histories(spec), convolved),
@@ -90,12 +93,12 @@ class Chunked:
             num_warps=_ROW_WARPS,
         )
         solve_kernel[(self._most_chunks * count,)](
-            *(chunks, convolved, gates, heads.log_rates, heads.step_bias, squares, decays, tokens),
+            *(chunks, convolved, gates, heads.log_rates, heads.step_bias, squares, decays),
             *(gates.stride(0), *sizes, key_block),
         )
         features = min(block, _SCAN_FEATURES)
         scan_kernel[block // features, count, self._scans](
-            *(self._runs.records, convolved, squares, decays, matrices, tokens),
+            *(self._runs, chunks, convolved, squares, decays, matrices),
             *(matrices.stride(0), *sizes, spec.value_dim, key_block, features, self._stages),
             num_warps=max(4, features // 16),
         )
@@ -156,7 +159,7 @@ def convolve_kernel(
         tl.store(cells, newest, inside & (last < left))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def solve_kernel(
     chunks: tl.tensor,
     convolved: tl.tensor,
@@ -165,7 +168,6 @@ def solve_kernel(
     step_bias: tl.tensor,
     squares: tl.tensor,
     decays: tl.tensor,
-    tokens: tl.tensor,
     GATES_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -190,9 +192,9 @@ def solve_kernel(
     logs = log_decay(steps, tl.load(log_rates + head), tl.load(step_bias + head))
     logs = tl.where(exists, tl.where(logs < _LEAST_LOG_DECAY, _LEAST_LOG_DECAY, logs), 0)
     sums = tl.cumsum(logs, 0)
-    since = decays + 2 * head * tokens + first + rows
-    tl.store(since, tl.exp(sums), exists)
-    tl.store(since + tokens, tl.exp(tl.sum(tl.where(rows == _CHUNK - 1, sums, 0)) - sums), exists)
+    since = decays + tl.program_id(0) * (2 * _CHUNK) + rows
+    tl.store(since, tl.exp(sums))
+    tl.store(since + _CHUNK, tl.exp(tl.sum(tl.where(rows == _CHUNK - 1, sums, 0)) - sums))
 
     between = tl.exp(tl.where(i >= j, sums[:, None] - sums[None, :], -float("inf")))
     cells = squares + (first * HEADS + head) * (2 * _CHUNK) + (i * (HEADS * 2 * _CHUNK) + j)
@@ -215,14 +217,14 @@ def _invert(lower: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def scan_kernel(
     runs: tl.tensor,
+    chunks: tl.tensor,
     convolved: tl.tensor,
     squares: tl.tensor,
     decays: tl.tensor,
     matrices: tl.tensor,
-    tokens: tl.tensor,
     SLOT_WORDS: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -237,9 +239,10 @@ def scan_kernel(
     features, head = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES), tl.program_id(1)
     keys, rows = tl.arange(0, KEY_BLOCK), tl.arange(0, _CHUNK)
     inside = (features < DIM)[:, None] & (keys < KEY_DIM)
-    v_at = 2 * KEY_HEADS * KEY_DIM + head * DIM + features[:, None] + rows * CHANNELS
+    v_at = 2 * KEY_HEADS * KEY_DIM + head * DIM + features + rows[:, None] * CHANNELS
     for run in range(tl.program_id(2), tl.load(runs), tl.num_programs(2)):
-        first, count, slot, start = read_run(runs, run)
+        chunk = tl.load(runs + 1 + run)
+        first, count, slot, start = read_run(chunks, chunk)
         matrix = matrices + slot * SLOT_WORDS + head * (DIM * KEY_DIM)
         state = tl.load(matrix + (features[:, None] * KEY_DIM + keys), inside & (start > 0), 0)
         for before in tl.range(0, count, _CHUNK, num_stages=STAGES):
@@ -247,23 +250,24 @@ def scan_kernel(
             queries = convolved + token * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
             q = _load_rows(queries, left, CHANNELS, KEY_DIM, KEY_BLOCK)
             k = _load_rows(queries + KEY_HEADS * KEY_DIM, left, CHANNELS, KEY_DIM, KEY_BLOCK)
-            values, exists = convolved + token * CHANNELS + v_at, rows < left
-            v = tl.load(values, (features < DIM)[:, None] & exists, other=0)
+            values = convolved + token * CHANNELS + v_at
+            exists = (rows < left)[:, None] & (features < DIM)
+            v = tl.load(values, exists, other=0)
             square = squares + (token * HEADS + head) * (2 * _CHUNK)
             solved = _load_rows(square, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
             scores = _load_rows(square + _CHUNK, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
-            own = decays + 2 * head * tokens + token
-            since = tl.load(own + rows, exists, other=0)
-            until = tl.load(own + tokens + rows, exists, other=0)
-            whole = tl.load(own + tl.minimum(left, _CHUNK) - 1)
+            own = decays + ((chunk + before // _CHUNK) * HEADS + head) * (2 * _CHUNK)
+            since, until = tl.load(own + rows), tl.load(own + _CHUNK + rows)
+            whole = tl.load(own + _CHUNK - 1)
 
             rounded = state.to(tl.float16)
-            surprises = v - tl.dot(rounded, tl.trans(k)) * since
+            recalled = (tl.dot(rounded, tl.trans(k)) * -since).to(tl.float16)
             results = tl.dot(rounded, tl.trans(q)) * since
-            updates = tl.dot(surprises.to(tl.float16), tl.trans(solved))
+            # V has a product of its own, since Triton fetches only such operands asynchronously.
+            updates = tl.dot(recalled, tl.trans(solved), tl.dot(tl.trans(v), tl.trans(solved)))
             results = tl.dot(updates.to(tl.float16), tl.trans(scores), results)
             state = tl.dot((updates * until).to(tl.float16), k, state * whole)
-            tl.store(values, results, (features < DIM)[:, None] & exists)
+            tl.store(values, tl.trans(results), exists)
         tl.store(matrix + (features[:, None] * KEY_DIM + keys), state, inside)
 
 
