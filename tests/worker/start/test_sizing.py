@@ -4,10 +4,11 @@ import random
 import pytest
 
 from headrace.wire.plan import CacheSpec, Capacity
+from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.base.batch import Limits
-from headrace.worker.start.sizing import Split
-from tests.checkpoints import tiny_checkpoint
-from tests.worker.engine import Engine
+from headrace.worker.start.sizing import Split, StateSplit
+from tests.checkpoints import tiny_checkpoint, tiny_variant
+from tests.worker.engine import Engine, random_prompts
 
 GB = 10**9
 
@@ -64,3 +65,29 @@ def test_the_log_says_what_each_pool_holds(tmp_path, caplog):
     assert "the KV pool holds 16000 tokens" in caplog.text
     assert f"2 layers with a window of 21 holds {16 * sliding.blocks} tokens" in caplog.text
     assert sliding.blocks < 1000
+
+
+@pytest.mark.parametrize(
+    ("state_mib", "token_kib", "memory", "least_rows", "least_tokens"),
+    [(50, 32, 64 * GB, 256, 900_000), (148, 64, 19 * GB, 80, 80_000), (62, 20, 4 * GB, 40, 40_000)],
+    ids=["qwen3.5-4b", "qwen3.5-27b", "qwen3.5-35b-a3b"],
+)
+def test_states_leave_room_for_kv_and_snapshots(
+    state_mib, token_kib, memory, least_rows, least_tokens
+):
+    limits = split_of((None,), [1], 262_144).limits
+    states = StateSplit(state_mib << 20, token_kib << 10, limits, snapshots=True)
+    slots = states.default_slots(memory)
+    assert least_rows <= states.rows(slots) <= slots - 2
+    assert memory - slots * states.state_bytes >= least_tokens * states.token_bytes
+
+
+def test_max_running_adapts_to_the_states_that_fit_and_says_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(CpuDevice, "default_pool_bytes", lambda *_: 150_000)
+    engine = Engine(tiny_variant(tmp_path, "qwen3.5"), max_running=16, max_model_len=64)
+    capacity = engine.capacity
+    assert 1 < capacity.max_running < capacity.states.blocks < 16
+    assert sum(each.blocks * each.block_bytes for each in capacity.pools) <= 150_000
+    assert f"--max-running is {capacity.max_running} instead of 16" in caplog.text
+    answers = engine.generate(random_prompts([5] * 16, 320), 3)
+    assert [len(each.tokens) for each in answers] == [3] * 16

@@ -1,6 +1,8 @@
+import dataclasses
 import json
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from headrace.cli import main
@@ -8,7 +10,9 @@ from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda import tuning
 from headrace.worker.kernels.gemm.matvec import Schedule
 from headrace.worker.loading.config import read_spec
+from headrace.worker.step.pools import Pools
 from headrace.worker.tools.breakdown import GAPS, Breakdown, Interval, attribute
+from tests.bench.shapes import shape_fields
 from tests.checkpoints import tiny_checkpoint
 
 # As version 1 writes it. Every later release must read this.
@@ -42,6 +46,32 @@ def test_a_tuning_that_cannot_be_used_is_refused_by_name(tiny_folder, tmp_path):
         tuning.write_tuning(replace(good, **change), path)
         with pytest.raises(StartupError, match=r"tuning\.json: .* run `headrace tune` again"):
             tuning.read_tuning(spec, path)
+
+
+def real_spec(folder, shape):
+    (folder / "config.json").write_text(json.dumps(shape_fields(shape)))
+    return read_spec(folder)
+
+
+@pytest.mark.parametrize("shape", ["4b", "27b", "35b-a3b", "35b-a3b-fp8"])
+def test_every_product_of_the_real_hybrids_has_a_schedule(tmp_path, shape):
+    schedules = tuning.default_tuning(real_spec(tmp_path, f"qwen3.5-{shape}")).schedules
+    assert all(each and all(each.values()) for each in schedules.values())
+
+
+def test_a_checkpoint_that_leaves_matrices_dense_has_its_own_tuning(tmp_path):
+    whole = real_spec(tmp_path, "qwen3.5-35b-a3b-fp8")
+    partly = whole.with_layers(
+        lambda layer: dataclasses.replace(layer, unquantized=frozenset({"qkv"}))
+    )
+    assert tuning.default_tuning(whole) != tuning.default_tuning(partly)
+    assert tuning.tuning_path(whole, "H100") != tuning.tuning_path(partly, "H100")
+
+
+def test_a_hybrids_mixers_are_charged_their_own_bytes(tmp_path):
+    spec = real_spec(tmp_path, "qwen3.5-4b")
+    pools = Pools(spec, 16, torch.bfloat16, torch.device("meta"))
+    assert pools.bytes_per_layer(3, 1000) == (3 * 1000 * 4096, 3 * 2 * (2048 + 64) * 1024)
 
 
 def test_overlapping_kernels_and_gaps_add_up_to_the_step(tmp_path):

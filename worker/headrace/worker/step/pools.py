@@ -78,3 +78,8 @@ class Pools:
             return int(lengths.sum()) - shared_tokens
 
         return sum(size * tokens(window) for window, size in self._token_bytes.items())
+
+    def bytes_per_layer(self, rows: int, length: int) -> tuple[int, int]:
+        """In a decoding step: attention's mean, and a recurrent layer's, which also writes."""
+        kv_bytes = self.bytes_read(np.full(rows, length, np.int32))
+        return kv_bytes // sum(map(bool, self._kinds)), 2 * rows * self._layer_state_bytes

@@ -49,9 +49,10 @@ def profile_step(rig: Rig, step: Step, trace: Path | None) -> Breakdown:
         for each in products
         if each.experts
     }
-    if not step.shared and step.new_tokens == 1:
-        kv_bytes = step_bytes - weights.step_bytes(tokens)
-        known_bytes["decode_attention"] = kv_bytes // len(spec.layers)
+    if step.new_tokens == 1:
+        kv_bytes, state_bytes = rig.forward.pools.bytes_per_layer(step.rows, step.context)
+        known_bytes |= dict.fromkeys(["delta_step", "step_kernel"], state_bytes)
+        known_bytes |= {} if step.shared else {"decode_attention": kv_bytes}
     per_token = sum(_multiplications(spec, layer, step) for layer in spec.layers)
     per_row = step.new_tokens * per_token + spec.vocab_size * spec.hidden_size
     return Breakdown(

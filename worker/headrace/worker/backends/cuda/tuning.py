@@ -36,6 +36,9 @@ def tuning_path(spec: ModelSpec, card: str) -> Path:
     sizes = [spec.hidden_size, *chain(*dict.fromkeys(map(_sizes, spec.layers)))]
     name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(spec.vocab_size)])
     name += f"-{spec.packing}" if spec.packing else ""
+    if any(layer.unquantized for layer in spec.layers):  # they have other products
+        dense = [each.name for each in spec.distinct_products if not each.packing]
+        name += "-".join(["-dense", *dense])
     return cache_folder() / "tuning" / f"{name}.json"
 
 

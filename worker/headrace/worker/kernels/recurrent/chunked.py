@@ -84,7 +84,9 @@ class Chunked:
         # Q, K and V. The scan's results then take V's place.
         convolved = qkv.new_empty(tokens, spec.channels, dtype=torch.float16)
         squares = convolved.new_empty(tokens, count, 2, _CHUNK.value)  # `solved`, and D * Q K^T
-        decays = matrices.new_empty(self._most_chunks, count, 2, _CHUNK.value)  # `since` and `until`
+        decays = matrices.new_empty(
+            self._most_chunks, count, 2, _CHUNK.value
+        )  # `since` and `until`
 
         convolve_kernel[(self._most_chunks * (2 * spec.key_heads + count),)](
             *(chunks, qkv, heads.conv, operands.histories(spec), convolved),
