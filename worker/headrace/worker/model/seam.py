@@ -46,7 +46,9 @@ class Ops(Protocol):
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         """Returns float32."""
 
-    # backends/plain/sampling.py defines what these three compute.
+    # backends/plain/sampling.py defines what these four compute.
+
+    def mask(self, logits: Tensor, masks: Tensor, mask_of_draw: Tensor) -> None: ...
 
     def penalize(self, logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> None: ...
 

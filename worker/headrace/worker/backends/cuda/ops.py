@@ -17,6 +17,7 @@ from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.norms.norm_add import NormAdd, general_norm_add
 from headrace.worker.kernels.sampling.draw import draw_tokens
 from headrace.worker.kernels.sampling.logprobs import logprobs
+from headrace.worker.kernels.sampling.masks import mask_tokens
 from headrace.worker.kernels.sampling.penalties import penalize
 from headrace.worker.model.specs import Epilogue
 from headrace.worker.model.weights import (
@@ -51,6 +52,7 @@ class CudaOps:
         self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
     embed = staticmethod(fused.embed)
+    mask = staticmethod(mask_tokens)
     penalize = staticmethod(penalize)
     draw = staticmethod(draw_tokens)
     logprobs = staticmethod(logprobs)
