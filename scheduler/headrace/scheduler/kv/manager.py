@@ -67,7 +67,8 @@ class KvManager:
         self._restoring = None
         request.published_blocks = hit = len(request.blocks[0])
         request.computed = hit * self._block_size
-        if request.state is State.WAITING and self._may_hit(request):
+        is_new = request.state is State.WAITING and request.group in (0, request.id)
+        if is_new and self._caching and self._may_hit(request):
             restored = sum(index < hit for index in request.restored_blocks)
             self._load.cache_queried_tokens += request.prompt_len
             self._load.cache_hit_tokens += request.computed
@@ -139,7 +140,7 @@ class KvManager:
         """
         start = request.published_blocks
         stop = min(request.computed, len(request.tokens)) // self._block_size
-        if self._caching and stop > start and not request.isolated:
+        if stop > start and self._is_cached(request):
             keys = block_keys(request, self._block_size, start, stop)
             for cache in self._paged:
                 cache.pool.publish(keys, request.blocks[cache.index][start:stop])
@@ -168,12 +169,19 @@ class KvManager:
         if self._states:
             self._states.close(plan)
 
+    def _is_cached(self, request: Request) -> bool:
+        """Without the prefix cache, samples still share a prompt, unless that needs a snapshot."""
+        shares = self._caching or bool(request.group and not self._states)
+        return shares and not request.isolated
+
     def _may_hit(self, request: Request) -> bool:
         """Prompt logprobs need every position's logits, which cached KV does not give."""
-        return self._caching and not (request.sampling.prompt_logprobs or request.isolated)
+        return self._is_cached(request) and not request.sampling.prompt_logprobs
 
     def _sought_keys(self, request: Request) -> list[bytes]:
         """Its last token is always computed, for its logits."""
+        if request.group and not self._caching:  # no key is made before this
+            request.cache_salt = str(request.group)
         stop = (len(request.tokens) - 1) // self._block_size if self._may_hit(request) else 0
         return block_keys(request, self._block_size, 0, stop)
 
