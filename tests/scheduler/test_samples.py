@@ -24,6 +24,7 @@ def test_without_the_prefix_cache_only_samples_of_one_request_share():
 
 @pytest.mark.parametrize(("groups", "queried", "hit"), [([1, 1, 1], 13, 0), ([0, 2, 2], 26, 12)])
 def test_a_prompt_counts_once_in_the_metrics(groups, queried, hit):
-    assert cached_tokens(scheduler := Scheduler(capacity()), groups) == [0, 12, 12]
+    scheduler = Scheduler(capacity())
+    assert cached_tokens(scheduler, groups) == [0, 12, 12]
     load = scheduler.load()
     assert (load.cache_queried_tokens, load.cache_hit_tokens) == (queried, hit)

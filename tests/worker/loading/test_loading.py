@@ -40,7 +40,7 @@ def test_shards_load_alike_and_a_cut_or_missing_one_is_named(tiny_folder, tmp_pa
 def test_old_and_new_key_names_and_editors_habits_read_alike(folder):
     edit_config(folder, dtype="float16", rope_parameters={"rope_theta": 5e5})
     new = read_spec(folder)
-    assert (new.dtype, new.mixers[0].rope.rope_theta) == ("float16", 5e5)
+    assert (new.dtype, new.attention_kinds[0].rope.rope_theta) == ("float16", 5e5)
     old_names = {"torch_dtype": "float16", "rope_theta": 500000, "rope_scaling": None}
     edit_config(folder, "dtype", "rope_parameters", **old_names)
     text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
@@ -50,11 +50,11 @@ def test_old_and_new_key_names_and_editors_habits_read_alike(folder):
 
 def test_mistral_has_a_window_unless_its_config_says_null(folder):
     edit_config(folder, "sliding_window", "layer_types", model_type="mistral")
-    assert read_spec(folder).mixers[0].window == 4096
+    assert read_spec(folder).attention_kinds[0].window == 4096
     edit_config(folder, sliding_window=None)
-    assert read_spec(folder).mixers[0].window is None
+    assert read_spec(folder).attention_kinds[0].window is None
     edit_config(folder, sliding_window=64, model_type="qwen2")  # where use_sliding_window decides
-    assert read_spec(folder).mixers[0].window is None
+    assert read_spec(folder).attention_kinds[0].window is None
 
 
 def test_a_tied_head_loads_with_and_without_its_tensor(folder):
@@ -138,7 +138,7 @@ def test_rope_scaling_beside_rope_parameters_keeps_theta_unless_they_clash(folde
     edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn
     )
-    rope = read_spec(folder).mixers[0].rope
+    rope = read_spec(folder).attention_kinds[0].rope
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 1e6)
     edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 4.0})
     with pytest.raises(

@@ -44,7 +44,9 @@ def shard(specs: list[ModelSpec], rank: int, ranks: int) -> list[ModelSpec]:
         return all(_divides(size, spec, layer) for spec in specs for layer in set(spec.layers))
 
     if not divides(ranks):
-        sizes = ", ".join(map(str, filter(divides, range(1, specs[0].mixers[0].heads + 1))))
+        sizes = ", ".join(
+            map(str, filter(divides, range(1, specs[0].attention_kinds[0].heads + 1)))
+        )
         models = "this model" if len(specs) == 1 else "both this model and its draft model"
         raise StartupError(f"--tensor-parallel {ranks} does not divide {models}; these do: {sizes}")
 

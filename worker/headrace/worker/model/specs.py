@@ -238,10 +238,11 @@ class ModelSpec:
     ranks: int = 1
 
     @property
-    def mixers(self) -> list[AttentionSpec]:
-        """Each distinct kind of attention, once."""
+    def attention_kinds(self) -> list[AttentionSpec]:
         distinct = dict.fromkeys(layer.mixer for layer in self.layers)
         return [each for each in distinct if isinstance(each, AttentionSpec)]
+
+    mixers = attention_kinds
 
     @property
     def recurrent(self) -> DeltaNetSpec | None:
@@ -295,9 +296,10 @@ class ModelSpec:
         changed = {layer: change(layer) for layer in set(self.layers)}
         return replace(self, layers=tuple(changed[layer] for layer in self.layers))
 
-    def with_mixers(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "ModelSpec":
+    def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "ModelSpec":
         """Changes each kind of attention."""
-        changed: dict[object, AttentionSpec] = {each: change(each) for each in self.mixers}
+        kinds = self.attention_kinds
+        changed: dict[object, AttentionSpec] = {each: change(each) for each in kinds}
         return self.with_layers(
             lambda each: replace(each, mixer=changed.get(each.mixer, each.mixer))
         )

@@ -38,7 +38,7 @@ def served_spec(folder: Path, settings: EngineSettings) -> ModelSpec:
         window = mixer.window if matters else None
         return replace(mixer, window=window, fp8_kv=settings.kv_cache_dtype == "fp8")
 
-    return spec.with_mixers(served)
+    return spec.with_attention(served)
 
 
 def require_gpu(asked_by: str) -> None:

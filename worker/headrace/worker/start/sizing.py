@@ -23,9 +23,11 @@ _SNAPSHOT_TOKENS = TYPICAL_TOKENS // 2
 
 def cache_windows(spec: ModelSpec, has_draft_model: bool) -> Windows:
     """A draft model uses the first cache's block numbers for all tokens, so that frees none."""
-    if not spec.mixers:
+    if not spec.attention_kinds:
         raise StartupError("a model needs at least one layer of attention, and this one has none")
-    first, *others = sorted({each.window for each in spec.mixers}, key=lambda w: -(w or math.inf))
+    first, *others = sorted(
+        {each.window for each in spec.attention_kinds}, key=lambda w: -(w or math.inf)
+    )
     return None if has_draft_model else first, *others
 
 

@@ -50,7 +50,7 @@ class Assembly:
         """Also returns a description of the kernels, for the start-up log."""
         if self.device.capability < _AMPERE:
             raise StartupError(f"{self.device.name} is too old: a GPU must be Ampere or newer")
-        for size in (each.head_dim for each in self.spec.mixers):
+        for size in (each.head_dim for each in self.spec.attention_kinds):
             if size % 16 or size > LARGEST_HEAD:
                 raise StartupError(
                     f"head size {size} does not run on a GPU; "
@@ -58,7 +58,9 @@ class Assembly:
                 )
         if reason := "--kernels general" if general else self.why_general():
             version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
-            mixers = Mixers({each: self._attention(each, version) for each in self.spec.mixers})
+            mixers = Mixers(
+                {each: self._attention(each, version) for each in self.spec.attention_kinds}
+            )
             mixers.recurrence = self._recurrence(general=True)
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
             return self._ops([]), mixers, description
@@ -124,7 +126,7 @@ class Assembly:
 
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
-        specs = self.spec.mixers
+        specs = self.spec.attention_kinds
         mixers = Mixers({each: self._attention(each, "fa3", part_tokens) for each in specs})
         mixers.recurrence = self._recurrence(general=False)
         return mixers

@@ -48,7 +48,7 @@ def gemma_spec(
     # Some configs also have `hidden_act`, which transformers ignores.
     spec = alternating_spec(fields | {"hidden_act": "silu"}, types, of_layer)
     scale, cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
-    spec = spec.with_mixers(lambda mixer: replace(mixer, scale=scale, cap=cap))
+    spec = spec.with_attention(lambda mixer: replace(mixer, scale=scale, cap=cap))
 
     def changed(layer: LayerSpec) -> LayerSpec:
         assert layer.mlp

@@ -33,4 +33,4 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         return older | {"rope_parameters": config.rope_parameters.get(SLIDING, {})}
 
     spec = gemma2.gemma_spec(fields, types, of_layer)
-    return spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))
+    return spec.with_attention(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))

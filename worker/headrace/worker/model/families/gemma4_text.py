@@ -69,7 +69,7 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         v_from_k = config.attention_k_eq_v and not mixer.window
         return replace(mixer, qk_norm_eps=spec.norm_eps, v_norm=True, v_from_k=v_from_k)
 
-    spec = spec.with_mixers(normed)
+    spec = spec.with_attention(normed)
     return spec.with_layers(lambda layer: replace(layer, experts=experts, scaled_output=True))
 
 

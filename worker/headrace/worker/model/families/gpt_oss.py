@@ -52,7 +52,7 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         return replace(layer, experts=experts)
 
     spec = alternating_spec(fields, layer_types(fields, period=2))
-    spec = spec.with_mixers(lambda mixer: replace(mixer, sinks=True))
+    spec = spec.with_attention(lambda mixer: replace(mixer, sinks=True))
     return mixtral.with_experts(spec, fields).with_layers(changed)
 
 

@@ -21,7 +21,7 @@ class _Multipliers(msgspec.Struct):
 
 def model_spec(fields: dict[str, Any]) -> ModelSpec:
     spec, config = llama.model_spec(fields), msgspec.convert(fields, _Multipliers)
-    spec = spec.with_mixers(lambda mixer: replace(mixer, scale=config.attention_multiplier))
+    spec = spec.with_attention(lambda mixer: replace(mixer, scale=config.attention_multiplier))
     spec = spec.with_layers(lambda layer: replace(layer, residual_scale=config.residual_multiplier))
     return replace(
         spec, embedding_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling

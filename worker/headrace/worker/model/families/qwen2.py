@@ -20,7 +20,7 @@ class _Windows(msgspec.Struct):
 
 def model_spec(fields: dict[str, Any]) -> ModelSpec:
     spec = spec_with_windows(fields | {"attention_bias": False})
-    return spec.with_mixers(lambda mixer: replace(mixer, qkv_bias=True))
+    return spec.with_attention(lambda mixer: replace(mixer, qkv_bias=True))
 
 
 def spec_with_windows(fields: dict[str, Any]) -> ModelSpec:
@@ -40,5 +40,5 @@ def spec_with_windows(fields: dict[str, Any]) -> ModelSpec:
                 "a sliding_window, and one type for each layer"
             )
     full = spec.layers[0]
-    sliding = replace(full, mixer=replace(spec.mixers[0], window=window))
+    sliding = replace(full, mixer=replace(spec.attention_kinds[0], window=window))
     return replace(spec, layers=tuple(sliding if each else full for each in slides))

@@ -11,4 +11,4 @@ tensor_names = llama.tensor_names
 
 def model_spec(fields: dict[str, Any]) -> ModelSpec:
     spec = qwen2.spec_with_windows({"head_dim": 128} | fields)
-    return spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))
+    return spec.with_attention(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))

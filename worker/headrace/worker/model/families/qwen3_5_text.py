@@ -58,7 +58,7 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
         raise ValueError(f"layer_types without {FULL!r} is not supported")
     others = [each for each in types if each != _RECURRENT]
     spec = llama.model_spec(fields | {"layer_types": others}, partial_rope=True)
-    spec = spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps, gated=True))
+    spec = spec.with_attention(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps, gated=True))
     full = spec.layers[0]
     recurrent = replace(full, mixer=_delta_net(config, spec.norm_eps))
     return replace(spec, layers=tuple(full if each == FULL else recurrent for each in types))

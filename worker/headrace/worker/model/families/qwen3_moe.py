@@ -38,7 +38,7 @@ def model_spec(fields: dict[str, Any]) -> ModelSpec:
     config = msgspec.convert(fields, _Config)
     fields = _DEFAULTS | fields | {"use_sliding_window": False}
     spec = llama.model_spec(fields, windowed=config.use_sliding_window)
-    spec = spec.with_mixers(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))
+    spec = spec.with_attention(lambda mixer: replace(mixer, qk_norm_eps=spec.norm_eps))
     count, each = config.num_local_experts or config.num_experts, config.moe_intermediate_size
     experts = mixtral.experts_spec(count, config.num_experts_per_tok, MlpSpec(each))
     return with_sparse_layers(spec, replace(experts, renormalize=config.norm_topk_prob), fields)
