@@ -57,6 +57,17 @@ class TextDecoder:
             detokenizer.push(token)
         return SplitCharDetokenizer(detokenizer) if detokenizer.unsettled() else detokenizer
 
+    def own_bytes(self, token: int) -> bytes:
+        """What one token stands for in the midst of a text. A special token is spelled out."""
+        spelling = self._tokenizer.id_to_token(token) or ""
+        if token in self._special or not spelling:
+            return spelling.encode()
+        if self._byte_level:
+            return _bytes_of(spelling)
+        if self._byte_fallback and spelling in _FALLBACK_BYTES:
+            return _FALLBACK_BYTES[spelling]
+        return str(self._join(["a", spelling])).removeprefix("a").encode()
+
     def _spell(self, token: int) -> str | None:
         return None if token in self._special else self._tokenizer.id_to_token(token)
 

@@ -1,0 +1,156 @@
+"""Qwen3.5 and Qwen3-Coder. Inside `<tool_call>`, each tag and each value has lines of its own:
+
+    <function=f> <parameter=key> value </parameter> </function>
+
+A string is written as it is, and any other value as JSON. Only the schema tells them apart.
+"""
+
+import re
+
+from headrace.server.refusal import invalid
+from headrace.server.text.parsers import schemas
+from headrace.server.text.parsers.qwen3 import Qwen3
+from headrace.server.text.parsers.rules import Rules
+from headrace.server.text.parsers.schemas import Schema
+from headrace.server.text.parsers.source import MARKS, Emit, Malformed, Source, Steps
+from headrace.server.text.parsers.turn import Turn
+from headrace.server.text.parsers.values import cast, escaped, quoted
+from headrace.server.text.tools import Tool
+
+_PARAMETER, _END, _LAST = "<parameter=", "</parameter>", "</function>"
+_NAME = re.compile(f"[^>\n{MARKS}]*")
+_PLAIN = re.compile("[^<\n]*")
+_NULL = {"type": "null"}
+_NULLS = ("null", "None")
+
+
+class Qwen3Xml(Qwen3):
+    name = "qwen3_xml"
+    sign = r"<tool_call>(\\n|\s)*<function="
+
+    def read_body(self, turn: Turn) -> Steps[None]:
+        source, emit = turn.source, turn.add_arguments
+        tool = turn.begin_call((yield from _read_tag(source, "<function=")))
+        emit("{")
+        separator = ""
+        while (yield from source.is_at(_PARAMETER, after_space=True)):
+            key = yield from _read_tag(source, _PARAMETER)
+            emit(f"{separator}{quoted(key)}: ")
+            yield from source.accept("\n")
+            yield from _read_value(source, schemas.member_schema(tool.parameters, key), emit)
+            separator = ", "
+        yield from source.expect(_LAST)
+
+    def body_rule(self, rules: Rules, tools: list[Tool]) -> str:
+        text = rules.terminal(f'/(?s:.*)/ "{_END}"', lazy=True)
+        return rules.either(_FunctionRule(rules, tool, text).whole() for tool in tools)
+
+
+def _read_tag(source: Source, opening: str) -> Steps[str]:
+    yield from source.expect(opening)
+    name = yield from source.span(_NAME)
+    yield from source.expect(">")
+    return name
+
+
+def _is_text(choices: list[Schema]) -> bool:
+    """Whether a value is written as it is. A grammar writes other strings as JSON."""
+    allowed = schemas.types(choices)
+    return allowed - {"null"} == {"string"} and all(
+        schemas.is_plain_string(branch)
+        or branch.get("type") == "null"
+        or schemas.listed_values(branch) is not None
+        for branch in choices
+    )
+
+
+def _read_value(source: Source, choices: list[Schema], emit: Emit) -> Steps[None]:
+    types, is_text = schemas.types(choices), _is_text(choices)
+    for null in _NULLS if "null" in types else ():
+        if (yield from source.is_at(f"{null}\n{_END}")) or (yield from source.is_at(null + _END)):
+            is_text, types = False, frozenset({"null"})
+    if is_text:
+        emit('"')
+        yield from _read_text(source, lambda text: emit(escaped(text)))
+        emit('"')
+    else:
+        parts: list[str] = []
+        yield from _read_text(source, parts.append)
+        emit(cast("".join(parts), types))
+
+
+def _read_text(source: Source, emit: Emit) -> Steps[None]:
+    """A closing tag ends the value only if the call goes on behind it."""
+    while True:
+        yield from source.stream(_PLAIN, emit)
+        if (yield from source.accept(end := "\n" + _END)) or (
+            yield from source.accept(end := _END)
+        ):
+            for following in (_PARAMETER, _LAST):
+                if (yield from source.is_at(following, after_space=True)):
+                    return
+            emit(end)
+        elif char := source.take():
+            emit(char)
+        else:
+            raise Malformed
+
+
+class _FunctionRule:
+    def __init__(self, rules: Rules, tool: Tool, any_text: str) -> None:
+        self._rules = rules
+        self._tool = tool
+        self._any_text = any_text
+        self._root = rules.schema(tool)
+
+    def whole(self) -> str:
+        rules, whole = self._rules, self._object()
+        parts = [rules.text(f"<function={self._tool.name}>\n")]
+        for key, schema, required in (members := schemas.members(whole)):
+            if not _NAME.fullmatch(key):
+                raise invalid(f"{self._tool.field} has a key that this model cannot write", key)
+            tag = rules.text(f"{_PARAMETER}{key}>\n")
+            parts.append(f'({tag} {self._value(schema)} "\\n"){"" if required else "?"}')
+        others = whole.get("additionalProperties", True)
+        if others is not False and not members and "properties" not in whole:
+            tag = rules.terminal(f'"{_PARAMETER}" /[^<>\\n]+/ ">\\n"')
+            parts.append(f'({tag} {self._value(others)} "\\n")*')
+        return " ".join([*parts, rules.text(_LAST)])
+
+    def _object(self) -> Schema:
+        untyped = {key: part for key, part in self._root.items() if key != "type"}
+        choices = schemas.branches(untyped, self._root)
+        whole = choices[0] if len(choices) == 1 else {"anyOf": choices}
+        if keywords := whole.keys() - schemas.OBJECT_KEYWORDS:
+            raise invalid(
+                f"{self._tool.field} cannot be enforced: this model writes each argument apart, "
+                f"which rules out {min(keywords)} at #"
+            )
+        return whole
+
+    def _value(self, schema: Schema) -> str:
+        """Up to and including the closing tag."""
+        rules, choices = self._rules, schemas.branches(schema, self._root)
+        if {} in choices:
+            return self._any_text
+        is_text, end = _is_text(choices), rules.text("\n" + _END)
+        words = [*_NULLS] if _NULL in choices else []
+        options = []
+        for branch in choices:
+            if branch == {"type": "boolean"}:
+                words += ["true", "false", "True", "False"]
+            elif is_text and branch == {"type": "string"}:
+                return self._any_text
+            elif is_text and schemas.is_plain_string(branch):
+                unclosed = f"{schemas.string_regex(branch)} & ~/(?s:.*)<\\/parameter>(?s:.*)/"
+                options.append(rules.terminal(f"({unclosed}) {end}"))
+            elif is_text and (values := schemas.listed_values(branch)) is not None:
+                words += ["null" if value is None else value for value in values]
+            elif is_text:
+                words.append("null")
+            elif branch != _NULL:
+                options.append(f"{rules.json(branch, self._root, self._tool)} {end}")
+        options += [rules.text(f"{word}\n{_END}") for word in words if _END not in word]
+        if not options:
+            raise invalid(f"{self._tool.field} has a property that allows no value")
+        return rules.either(options)

@@ -1,0 +1,139 @@
+"""Reads a tool's JSON Schema, for formats whose values are not JSON or have lost their types.
+
+A schema that is not enforced has not been checked either, so any part may have any shape.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array"}
+_TYPES |= {dict: "object", type(None): "null"}
+# Every other keyword is an annotation.
+_ASSERTING_WORDS = """type enum const $ref $dynamicRef $recursiveRef allOf anyOf oneOf not if then
+    else format minLength maxLength pattern minimum maximum exclusiveMinimum exclusiveMaximum
+    multipleOf items prefixItems additionalItems unevaluatedItems contains minContains maxContains
+    minItems maxItems uniqueItems properties required additionalProperties patternProperties
+    unevaluatedProperties propertyNames minProperties maxProperties dependencies dependentRequired
+    dependentSchemas"""
+_ASSERTIONS = frozenset(_ASSERTING_WORDS.split())
+OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
+_MOST_VISITS = 64
+_ROOT = "#/$defs/root"
+
+
+def type_of(value: Any) -> str | None:
+    return _TYPES.get(type(value))
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """Schemas without annotations, such that a value is valid if it meets any one of them."""
+    found: list[Schema] = []
+    waiting = [schema]
+    for _ in range(_MOST_VISITS):
+        if not waiting:
+            return found
+        if (part := waiting.pop()) is False:
+            continue
+        match (part := _assertions(part)), len(part):
+            case {"$ref": str(ref)}, 1 if (target := _resolve(ref, root)) is not None:
+                waiting.append(target)
+            case {"anyOf": list(choices)}, 1:
+                waiting += reversed(choices)
+            case {"allOf": [only]}, 1:
+                waiting.append(only)
+            case {"type": list(names)}, _:
+                waiting += [part | {"type": name} for name in reversed(names[:_MOST_VISITS])]
+            case _:
+                found.append(part)
+    return [_assertions(schema)]
+
+
+def types(choices: list[Schema]) -> frozenset[str]:
+    """At least the types that valid values have. Integers count as numbers."""
+    found: set[str] = set()
+    for branch in choices:
+        if isinstance(name := branch.get("type"), str):
+            found.add("number" if name == "integer" else name)
+        elif (values := listed_values(branch)) is not None:
+            found.update(filter(None, map(type_of, values)))
+        elif isinstance(parts := branch.get("oneOf"), list):
+            found |= types([_assertions(part) for part in parts])
+        else:
+            return ANY_TYPE
+    return frozenset(found)
+
+
+def listed_values(branch: Schema) -> list[Any] | None:
+    """The valid values, if the branch does nothing but list them."""
+    if branch.keys() - {"type"} not in ({"enum"}, {"const"}):
+        return None
+    if not isinstance(values := branch.get("enum", [branch.get("const")]), list):
+        return None
+    if (name := branch.get("type")) == "integer":
+        return [value for value in values if type_of(value) == "number" and value == int(value)]
+    return [value for value in values if name in (None, type_of(value))]
+
+
+def is_plain_string(branch: Schema) -> bool:
+    return branch.get("type") == "string" and branch.keys() <= {"type", "minLength", "maxLength"}
+
+
+def string_regex(branch: Schema) -> str:
+    """For a plain string, in Lark."""
+    most = int(branch["maxLength"]) if "maxLength" in branch else ""
+    return f"/(?s:.{{{int(branch.get('minLength', 0))},{most}}})/"
+
+
+def member_schema(root: Schema, key: str) -> list[Schema]:
+    """The branches of one argument."""
+    match branches(root, root):
+        case [{"properties": dict(properties)}] if key in properties:
+            return branches(properties[key], root)
+        case [whole] if "patternProperties" not in whole:
+            return branches(whole.get("additionalProperties") or {}, root)
+    return [{}]
+
+
+def members(branch: Schema) -> list[tuple[str, Any, bool]]:
+    """For a checked object: each key that it names, its schema, and whether it is required."""
+    required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
+    properties = branch.get("properties", {})
+    named = properties | {key: part for key, part in required.items() if key not in properties}
+    return [(key, part, key in required) for key, part in named.items() if part is not False]
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    moved: Schema = _moved(part)
+    return part if moved == part else moved | {"$defs": {"root": _moved(root)}}
+
+
+def _moved(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_moved, value))
+    if not isinstance(value, dict):
+        return value
+    moved = {
+        key: _moved(item)
+        for key, item in value.items()
+        if not (key in ("$id", "$schema") and isinstance(item, str))
+    }
+    if isinstance(ref := value.get("$ref"), str) and (ref == "#" or ref.startswith("#/")):
+        moved["$ref"] = _ROOT + ref[1:]
+    return moved
+
+
+def _assertions(part: Any) -> Schema:
+    return {k: v for k, v in part.items() if k in _ASSERTIONS} if isinstance(part, dict) else {}
+
+
+def _resolve(ref: str, root: Schema) -> Any:
+    base, *steps = unquote(ref).split("/")
+    target: Any = root if base == "#" else None
+    for step in steps:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target

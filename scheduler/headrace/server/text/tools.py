@@ -1,0 +1,66 @@
+"""Checks a chat's tools, and its choice among them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.server.refusal import invalid
+from headrace.server.text.json_values import MAX_DEPTH, decode_object, depth
+from headrace.v1 import inference_pb2 as api
+
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_MAX_TOOLS = 1024
+_MAX_BYTES = 2 << 20  # of all tools together
+_MODES = ("", "auto", "none", "required")
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+    field: str  # the name of `parameters` in errors
+
+
+def checked_tools(chat: api.Chat) -> dict[str, Tool]:
+    if len(chat.tools) > _MAX_TOOLS:
+        raise invalid(f"chat.tools has {len(chat.tools)} tools, but may have at most {_MAX_TOOLS}")
+    if (size := sum(tool.ByteSize() for tool in chat.tools)) > _MAX_BYTES:
+        raise invalid(f"chat.tools has {size} bytes, but may have at most {_MAX_BYTES}")
+    tools: dict[str, Tool] = {}
+    for index, tool in enumerate(chat.tools):
+        field = f"chat.tools[{index}]"
+        check_name(tool.name, f"{field}.name")
+        if tool.name in tools:
+            raise invalid(f"{field}.name is also an earlier tool's", quote=tool.name)
+        field += ".parameters"
+        tools[tool.name] = Tool(tool.name, _parameters(tool.parameters, field), tool.strict, field)
+    if chat.tool_choice == "required" and not tools:
+        raise invalid("chat.tool_choice is required, but chat.tools is empty")
+    if chat.tool_choice not in _MODES and chat.tool_choice not in tools:
+        reason = "chat.tool_choice must be auto, none, required or the name of one of chat.tools"
+        raise invalid(reason, quote=chat.tool_choice)
+    return tools
+
+
+def chosen_tools(chat: api.Chat) -> dict[str, Tool]:
+    """Those that the model may call."""
+    tools, choice = checked_tools(chat), chat.tool_choice
+    return {} if choice == "none" else tools if choice in _MODES else {choice: tools[choice]}
+
+
+def check_name(name: str, field: str) -> None:
+    if not NAME.fullmatch(name):
+        raise invalid(f"{field} must be 1 to 128 letters, digits, '_', '-' or '.'", quote=name)
+
+
+def _parameters(text: str, field: str) -> dict[str, Any]:
+    if not text:
+        return {"properties": {}, "additionalProperties": False}
+    schema = decode_object(text, field)
+    if depth(schema) > MAX_DEPTH:
+        raise invalid(f"{field} is nested more than {MAX_DEPTH} deep")
+    kind = schema.get("type", "object")
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise invalid(f"{field} must describe an object, but its type is another", str(kind))
+    return schema
