@@ -2,15 +2,18 @@
 
 python -m tests.bench.shapes SHAPE FOLDER
 
-The large shapes get only a config and a tokenizer. Serve those with --random-weights.
+The large shapes get only a config and a tokenizer. Serve those with --random-weights. So does any
+shape with --tekken, whose tokenizer is Mistral's real one, of 131,072 tokens.
 """
 
 import argparse
 import json
+from importlib.resources import files
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from tests.checkpoints import byte_tokenizer
 
@@ -160,10 +163,16 @@ def shape_fields(name, layers=None, **overrides):
     return fields | overrides
 
 
-def shape_folder(folder, name, layers=None, **overrides):
+def _tokenizer(vocab_size, tekken):
+    if not tekken:  # every id decodes to text, so that the server does its usual work
+        return byte_tokenizer(vocab_size=vocab_size)
+    return convert_tekken_tokenizer(str(files("mistral_common") / "data/tekken_240911.json"))
+
+
+def shape_folder(folder, name, layers=None, tekken=False, **overrides):
     """Saves a large shape's config and a tokenizer, and no weights."""
     fields = shape_fields(name, layers, **overrides)
-    tokenizer = byte_tokenizer(vocab_size=fields["vocab_size"])
+    tokenizer = _tokenizer(fields["vocab_size"], tekken)
     tokenizer.save_pretrained(folder)
     fields |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     Path(folder, "config.json").write_text(json.dumps(fields, indent=2))
@@ -174,20 +183,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES | LARGE_SHAPES)
     parser.add_argument("folder")
+    parser.add_argument("--tekken", action="store_true")
     args = parser.parse_args()
     if args.shape in LARGE_SHAPES:
-        shape_folder(args.folder, args.shape)
+        shape_folder(args.folder, args.shape, tekken=args.tekken)
         return
     family, sizes, options = SHAPES[args.shape]
     config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes, strict=True)), **options)
-    # Every id decodes to text, so that the server does its usual work.
-    tokenizer = byte_tokenizer(vocab_size=config.vocab_size)
+    tokenizer = _tokenizer(config.vocab_size, args.tekken)
+    tokenizer.save_pretrained(args.folder)
     config.eos_token_id = tokenizer.eos_token_id
+    if args.tekken:
+        return config.save_pretrained(args.folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(args.folder, max_shard_size="4GB")
-    tokenizer.save_pretrained(args.folder)
 
 
 if __name__ == "__main__":

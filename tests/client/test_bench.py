@@ -85,6 +85,7 @@ def test_the_load_that_arrives(server, tmp_path):
     }
     assert len({call.peer for call in server.calls}) == 2
     assert json.loads(file.read_text())["sampling"] == {
+        "json_schema": None,
         "temperature": 0.5,
         "top_k": 20,
         "top_p": 0.75,
@@ -112,3 +113,12 @@ def test_a_short_answer_spoils_the_run(server, capsys):
     server.script = [lambda *_: iter([pb.GenerateResponse(token_ids=[1])])]
     assert main(["bench", "--target", server.target]) == 1
     assert capsys.readouterr().err == "headrace: A asked for 128 tokens and got 1\n"
+
+
+def test_a_schema_constrains_every_request_and_lets_it_end():
+    sampling = BenchSampling(json_schema="{}")
+    lanes = draw_round(TWO_STREAMS, sampling, 100, random.Random(0))
+    requests = [pb.GenerateRequest.FromString(r) for _, ((r,),) in lanes]
+    assert [(r.constraint.json_schema, r.stopping.ignore_eos) for r in requests] == [
+        ("{}", False)
+    ] * 2

@@ -32,19 +32,19 @@ def measure(
     def run(label: str, shape: Workload) -> Round:
         on_round(label)
         traces = senders.run(draw_round(shape, sampling, vocab_size, rng, prompts), processes)
-        _check(shape, traces)
+        _check(shape, traces, may_end_early=bool(prompts or sampling.json_schema))
         return traces
 
     run("warm-up", workload)
     rounds = [run(f"round {n + 1} of {repeats}", workload) for n in range(repeats)]
     prefills = []
-    if workload.is_one_batch and workload.output_tokens > 1:
+    if workload.is_one_batch and workload.output_tokens > 1 and not sampling.json_schema:
         first_only = replace(workload, output_tokens=1)
         prefills = [run(f"prefill {n + 1} of {repeats}", first_only) for n in range(repeats)]
     return summarize(workload, rounds, prefills, processes)
 
 
-def _check(workload: Workload, traces: Round) -> None:
+def _check(workload: Workload, traces: Round, may_end_early: bool) -> None:
     answered = _answered(traces)
     if not answered:
         first = traces[0]
@@ -52,7 +52,7 @@ def _check(workload: Workload, traces: Round) -> None:
             f"every request of {workload.name} failed: {first.status}: {first.details}"
         )
     for trace in answered:
-        if trace.output_tokens != workload.output_tokens and not workload.prompt_file:
+        if trace.output_tokens != workload.output_tokens and not may_end_early:
             raise BenchError(
                 f"{workload.name} asked for {workload.output_tokens} tokens "
                 f"and got {trace.output_tokens}"

@@ -72,6 +72,7 @@ class BenchSampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    json_schema: str | None = None  # with one, answers may end early
 
 
 class Lane(NamedTuple):
@@ -102,7 +103,7 @@ def draw_round(
             cache_salt=f"{salt}{conversation // len(prompts)}" if prompts else None,
             max_tokens=workload.output_tokens,
             # Past its EOS a real answer repeats itself, which would flatter speculation.
-            ignore_eos=not prompts,
+            ignore_eos=not (prompts or sampling.json_schema),
             **asdict(sampling),
             # These are given too, or the checkpoint's own defaults would be measured.
             min_p=0,

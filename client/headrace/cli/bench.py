@@ -32,7 +32,9 @@ def bench(parser: Parser, argv: Sequence[str]) -> int:
     args = _parse(parser, argv)
     workloads = _choose_workloads(args)
     check_outputs(args.json, args.plot)
-    sampling = BenchSampling(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p)
+    sampling = BenchSampling(
+        **{name: getattr(args, name) for name in BenchSampling.__struct_fields__}
+    )
     lines = read_prompts(args.prompts) if args.prompts else {}
     with connect(args) as (client, connection):
         info = client.model_info(timeout_s=30)
@@ -100,6 +102,7 @@ def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     add("--temperature", metavar="X", type=float, default=0.0)
     add("--top-k", metavar="N", type=int, default=0)
     add("--top-p", metavar="X", type=float, default=1.0)
+    add("--json-schema", metavar="JSON", help="a JSON Schema that constrains every answer")
     add_target_flags(parser)
     args = parser.parse_args(argv)
     if not 0 <= args.top_k < 1 << 31:
