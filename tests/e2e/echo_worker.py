@@ -13,7 +13,16 @@ from pathlib import Path
 
 from headrace.wire.channel import Channel
 from headrace.wire.child import become_child
-from headrace.wire.plan import TOKEN_TYPECODE, CacheSpec, Capacity, Logprobs, Plan, Result
+from headrace.wire.plan import (
+    TOKEN_TYPECODE,
+    CacheSpec,
+    Capacity,
+    Logprobs,
+    Result,
+    Vocabulary,
+    VocabularyLoaded,
+    WorkerOrder,
+)
 
 
 def main():
@@ -22,7 +31,7 @@ def main():
     config = json.loads(Path(launch.checkpoint, "config.json").read_text())
     while os.path.exists(os.environ.get("ECHO_HOLD_FILE", "")):
         time.sleep(0.02)
-    channel = Channel(launch.channels[0], Plan)
+    channel = Channel(launch.channels[0], WorkerOrder)
     channel.send(
         Capacity(
             vocab_size=config["vocab_size"],
@@ -36,6 +45,9 @@ def main():
     rows = {}
     while True:
         plan = channel.receive()
+        if isinstance(plan, Vocabulary):
+            channel.send(VocabularyLoaded())
+            continue
         for join in plan.joins:
             prompt = array.array(TOKEN_TYPECODE, join.tokens)[: join.prompt_len]
             rows[join.row] = prompt, join.sampling.logprobs

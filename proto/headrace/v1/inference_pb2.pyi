@@ -155,7 +155,9 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
-    """A form for the answer. One that ends with FINISH_REASON_STOP at an end-of-sequence token has it."""
+    """A form for the answer. One that ends with FINISH_REASON_STOP has it, so stop strings and stop ids
+    other than end-of-sequence ids are refused beside it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -576,7 +578,7 @@ class Stopping(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """End when the text contains one of these, and leave it out. One that spells a special token in
         full also matches that token. None may be empty. By default a server allows 16, of 256 bytes
-        each.
+        each. Where calls and reasoning are split from the text, they are not searched.
         """
 
     @_builtins.property
@@ -744,7 +746,7 @@ Global___TokenLogprobs: _TypeAlias = TokenLogprobs  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
-    """Token counts of one request."""
+    """Token counts of one sample. The prompt is counted with sample 0 alone."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

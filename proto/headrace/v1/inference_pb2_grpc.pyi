@@ -34,7 +34,8 @@ class InferenceServiceStub:
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
       NOT_FOUND            `model` is not the served model
-      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
+      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
+                           constraint to one whose tokenizer grammars cannot use
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -74,7 +75,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
       NOT_FOUND            `model` is not the served model
-      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
+      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
+                           constraint to one whose tokenizer grammars cannot use
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -110,7 +112,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
       NOT_FOUND            `model` is not the served model
-      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken
+      FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
+                           constraint to one whose tokenizer grammars cannot use
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is

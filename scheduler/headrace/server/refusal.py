@@ -37,6 +37,13 @@ class Refusal(Exception):
         self.details = f"{reason}: {quote[:_QUOTE_CHARS]!r}" if quote else reason
 
 
+class PromptTooLong(Refusal):
+    """HTTP's APIs have a code of their own for this, on which agents shorten their history."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.INVALID_ARGUMENT, reason)
+
+
 def invalid(reason: str, quote: str = "") -> Refusal:
     return Refusal(Status.INVALID_ARGUMENT, reason, quote=quote)
 

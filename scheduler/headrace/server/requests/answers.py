@@ -2,7 +2,6 @@
 
 import asyncio
 
-from headrace.server.requests.gate import Admitted
 from headrace.server.requests.generation import Generation, Inbox
 from headrace.v1 import inference_pb2 as api
 
@@ -16,14 +15,6 @@ class Answers:
         self._inbox = inbox
         self._unfinished = len(generations)
 
-    @property
-    def request(self) -> Admitted:
-        return self.generations[0].request
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.generations[0].cached_tokens
-
     def usage(self) -> api.Usage:
         """The sum over the samples so far, in which each prompt counts once."""
         firsts = [each for each in self.generations if each.is_first]
@@ -31,6 +22,7 @@ class Answers:
             prompt_tokens=sum(each.request.prompt_tokens for each in firsts),
             cached_tokens=sum(each.cached_tokens for each in firsts),
             output_tokens=sum(each.output_tokens for each in self.generations),
+            reasoning_tokens=sum(each.reasoning_tokens for each in self.generations),
         )
 
     async def take(self) -> api.GenerateResponse:

@@ -8,16 +8,35 @@ from typing import cast
 
 from headrace.server.refusal import Refusal, Status, unavailable
 from headrace.server.requests.accounting import Ledger
-from headrace.server.requests.gate import Admitted
+from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.generation import Generation, Inbox
 from headrace.wire.framing import FrameReader, frame
-from headrace.wire.messages import Abort, Events, Load, Report, SchedulerMessage, Submit
-from headrace.wire.plan import Capacity, Fatal
-
-_NOT_FINITE = (
-    "the model's logits for this request are not finite; "
-    "if the server runs in float16, --dtype bfloat16 has more range"
+from headrace.wire.messages import (
+    Abort,
+    Events,
+    Load,
+    Report,
+    SchedulerMessage,
+    ServerMessage,
+    Submit,
 )
+from headrace.wire.plan import Capacity, Failure, Fatal, Vocabulary, VocabularyLoaded
+
+_FAILURES = {
+    Failure.NOT_FINITE: (
+        Status.INTERNAL,
+        "the model's logits for this request are not finite; "
+        "if the server runs in float16, --dtype bfloat16 has more range",
+    ),
+    Failure.NO_TOKEN: (
+        Status.INVALID_ARGUMENT,
+        "the constraint allows no next token, or only an end that stopping.min_tokens forbids",
+    ),
+    Failure.GRAMMAR_LIMIT: (
+        Status.INVALID_ARGUMENT,
+        "the constraint is too complex: finding its next tokens takes too much work",
+    ),
+}
 
 
 class Engine(asyncio.Protocol):
@@ -27,10 +46,17 @@ class Engine(asyncio.Protocol):
         self.live: dict[int, Generation] = {}
         self.silent_s = 0.0  # a watchdog adds to this, and each message resets it
         self.closed_because: str | None = None
+        self._vocabulary_loaded = asyncio.Event()
         self._ids = itertools.count(1)
         self._ledger = ledger
         self._on_failure = on_failure
         self._reader: FrameReader[SchedulerMessage] = FrameReader(SchedulerMessage)
+
+    async def share(self, vocabulary: Vocabulary | None) -> None:
+        """Readies the workers for grammars. This comes after the capacity, and before requests."""
+        if vocabulary:
+            self._send([vocabulary])
+            await self._vocabulary_loaded.wait()
 
     def submit(self, request: Admitted) -> list[int]:
         """Returns its samples' ids. Put them in `live` before any await, and `release` them later.
@@ -38,9 +64,9 @@ class Engine(asyncio.Protocol):
         The samples are requests of their own there, which share the prompt's blocks by its cache.
         """
         ids = [next(self._ids) for _ in range(request.n)]
-        prompt, priority, salt = request.prompt, request.priority, request.cache_salt
+        rest = request.priority, request.cache_salt, ids[0] if request.n > 1 else 0
         self._send(
-            Submit(id, prompt, request.max_tokens, request.sampling_of(sample), priority, salt)
+            Submit(id, request.prompt, request.max_tokens, request.sampling_of(sample), *rest)
             for sample, id in enumerate(ids)
         )
         return ids
@@ -76,6 +102,8 @@ class Engine(asyncio.Protocol):
                     self._ledger.metrics.record_report(message)
                 case Capacity():
                     self.capacity.set_result(message)
+                case VocabularyLoaded():
+                    self._vocabulary_loaded.set()
                 case Fatal():
                     self._on_failure(message.reason)
 
@@ -105,11 +133,11 @@ class Engine(asyncio.Protocol):
                     self.release([id])
                     break
         ledger.metrics.generation_tokens.inc(delivered)
-        for id in events.failed:
+        for id, failure in events.failed.items():
             if generation := live.get(id):
-                self.fail(generation.inbox, Refusal(Status.INTERNAL, _NOT_FINITE))
+                self.fail(generation.inbox, Refusal(*_FAILURES[failure]))
 
-    def _send(self, messages: Iterable[Submit | Abort]) -> None:
+    def _send(self, messages: Iterable[ServerMessage]) -> None:
         """In one write, so that the scheduler sees a request's samples together."""
         if not self._transport.is_closing():
             self._transport.write(b"".join(map(frame, messages)))

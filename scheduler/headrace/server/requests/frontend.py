@@ -7,15 +7,17 @@ from collections.abc import AsyncIterator, Sequence
 
 from headrace.server.refusal import Refusal, Status, invalid, overloaded, unavailable
 from headrace.server.requests.accounting import Caller, Ledger
+from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.answers import Answers
 from headrace.server.requests.engine import Engine
-from headrace.server.requests.gate import MAX_LABEL_BYTES, Admitted, Gate, sample_count
+from headrace.server.requests.gate import MAX_LABEL_BYTES, Gate, sample_count
 from headrace.server.requests.generation import Generation, Inbox
-from headrace.server.requests.lanes import Encoded, Lanes
+from headrace.server.requests.lanes import Encoded, Lane, Lanes
 from headrace.server.settings import ServerSettings
 from headrace.v1 import inference_pb2 as api
 
 _LOGGED_PROMPT_CHARS = 2048
+_TRIALS_AT_ONCE = 2
 
 
 class Frontend:
@@ -29,7 +31,10 @@ class Frontend:
 
     def open(self, gate: Gate) -> None:
         self._most_requests = gate.capacity.max_running + self.settings.max_waiting
-        self.lanes = Lanes(self._most_requests, self.settings.queue_timeout_s)
+        limits = self._most_requests, self.settings.queue_timeout_s
+        self.lanes = Lanes(*limits)
+        # A lane of their own, so that slow grammars hold up only other grammars that are new.
+        self._trials = Lane("grammar compiler", _TRIALS_AT_ONCE, *limits)
         self.ledger.metrics.record_limits(gate.capacity, self.settings.max_waiting)
         self._gate, self.is_open = gate, True
 
@@ -94,9 +99,14 @@ class Frontend:
             gate = self.gate
             samples += sample_count(parsed) - 1
             self._check_room(samples)  # first, so that shedding load costs no tokenizing
-            quick = gate.admit(parsed) if parsed.HasField("token_ids") else None
+            is_quick = parsed.HasField("token_ids") and not parsed.HasField("constraint")
+            quick = gate.admit(parsed) if is_quick else None
             del parsed  # a request waits as bytes, which take less memory
             admitted.append(quick or await self.lanes.run(gate.admit, request))
+            if trial := admitted[-1].trial:
+                await self._trials.run(
+                    trial, len(request.data) + len(admitted[-1].sampling.grammar)
+                )
         if caller.expires_within(0):
             raise Refusal(Status.DEADLINE_EXCEEDED, "the deadline passed before the start")
         self._check_room(samples)

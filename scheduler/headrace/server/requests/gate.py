@@ -1,56 +1,39 @@
 """Validates a request and makes token ids of it. Behind this gate, every value is trusted."""
 
-import hashlib
 import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import structs
 
-from headrace.server.refusal import Refusal, Status, invalid
+from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
+from headrace.server.requests.admitted import Admitted
+from headrace.server.requests.constraints import Constraints, check_stops
 from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
 from headrace.server.settings import ServerSettings
+from headrace.server.text.answer import Answer
 from headrace.server.text.encoder import TooManyTokens
+from headrace.server.text.grammars.lark import constraint_lark, serialize
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import MAX_STOP_IDS, MIN_TEMPERATURE, TOKEN_TYPECODE, Capacity, Sampling
+from headrace.wire.plan import (
+    MAX_LOGIT_BIASES,
+    MAX_STOP_IDS,
+    MIN_TEMPERATURE,
+    TOKEN_TYPECODE,
+    Capacity,
+    Sampling,
+)
 
 MAX_LABEL_BYTES = 256
 MAX_SAMPLES = 128
+_MAX_BIAS = 100
 # These bound the time for which one request can hold the interpreter lock.
 _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-
-@dataclass(frozen=True, slots=True)
-class Admitted:
-    """A request that the engine can finish."""
-
-    prompt: bytes  # packed token ids
-    prompt_tokens: int
-    is_chat: bool  # a chat's answer is a text of its own, while other answers continue the prompt
-    max_tokens: int
-    sampling: Sampling
-    stop_strings: list[str]
-    eos_ids: frozenset[int]
-    priority: int
-    cache_salt: str
-    n: int
-
-    @property
-    def prompt_ids(self) -> Sequence[int]:
-        return memoryview(self.prompt).cast(TOKEN_TYPECODE)
-
-    def sampling_of(self, sample: int) -> Sampling:
-        if not sample:
-            return self.sampling
-        # Hashed, since with a sum the callers who count their seeds up would get equal samples.
-        digest = hashlib.blake2b(f"{self.sampling.seed} {sample}".encode(), digest_size=8).digest()
-        return structs.replace(self.sampling, seed=int.from_bytes(digest), prompt_logprobs=False)
 
 
 class Gate:
@@ -63,19 +46,20 @@ class Gate:
         capacity: Capacity,
         tokenizer: Tokenizer,
         config: GenerationConfig,
+        constraints: Constraints | None = None,
     ) -> None:
         self._settings = settings
         self.max_logprobs = max_logprobs
         self.capacity = capacity
         self.tokenizer = tokenizer
         self.defaults = config.defaults
-        eos = config.eos_token_id
-        # A fine-tune often names its end of turn in the tokenizer alone.
-        listed = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        self.tool_format = tokenizer.tool_format
+        self._constraints = constraints
+        # A grammar has matched a token's every byte, so no first space may be dropped.
+        self._mid_text = tokenizer.encode("a", False)
         # An id outside the vocabulary can never be drawn.
-        self.eos_ids = frozenset(
-            id for id in listed if id is not None and 0 <= id < capacity.vocab_size
-        )
+        listed = config.eos_ids(tokenizer.eos_token_id)
+        self.eos_ids = frozenset(id for id in listed if 0 <= id < capacity.vocab_size)
         if len(self.eos_ids) > MAX_STOP_IDS:
             raise StartupError(f"the checkpoint has more than {MAX_STOP_IDS} eos_token_id values")
 
@@ -95,6 +79,9 @@ class Gate:
             raise invalid(f"stopping.max_tokens must be at least 1, not {stopping.max_tokens}")
         sampling = self._sampling(request)
         stop_strings = self._stop_strings(stopping)
+        lark = constraint_lark(request.constraint) if request.HasField("constraint") else None
+        if stopping.HasField("max_reasoning_tokens") and not request.HasField("chat"):
+            raise invalid("stopping.max_reasoning_tokens needs a chat as the prompt")
         prompt = self._prompt(request)
 
         room = self.capacity.max_sequence_len - len(prompt)
@@ -102,17 +89,32 @@ class Gate:
         check_range("stopping.min_tokens", stopping.min_tokens, 0, wanted)
         if stopping.min_tokens:
             sampling = structs.replace(sampling, min_tokens=min(stopping.min_tokens, room))
+        packed, eos_ids = prompt.tobytes(), self.eos_ids
+        ids = memoryview(packed).cast(TOKEN_TYPECODE)
+        answer = self._answer(request, ids, lark)
+        if answer and answer.stop_ids:
+            eos_ids |= answer.stop_ids
+            sampling = structs.replace(sampling, stop_ids=self._stop_ids(stopping, eos_ids))
+        check_stops(request, eos_ids)
+        trial = None
+        if grammar := answer.grammar if answer else lark and serialize(lark):
+            if not self._constraints:
+                raise Refusal(Status.FAILED_PRECONDITION, "this server follows no grammars")
+            trial = self._constraints.trial(request, grammar)
+            sampling = structs.replace(sampling, grammar=grammar)
         return Admitted(
-            prompt=prompt.tobytes(),
+            prompt=packed,
             prompt_tokens=len(prompt),
-            is_chat=request.HasField("chat"),
+            text_follows=self._mid_text if lark else () if answer else ids,
             max_tokens=min(wanted, room),
             sampling=sampling,
             stop_strings=stop_strings,
-            eos_ids=self.eos_ids,
+            eos_ids=eos_ids,
             priority=request.priority,
             cache_salt=request.cache_salt,
             n=sample_count(request),
+            answer=answer,
+            trial=trial,
         )
 
     def encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:
@@ -137,6 +139,15 @@ class Gate:
                 check_range(f"each id in {field}", int(extreme), 0, self.capacity.vocab_size - 1)
         return packed
 
+    def _answer(
+        self, request: api.GenerateRequest, prompt: Sequence[int], lark: str | None
+    ) -> Answer | None:
+        if not (request.HasField("chat") and self.tokenizer.chat):
+            return None
+        stopping = request.stopping
+        most = stopping.max_reasoning_tokens if stopping.HasField("max_reasoning_tokens") else None
+        return self.tokenizer.chat.answer(request.chat, prompt, lark, most, self.eos_ids)
+
     def _sampling(self, request: api.GenerateRequest) -> Sampling:
         given = {field.name: value for field, value in request.sampling.ListFields()}
         values = self.defaults | given
@@ -144,6 +155,8 @@ class Gate:
             check_ranges(values)
         except ValueError as error:
             raise invalid(f"sampling.{error}") from None
+        if biases := values.get("logit_bias"):
+            values["logit_bias"] = self._logit_bias(biases)
         values.setdefault("seed", random.getrandbits(64))
         if values["temperature"] < MIN_TEMPERATURE:
             values["temperature"] = 0.0
@@ -153,13 +166,20 @@ class Gate:
         logprobs = min(request.logprobs, self.capacity.vocab_size)
         return Sampling(
             **values,
-            stop_ids=self._stop_ids(request.stopping),
+            stop_ids=self._stop_ids(request.stopping, self.eos_ids),
             logprobs=logprobs if request.HasField("logprobs") else None,
             prompt_logprobs=request.prompt_logprobs,
         )
 
-    def _stop_ids(self, stopping: api.Stopping) -> tuple[int, ...]:
-        ids = set() if stopping.ignore_eos else {*self.eos_ids}
+    def _logit_bias(self, biases: Mapping[int, float]) -> tuple[tuple[int, float], ...]:
+        check_range("the number of ids in sampling.logit_bias", len(biases), 0, MAX_LOGIT_BIASES)
+        self.checked_ids("sampling.logit_bias", [*biases])
+        for id, bias in biases.items():
+            check_range(f"sampling.logit_bias[{id}]", bias, -_MAX_BIAS, _MAX_BIAS)
+        return tuple(sorted(biases.items()))
+
+    def _stop_ids(self, stopping: api.Stopping, eos_ids: frozenset[int]) -> tuple[int, ...]:
+        ids = set() if stopping.ignore_eos else {*eos_ids}
         if own := stopping.stop_token_ids:
             # With `min_tokens`, some token must be left to draw.
             most = min(MAX_STOP_IDS, self.capacity.vocab_size - 1) - len(ids)
@@ -200,7 +220,7 @@ class Gate:
     def _too_long(self, field: str, count: str) -> Refusal:
         capacity = self.capacity
         limit = "context" if capacity.max_sequence_len == capacity.max_model_len else "KV pool"
-        return invalid(
+        return PromptTooLong(
             f"the prompt in {field} has {count} tokens, but the {limit} has room for at "
             f"most {capacity.max_sequence_len - 1} before an answer"
         )
@@ -212,6 +232,6 @@ def sample_count(request: api.GenerateRequest) -> int:
     return request.n or 1
 
 
-def check_range(what: str, value: int, lowest: int, highest: int) -> None:
+def check_range(what: str, value: float, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise invalid(f"{what} must be from {lowest} to {highest}, not {value}")

@@ -1,18 +1,24 @@
 """One sample's answer: tokens come in from the engine, responses go out to the caller."""
 
 import asyncio
+import functools
 from collections import deque
 from collections.abc import Sequence
 
 from headrace.server.refusal import Refusal
-from headrace.server.requests.gate import Admitted
+from headrace.server.requests.admitted import Admitted
+from headrace.server.requests.splitting import Splitter
 from headrace.server.text.stops import StopStrings
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.messages import Ending
 from headrace.wire.plan import Logprobs
 
-FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
+FINISH_REASONS = {
+    api.FINISH_REASON_STOP: "stop",
+    api.FINISH_REASON_LENGTH: "length",
+    api.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 # Keeps a slow reader's backlog, logprobs included, below gRPC's usual 4 MiB for a message.
 _MAX_TOKENS_IN_CHUNK = 1024
 
@@ -56,15 +62,21 @@ class Generation:
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
         self._stream = inbox.stream
-        before = () if request.is_chat else request.prompt_ids
-        self._detokenizer = tokenizer.new_detokenizer(before)
+        self._detokenizer = tokenizer.new_detokenizer(request.text_follows)
         stops, stop_ids = request.stop_strings, request.sampling.stop_ids
-        self._stops = StopStrings(stops, tokenizer.markers, stop_ids) if stops else None
+        new_stops = functools.partial(StopStrings, stops, tokenizer.markers, stop_ids)
+        parser = request.answer.new_parser() if request.answer else None
+        self._splitter = Splitter(parser, new_stops if stops else None) if parser else None
+        self._stops = new_stops() if stops and not parser else None
         self._stop_string: str | None = None
         # These hold an entry for each token that the caller has not yet taken.
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] = []
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._splitter.parser.reasoning_tokens if self._splitter else 0
 
     def add(self, token: int, logprobs: Logprobs | None, ending: Ending | None) -> None:
         """Takes the next token. `ending` is set if the engine made it the last."""
@@ -72,7 +84,9 @@ class Generation:
         # Not every tokenizer marks its end-of-sequence tokens as special.
         is_eos = ending is Ending.STOP and token in self.request.eos_ids
         text = "" if is_eos else self._detokenizer.push(token)
-        if self._stops:
+        if self._splitter:
+            self._split(self._splitter, text, token, ending)
+        elif self._stops:
             text = self._apply_stops(self._stops, text, token)
         if ending and not self.finish_reason:
             text += (self._stops.held if self._stops else "") + self._detokenizer.unsettled()
@@ -91,6 +105,9 @@ class Generation:
         most = _MAX_TOKENS_IN_CHUNK if self._stream else None
         tokens = self._tokens[:most]
         response = api.GenerateResponse(text="".join(self._texts[:most]), token_ids=tokens)
+        if splitter := self._splitter:
+            # A stream has to send calls before it knows whether they will count.
+            splitter.move_to(response, len(tokens), self._stream or splitter.parser.called)
         if self.index:
             response.index = self.index
         for position in self._logprobs[:most]:
@@ -108,6 +125,21 @@ class Generation:
         elif self.finish_reason:
             self._conclude(response, tokens[-1])
         return response
+
+    def _split(self, splitter: Splitter, text: str, token: int, ending: Ending | None) -> None:
+        may_stop = self.output_tokens > self.request.sampling.min_tokens
+        splitter.push(token, text, may_stop)
+        if not ending and splitter.stop_string is None:
+            return
+        cut = ending is Ending.LENGTH and splitter.stop_string is None
+        splitter.finish(self._detokenizer.unsettled(), cut, may_stop)
+        self._stop_string = splitter.stop_string
+        if splitter.parser.called:
+            self.finish_reason = api.FINISH_REASON_TOOL_CALLS
+        elif ending is Ending.STOP or self._stop_string is not None:
+            self.finish_reason = api.FINISH_REASON_STOP
+        else:
+            self.finish_reason = api.FINISH_REASON_LENGTH
 
     def _apply_stops(self, stops: StopStrings, text: str, token: int) -> str:
         may_stop = self.output_tokens > self.request.sampling.min_tokens
@@ -128,6 +160,7 @@ class Generation:
             response.usage.prompt_tokens = self.request.prompt_tokens
             response.usage.cached_tokens = self.cached_tokens
         response.usage.output_tokens = self.output_tokens
+        response.usage.reasoning_tokens = self.reasoning_tokens
         response.timings.queue_s = self.queue_s
         response.timings.first_token_s = self.first_token_s
         response.timings.total_s = self.last_token_s

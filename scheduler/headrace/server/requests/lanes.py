@@ -38,18 +38,24 @@ class Lanes:
     """Each lane has limits of its own, so a full one does not refuse requests of other sizes."""
 
     def __init__(self, max_jobs: int, timeout_s: float) -> None:
-        self._lanes = {most: _Lane(threads, max_jobs, timeout_s) for most, threads in _LANES}
+        self._lanes = {
+            most: Lane("tokenizer", threads, max_jobs, timeout_s) for most, threads in _LANES
+        }
 
     async def run(self, work: Callable[[Request], Outcome], request: Encoded[Request]) -> Outcome:
         """Parses `request` only when its turn has come."""
-        size = len(request.data)
+        return await self.call(lambda: work(request.parse()), len(request.data))
+
+    async def call(self, work: Callable[[], Outcome], size: int) -> Outcome:
+        """`size` is that of the input, in bytes."""
         lane = next(lane for most, lane in self._lanes.items() if size <= most)
-        return await lane.run(lambda: work(request.parse()), size)
+        return await lane.run(work, size)
 
 
-class _Lane:
-    def __init__(self, threads: int, max_jobs: int, timeout_s: float) -> None:
-        self._pool = ThreadPoolExecutor(threads, "tokenize")
+class Lane:
+    def __init__(self, name: str, threads: int, max_jobs: int, timeout_s: float) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(threads, name)
         self._free_threads = asyncio.Semaphore(threads)
         self._max_jobs = max_jobs
         self._timeout_s = timeout_s
@@ -57,7 +63,7 @@ class _Lane:
 
     async def run(self, work: Callable[[], Outcome], size: int) -> Outcome:
         if self._jobs >= self._max_jobs or self._bytes >= MAX_LANE_BYTES:
-            raise overloaded(f"{self._jobs} requests are waiting for the tokenizer")
+            raise overloaded(f"{self._jobs} requests are waiting for the {self._name}")
         self._jobs += 1
         self._bytes += size
         try:
@@ -68,7 +74,7 @@ class _Lane:
                 job.add_done_callback(self._release)
                 await asyncio.wait([job])  # which leaves the job alone if we are cancelled
         except TimeoutError:
-            raise overloaded(f"waited {self._timeout_s:g} s for the tokenizer") from None
+            raise overloaded(f"waited {self._timeout_s:g} s for the {self._name}") from None
         finally:
             self._jobs -= 1
             self._bytes -= size

@@ -50,6 +50,11 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         check_ranges(self.defaults)
 
+    def eos_ids(self, tokenizers: int | None) -> set[int]:
+        """A fine-tune often names its end of turn in the tokenizer alone."""
+        own = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+        return {id for id in (tokenizers, *own) if id is not None}
+
     @property
     def defaults(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _RANGES} | {

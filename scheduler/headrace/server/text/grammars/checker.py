@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 from msgspec import msgpack
 
@@ -32,13 +33,27 @@ class Checker:
         self._verdicts_lock, self._process_lock = threading.Lock(), threading.Lock()
         self._start()
 
-    def check(self, grammar: str, field: str, schemas: dict[str, str]) -> None:
-        """A Refusal names `field`, or if it can a place in one of `schemas`, which are by field."""
+    def trial(self, grammar: str, field: str, schemas: dict[str, str]) -> Callable[[], None] | None:
+        """The slow part of the check, or None if the grammar is known to be good.
+
+        A Refusal names `field`, or if it can a place in one of `schemas`, which are by field.
+        """
         if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
             raise invalid(f"{field} makes a grammar of {size} bytes: at most {MAX_GRAMMAR_BYTES}")
         job = msgpack.encode(Job(grammar, field, schemas))
         key = hashlib.sha256(job).digest()
-        verdict = self._verdicts.get(key) or self._try(job, field)
+        if verdict := self._verdicts.get(key):
+            self._uphold(key, verdict)
+            return None
+        # By the time that it runs, another request may have had the same grammar tried.
+        return lambda: self._uphold(key, self._verdicts.get(key) or self._try(job, field))
+
+    def close(self) -> None:
+        self._link.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _uphold(self, key: bytes, verdict: Verdict) -> None:
         with self._verdicts_lock:
             self._verdicts.pop(key, None)
             self._verdicts[key] = verdict
@@ -46,11 +61,6 @@ class Checker:
                 del self._verdicts[next(iter(self._verdicts))]
         if verdict.reason:
             raise invalid(verdict.reason, verdict.quote)
-
-    def close(self) -> None:
-        self._link.close()
-        self._process.kill()
-        self._process.wait()
 
     def _start(self) -> None:
         """The process ends when the link does, so it cannot outlive the server."""

@@ -34,8 +34,8 @@ def constraint_lark(constraint: api.Constraint) -> str:
         case "json_schema":
             schema = checked_schema(constraint.json_schema, "constraint.json_schema")
             return f"start: %json {schema}"
-        case "regex" if not constraint.regex:
-            raise invalid("constraint.regex is empty")
+        case "regex" | "grammar" if not getattr(constraint, form):
+            raise invalid(f"constraint.{form} is empty")
         case "regex":
             return f"start: /{regex_to_lark(constraint.regex, 'dw')}/"
         case "grammar":

@@ -25,6 +25,7 @@ _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "const", "enum")
 # One line, spaced as by `json.dumps` and chat templates. A fixed layout cannot run away, and makes
 # all of `", "key": "` forced tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
 # With \u, an additional key could spell a listed one, and replace its value with any other.
 _WITHOUT_ALIASES = {"json_allowed_escapes": 'nrbtf\\"'}
 
@@ -40,7 +41,7 @@ class Rewritten:
         self._field = field
         self._document = document = Document(text, field)
         self._overlaps = Overlaps(document.resolve, min(len(text) // 2, _MAX_COMPARISONS))
-        self._options = dict(_LAYOUT)
+        self._escapes: dict[str, Any] = _ANY_ESCAPES
         self._count = 0
         self._names: dict[tuple[int, bool], str] = {}
         self._targets: list[tuple[Schema, str, bool]] = []  # of references; a name is an index
@@ -48,7 +49,7 @@ class Rewritten:
         for name, (target, path, merged) in enumerate(self._targets):  # which grows meanwhile
             definitions[str(name)] = self._rewrite(target, path, merged, 0)
         root = root if isinstance(root, dict) else {"allOf": [root]}
-        self.schema = root | {"$defs": definitions, "x-guidance": self._options}
+        self.schema = root | {"$defs": definitions, "x-guidance": _LAYOUT | self._escapes}
 
     def _rewrite(self, source: Schema, path: str, merged: bool, depth: int) -> Schema:
         """`merged` says that another subschema describes the same value, so it must stay exact."""
@@ -84,7 +85,7 @@ class Rewritten:
         for keyword, value in source.items():
             if keyword in ENFORCED:
                 try:
-                    node[keyword] = msgspec.convert(value, ENFORCED[keyword])
+                    msgspec.convert(node.setdefault(keyword, value), ENFORCED[keyword])
                 except msgspec.ValidationError as error:
                     raise self._refusal(keyword, path, f"is malformed ({error})") from None
             elif keyword in REFUSED and value not in REFUSED[keyword]:
@@ -133,7 +134,7 @@ class Rewritten:
         if node.get("additionalProperties") is False and "patternProperties" not in node:
             return
         if listed or required or node.keys() & {"patternProperties", "minProperties"}:
-            self._options |= _WITHOUT_ALIASES
+            self._escapes = _WITHOUT_ALIASES
         if node.get("minProperties", 0) > len({*required}) + 1:
             raise self._refusal("minProperties", path, "cannot count keys that may be repeated")
 

@@ -1,0 +1,39 @@
+"""A request as it is behind the gate."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from headrace.server.text.answer import Answer
+from headrace.wire.plan import TOKEN_TYPECODE, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    """A request that the engine can finish."""
+
+    prompt: bytes  # packed token ids
+    prompt_tokens: int
+    text_follows: Sequence[int]  # the ids whose text the answer's continues
+    max_tokens: int
+    sampling: Sampling
+    stop_strings: list[str]
+    eos_ids: frozenset[int]
+    priority: int
+    cache_salt: str
+    n: int
+    answer: Answer | None  # how a chat's answer is read
+    trial: Callable[[], None] | None  # of a new grammar: slow, and due before it is submitted
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        return memoryview(self.prompt).cast(TOKEN_TYPECODE)
+
+    def sampling_of(self, sample: int) -> Sampling:
+        if not sample:
+            return self.sampling
+        # Hashed, since with a sum the callers who count their seeds up would get equal samples.
+        digest = hashlib.blake2b(f"{self.sampling.seed} {sample}".encode(), digest_size=8).digest()
+        return structs.replace(self.sampling, seed=int.from_bytes(digest), prompt_logprobs=False)
