@@ -21,6 +21,7 @@ from headrace.server.http.monitoring import MonitoringServer
 from headrace.server.process.children import Children
 from headrace.server.process.download import resolve_checkpoint, resolve_draft
 from headrace.server.requests.accounting import Ledger
+from headrace.server.requests.constraints import Constraints
 from headrace.server.requests.engine import Engine
 from headrace.server.requests.frontend import Frontend
 from headrace.server.requests.gate import Gate
@@ -137,18 +138,24 @@ class Server:
         )
         for name, process in children.processes.items():
             self._metrics.watch_process(name, process.pid)
-        tokenizer = await asyncio.to_thread(Tokenizer, folder, settings.allow_special_tokens)
+        chats = settings.allow_special_tokens, settings.chat_template, settings.tool_format
+        tokenizer = await asyncio.to_thread(Tokenizer, folder, *chats)
         if draft:
             await asyncio.to_thread(tokenizer.check_same_vocabulary, draft)
+        constraints = await asyncio.to_thread(Constraints, tokenizer, config)
+        self._cleanup.callback(constraints.close)
         # A full garbage collection over the imported modules would pause every stream.
         gc.freeze()
 
         capacity = await asyncio.shield(self._engine.capacity)
         if capacity.gpu_uuid:
             self._watch_gpu(capacity.gpu_uuid)
+        await self._engine.share(constraints.vocabulary)
         if self._outcome.done():
             return
-        gate = Gate(settings, engine_settings.max_logprobs, capacity, tokenizer, config)
+        gate = Gate(
+            settings, engine_settings.max_logprobs, capacity, tokenizer, config, constraints
+        )
         self._frontend.open(gate)
         self._health.set_serving(True)
         self._start(self._watch_scheduler())

@@ -69,4 +69,5 @@ def _describe(gate: Gate, name: str) -> api.GetModelInfoResponse:
         version=_VERSION,
         quantization=capacity.quantization,
         kv_cache_dtype=capacity.kv_cache_dtype,
+        tool_format=gate.tool_format,
     )
