@@ -55,7 +55,7 @@ class ScriptedServer(rpc.InferenceServiceServicer):
             model="scripted",
             device="cpu",
             vocab_size=1000,
-            max_sequence_len=8192,
+            max_sequence_len=10_000,
             has_chat_template=True,
         )
 

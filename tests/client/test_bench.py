@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from headrace.bench.measure import summarize
 from headrace.bench.senders import Trace
+from headrace.bench.sweep import Target, sweep
 from headrace.bench.workloads import WORKLOADS, BenchSampling, Workload, draw_round
 from headrace.cli import main
 from headrace.v1 import inference_pb2 as pb
@@ -37,6 +38,8 @@ def test_figures_follow_the_method():
     assert (result.first_token_ms.p50, result.first_token_ms.p99) == (1000, 1000)
     assert result.between_tokens_ms.p50 == 1000
     assert result.between_tokens_ms.p99 == pytest.approx(7340)  # between the gaps of 2 and 8 s
+    assert result.between_tokens_ms.longest == 8000
+    assert (result.per_token_ms.longest, result.whole_ms.longest) == (4500, 10000)
     assert result.cached_share == 0.1
     assert (result.tokens_per_response, result.failures) == (1, {})
 
@@ -122,3 +125,53 @@ def test_a_schema_constrains_every_request_and_lets_it_end():
     assert [(r.constraint.json_schema, r.stopping.ignore_eos) for r in requests] == [
         ("{}", False)
     ] * 2
+
+
+def test_chat_traffic_is_the_same_at_any_rate_but_for_its_tokens():
+    def traffic(rate):
+        lanes = draw_round(WORKLOADS["P"].at_rate(rate), BenchSampling(), 100, random.Random(rate))
+        requests = [pb.GenerateRequest.FromString(r) for _, ((r,),) in lanes]
+        lengths = [(len(r.token_ids.ids), r.stopping.max_tokens) for r in requests]
+        return lengths, [lane.delay_s * rate for lane in lanes], requests[0].token_ids
+
+    (slow, slow_times, slow_ids), (fast, fast_times, fast_ids) = traffic(8), traffic(32)
+    assert (len(slow), len(fast)) == (120, 480)
+    assert slow == fast[:120] and slow_times == pytest.approx(fast_times[:120])
+    assert slow_ids != fast_ids
+    prompts, outputs = zip(*fast, strict=True)
+    assert statistics.median(prompts) == pytest.approx(700, rel=0.15) and max(prompts) == 8192
+    assert statistics.median(outputs) == pytest.approx(200, rel=0.15) and max(outputs) == 1024
+
+
+@pytest.mark.parametrize("capacity", [0.1, 3, 16, 21.5, 700, 5000])
+@pytest.mark.parametrize("fault", ["first token", "per token", "gap", "refusal"])
+def test_a_sweep_brackets_the_highest_rate(capacity, fault):
+    late = {
+        "first token": trace(0, 6, 7, 8),
+        "per token": trace(0, 1, 4, 7),
+        "gap": trace(0, 1, 1, 5),
+        "refusal": trace(0, 1, status="RESOURCE_EXHAUSTED"),
+    }
+
+    def measure_at(rate):
+        traces = [late[fault] if rate > capacity else trace(0, 1, 2, 3)] * 99 + [trace(0, 1, 2, 3)]
+        return summarize(TWO_STREAMS, [traces], [], processes=1)
+
+    found = sweep(measure_at, 16, Target(5000, 2500, 3500))
+    passed, failed = found.passed_rate_per_s, found.failed_rate_per_s
+    if capacity in (0.1, 5000):
+        assert (passed, failed) == ((None, 0.25) if capacity < 1 else (1024, None))
+    else:
+        assert passed <= capacity < failed <= passed * 1.05
+
+
+def test_a_sweep_reports_and_plots_each_rate(server, tmp_path, capsys):
+    server.script = [answer] * 7 + [fail(StatusCode.RESOURCE_EXHAUSTED), answer] * 99
+    flags = "--requests 2 --rate 1000 --output-tokens 2 --processes 1 --sweep 9000,9000,9000"
+    files = f"--json {tmp_path}/r.json --plot {tmp_path}/r.svg"
+    assert main(f"bench --target {server.target} {flags} {files}".split()) == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert [each["workload"]["rate_per_s"] for each in report["results"][:2]] == [1000, 2000]
+    assert report["sweep"]["passed_rate_per_s"] == 1000
+    assert "The target is met at 1000 requests/s; it is missed at 1044." in capsys.readouterr().out
+    assert "requests/s" in (tmp_path / "r.svg").read_text()

@@ -90,7 +90,7 @@ def test_perplexity_is_transformers_over_each_window(
         (["serve"], "give MODEL"),
         (["serve", "m", "--port", "70000"], "--port must be an integer"),
         (["serve", "m", "--block-size", "5"], "one of 8, 16, 32"),
-        (["bench", "--workload", "Z"], "ABCDEFG"),
+        (["bench", "--workload", "Z"], "ABCDEFGHP"),
         (["bench", "--json", "no/such/folder.json"], "cannot write"),
         (["profile", "m", "--new-tokens", "600"], "exceed --context"),
         (["perplexity", "no/such.txt"], "cannot read no/such.txt"),

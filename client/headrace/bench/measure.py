@@ -25,18 +25,22 @@ def measure(
     repeats: int,
     processes: int,
     on_round: Callable[[str], None],
+    warm_up: bool,
 ) -> BenchResult:
     # Never seeded: a second run against the same server would be answered from its prefix cache.
     rng = random.Random()
 
-    def run(label: str, shape: Workload) -> Round:
+    lengths_vary = bool(prompts or sampling.json_schema or workload.output_spread)
+
+    def run(label: str, shape: Workload, seed: int = 0) -> Round:
         on_round(label)
-        traces = senders.run(draw_round(shape, sampling, vocab_size, rng, prompts), processes)
-        _check(shape, traces, may_end_early=bool(prompts or sampling.json_schema))
+        traces = senders.run(draw_round(shape, sampling, vocab_size, rng, prompts, seed), processes)
+        _check(shape, traces, lengths_vary)
         return traces
 
-    run("warm-up", workload)
-    rounds = [run(f"round {n + 1} of {repeats}", workload) for n in range(repeats)]
+    if warm_up:
+        run("warm-up", workload)
+    rounds = [run(f"round {n + 1} of {repeats}", workload, n) for n in range(repeats)]
     prefills = []
     if workload.is_one_batch and workload.output_tokens > 1 and not sampling.json_schema:
         first_only = replace(workload, output_tokens=1)
@@ -44,7 +48,7 @@ def measure(
     return summarize(workload, rounds, prefills, processes)
 
 
-def _check(workload: Workload, traces: Round, may_end_early: bool) -> None:
+def _check(workload: Workload, traces: Round, lengths_vary: bool) -> None:
     answered = _answered(traces)
     if not answered:
         first = traces[0]
@@ -52,7 +56,7 @@ def _check(workload: Workload, traces: Round, may_end_early: bool) -> None:
             f"every request of {workload.name} failed: {first.status}: {first.details}"
         )
     for trace in answered:
-        if trace.output_tokens != workload.output_tokens and not may_end_early:
+        if trace.output_tokens != workload.output_tokens and not lengths_vary:
             raise BenchError(
                 f"{workload.name} asked for {workload.output_tokens} tokens "
                 f"and got {trace.output_tokens}"
@@ -75,6 +79,11 @@ def summarize(
         step_ms = (median_s * 1e3 - prefill_ms) / (workload.output_tokens - 1)
     answered = [trace for traces in rounds for trace in _answered(traces)]
     gaps = [b - a for trace in answered for a, b in itertools.pairwise(trace.responses_at)]
+    per_token = [
+        (trace.responses_at[-1] - trace.responses_at[0]) / (trace.output_tokens - 1)
+        for trace in answered
+        if trace.output_tokens > 1
+    ]
     responses = sum(len(trace.responses_at) for trace in answered)
     prompt_tokens = sum(trace.prompt_tokens for trace in answered)
     statuses = Counter(trace.status for traces in (*rounds, *prefills) for trace in traces)
@@ -92,6 +101,8 @@ def summarize(
         tokens_per_response=sum(trace.output_tokens for trace in answered) / responses,
         cached_share=sum(trace.cached_tokens for trace in answered) / max(1, prompt_tokens),
         failures=dict(statuses),
+        per_token_ms=_latency(per_token) if per_token else None,
+        whole_ms=_latency([trace.responses_at[-1] - trace.sent_at for trace in answered]),
     )
 
 
@@ -104,7 +115,8 @@ def _wall_s(traces: Round) -> float:
 
 
 def _latency(seconds: list[float]) -> Latency:
+    longest = max(seconds) * 1e3
     if len(seconds) == 1:
-        return Latency(p50=seconds[0] * 1e3, p99=seconds[0] * 1e3)
+        return Latency(longest, longest, longest)
     percentiles = statistics.quantiles(seconds, n=100, method="inclusive")
-    return Latency(p50=percentiles[49] * 1e3, p99=percentiles[98] * 1e3)
+    return Latency(p50=percentiles[49] * 1e3, p99=percentiles[98] * 1e3, longest=longest)

@@ -14,6 +14,7 @@ REPORT_VERSION = 1
 class Latency(Struct, frozen=True):
     p50: float
     p99: float
+    longest: float | None = None  # reports of release 0.1.0 lack it
 
 
 class BenchResult(Struct, frozen=True, kw_only=True):
@@ -29,6 +30,14 @@ class BenchResult(Struct, frozen=True, kw_only=True):
     tokens_per_response: float
     cached_share: float
     failures: dict[str, int]
+    per_token_ms: Latency | None = None  # of a request, after its first token
+    whole_ms: Latency | None = None
+
+
+class Sweep(Struct, frozen=True, kw_only=True):
+    target_ms: dict[str, float]
+    passed_rate_per_s: float | None  # the highest that met the target
+    failed_rate_per_s: float | None  # the lowest that did not
 
 
 class BenchReport(Struct, kw_only=True):
@@ -37,6 +46,7 @@ class BenchReport(Struct, kw_only=True):
     server: dict[str, Any]  # its answer to GetModelInfo
     sampling: BenchSampling
     results: list[BenchResult] = []
+    sweep: Sweep | None = None
 
     def to_json(self) -> bytes:
         return json.format(json.encode(self)) + b"\n"
@@ -54,7 +64,7 @@ TABLE_HEADER = "\n".join(
 
 def table_row(result: BenchResult) -> str:
     shape, first, between = result.workload, result.first_token_ms, result.between_tokens_ms
-    load = shape.streams or f"{shape.rate_per_s:g}/s"
+    load = shape.streams or f"{shape.rate_per_s:.4g}/s"
     turns = f"{shape.turns} x " if shape.turns > 1 else ""
     row = _ROW.format(
         shape.name,
@@ -66,5 +76,15 @@ def table_row(result: BenchResult) -> str:
         "-" if result.prefill_ms is None else f"{result.prefill_ms:.1f}",
         "-" if result.step_ms is None else f"{result.step_ms:.3f}",
     )
+    if shape.rate_per_s and between and result.per_token_ms:
+        row += f"  p99 a token {result.per_token_ms.p99:.1f}, longest gap {between.longest:.0f}"
     failed = ", ".join(f"{count} {status}" for status, count in result.failures.items())
     return f"{row}  failed: {failed}" if failed else row
+
+
+def sweep_line(sweep: Sweep) -> str:
+    passed, failed = sweep.passed_rate_per_s, sweep.failed_rate_per_s
+    if not passed:
+        return f"The target is missed even at {failed:.4g} requests/s."
+    ending = f"it is missed at {failed:.4g}" if failed else "no higher rate was tried"
+    return f"The target is met at {passed:.4g} requests/s; {ending}."

@@ -1,6 +1,7 @@
 """The shapes of load, and the requests that make one round of each."""
 
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,23 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from headrace.client import build_request
+
+# An open loop lasts about this long, unless it is given a number of requests.
+OPEN_LOOP_S = 10
+_TRAFFIC_S = 15
+
+
+class Spread(Struct, frozen=True):
+    """Lengths are lognormal around their median, and cut to a range."""
+
+    sigma: float
+    least: int
+    most: int
+
+    def draw(self, median: int, rng: random.Random) -> int:
+        return min(
+            max(int(rng.lognormvariate(math.log(median), self.sigma)), self.least), self.most
+        )
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -25,6 +43,9 @@ class Workload(Struct, frozen=True, kw_only=True):
     streams: int | None = None
     # or an open loop of Poisson arrivals, whatever the server does.
     rate_per_s: float | None = None
+    # With these, `prompt_tokens` and `output_tokens` are medians.
+    prompt_spread: Spread | None = None
+    output_spread: Spread | None = None
 
     @property
     def lanes(self) -> int:
@@ -37,7 +58,15 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     @property
     def longest_sequence(self) -> int:
-        return self.turns * (self.prompt_tokens + self.output_tokens)
+        prompt = self.prompt_spread.most if self.prompt_spread else self.prompt_tokens
+        output = self.output_spread.most if self.output_spread else self.output_tokens
+        return self.turns * (prompt + output)
+
+    def at_rate(self, rate_per_s: float) -> "Workload":
+        """This open loop at another rate, for the same time."""
+        assert self.rate_per_s
+        requests = max(1, round(self.requests * rate_per_s / self.rate_per_s))
+        return replace(self, rate_per_s=rate_per_s, requests=requests)
 
 
 def _batch(name: str, about: str, prompt: int, output: int, streams: int, shared: int) -> Workload:
@@ -66,6 +95,16 @@ WORKLOADS = {
     ]
 }
 WORKLOADS["H"] = replace(_batch("H", "conversations", 1024, 128, 16, 0), turns=6)
+WORKLOADS["P"] = Workload(
+    name="P",
+    about="chat traffic",
+    prompt_tokens=700,
+    prompt_spread=Spread(sigma=1.0, least=32, most=8192),
+    output_tokens=200,
+    output_spread=Spread(sigma=0.7, least=16, most=1024),
+    rate_per_s=16,
+    requests=16 * _TRAFFIC_S,
+)
 
 
 class BenchSampling(Struct, frozen=True, kw_only=True):
@@ -88,20 +127,29 @@ def draw_round(
     vocab_size: int,
     rng: random.Random,
     prompts: Sequence[list[int]] = (),
+    seed: int = 0,
 ) -> list[Lane]:
-    """Nothing is cached from earlier rounds: prompts are new and random, or have a new salt."""
+    """Nothing is cached from earlier rounds: prompts are new and random, or have a new salt.
+
+    Lengths and arrivals depend on `seed` alone, so that servers and rates meet the same traffic.
+    """
+    lengths, gaps = random.Random(f"lengths {seed}"), random.Random(f"gaps {seed}")
     vocabulary = range(vocab_size)
     prefix = rng.choices(vocabulary, k=workload.shared_prefix_tokens)
     salt = rng.randbytes(8).hex()
 
+    def length(median: int, spread: Spread | None) -> int:
+        return spread.draw(median, lengths) if spread else median
+
     def drawn(start: list[int]) -> list[int]:
-        return start + rng.choices(vocabulary, k=workload.prompt_tokens - len(start))
+        count = length(workload.prompt_tokens, workload.prompt_spread)
+        return start + rng.choices(vocabulary, k=count - len(start))
 
     def turn(conversation: int, index: int) -> bytes:
         return build_request(
             prompts[conversation % len(prompts)] if prompts else drawn([] if index else prefix),
             cache_salt=f"{salt}{conversation // len(prompts)}" if prompts else None,
-            max_tokens=workload.output_tokens,
+            max_tokens=length(workload.output_tokens, workload.output_spread),
             # Past its EOS a real answer repeats itself, which would flatter speculation.
             ignore_eos=not (prompts or sampling.json_schema),
             **asdict(sampling),
@@ -113,6 +161,6 @@ def draw_round(
     requests = [[turn(n, i) for i in range(workload.turns)] for n in range(workload.requests)]
     if workload.rate_per_s is None:
         return [Lane(0.0, requests[lane :: workload.lanes]) for lane in range(workload.lanes)]
-    gaps = (rng.expovariate(workload.rate_per_s) for _ in requests[1:])
-    arrivals = itertools.accumulate(gaps, initial=0.0)
+    gaps_s = (gaps.expovariate(workload.rate_per_s) for _ in requests[1:])
+    arrivals = itertools.accumulate(gaps_s, initial=0.0)
     return [Lane(at, [request]) for at, request in zip(arrivals, requests, strict=True)]
