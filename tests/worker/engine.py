@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from headrace.scheduler.core import Scheduler
 from headrace.wire.messages import Submit
-from headrace.wire.plan import TOKEN_TYPECODE, Sampling
+from headrace.wire.plan import TOKEN_TYPECODE, Failure, Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.start.startup import start
 
@@ -24,14 +24,25 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     cached_tokens: int = 0
-    failed: bool = False
+    failed: Failure | None = None
     logits: list = field(default_factory=list)  # one row for each token, if the engine keeps them
 
 
 class Engine:
-    def __init__(self, folder, device="cpu", keep_logits=False, rank=0, rendezvous="", **settings):
+    def __init__(
+        self,
+        folder,
+        device="cpu",
+        keep_logits=False,
+        rank=0,
+        rendezvous="",
+        vocabulary=None,
+        **settings,
+    ):
         self.settings = EngineSettings(device=device, **settings)
         self.runner, self.capacity = start(folder, self.settings, rank, rendezvous)
+        if vocabulary:
+            self.runner.sampler.masks.load(vocabulary)
         self.keep_logits = keep_logits
         self.forget()
 
@@ -109,8 +120,8 @@ class Engine:
         if logits is not None:
             for request, rows in zip(samplers, logits, strict=True):
                 answers[request.id].logits += rows[: counts.get(request.id, 0)]
-        for request in events.failed:
-            answers[request].failed = True
+        for request, failure in events.failed.items():
+            answers[request].failed = failure
         for request, cached in events.started.items():
             answers[request].cached_tokens = cached
         for request, values in events.prompt_logprobs.items():

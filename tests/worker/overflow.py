@@ -19,7 +19,7 @@ def check_that_an_overflow_fails_alone(engine, check, prefix_len, neighbour_len)
     # Later requests reuse its blocks, and look for its prefix.
     later = [tail, prefix + after, tail[:2]]
     answers += engine.generate(later, 8)
-    assert [(each.failed, len(each.tokens)) for each in answers] == [(False, 8)] * 6
+    assert [(each.failed, len(each.tokens)) for each in answers] == [(None, 8)] * 6
     check(innocent + later, answers)
     assert engine.scheduler.load().kv_usage == 0
 

@@ -51,6 +51,7 @@ class Worker:
             if isinstance(order := self._channel.receive(), Plan):
                 self._pending.put(runner.run(order))
             else:
+                runner.sampler.masks.load(order)
                 self._send(VocabularyLoaded())
 
     def _report(self) -> NoReturn:

@@ -14,7 +14,7 @@ Work = Callable[[], None]  # launches kernels, and does not wait for them
 
 
 class Device(Protocol):
-    """Memory, ordering and replay. In a step, only a timer's `stop` result waits."""
+    """Memory, ordering and replay. In a step, only a timer or a mark is waited for."""
 
     name: str
     uuid: str
@@ -46,11 +46,14 @@ class Device(Protocol):
     def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
         """Host memory that the device can copy to and from by itself."""
 
+    def staging(self, shape: tuple[int, ...]) -> Tensor:
+        """A small int32 buffer on the host for `copy` to read. Leave it alone until it has."""
+
     def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
         """Copies in order. Both tensors are [blocks, layers, bytes]; `on_host` is contiguous."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Both are [layers, bytes] on the device, and their rows may be far apart."""
+        """Both are [rows, bytes], and their rows may be far apart. The source may be `staging`."""
 
     def mark(self) -> "Mark":
         """The end of the work queued so far."""
@@ -74,6 +77,9 @@ class Device(Protocol):
 class Mark(Protocol):
     def wait(self) -> None:
         """Holds back the work that is queued from now on, but not the caller."""
+
+    def synchronize(self) -> None:
+        """Holds back the caller."""
 
     def query(self) -> bool:
         """Whether the device has passed it."""

@@ -18,8 +18,9 @@ DRAW_FIELDS = 12
 WHERE_TO_DRAW, _HOW_TO_DRAW = struct.Struct("<iii"), struct.Struct("<iQfff12x")
 
 # Extras are the kernels that a row needs beyond the plain draw. Each mix has its own graphs.
-FILTERS, PENALTIES, LOGPROBS = 1, 2, 4  # biases and `min_tokens` count as penalties
-ALL_EXTRAS = range(8)
+FILTERS, PENALTIES, LOGPROBS, MASKS = 1, 2, 4, 8  # biases and `min_tokens` count as penalties
+WITH_SETTINGS = PENALTIES | LOGPROBS  # the kernels that read a row's settings
+ALL_EXTRAS = range(16)
 
 # A row's settings. Zeros ask for nothing. No stop id is drawn at a position below BANNED_UNTIL.
 EXTRAS, TOP_LOGPROBS, PROMPT_LEN, BANNED_UNTIL, STOP_COUNT, BIAS_COUNT = range(6)
@@ -49,6 +50,7 @@ def extras_of(sampling: Sampling) -> int:
         FILTERS * bool(filters and sampling.temperature >= MIN_TEMPERATURE)
         | PENALTIES * bool(strengths != (1, 0, 0) or sampling.min_tokens or sampling.logit_bias)
         | LOGPROBS * (sampling.logprobs is not None)
+        | MASKS * bool(sampling.grammar)
     )
 
 

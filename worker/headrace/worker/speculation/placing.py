@@ -12,6 +12,7 @@ from headrace.wire.plan import MAX_DRAFTS, MAX_SPECULATIVE_TOKENS, Plan
 from headrace.worker.base.batch import POSITION, SLOT, Kind
 from headrace.worker.base.draws import NEXT_POSITION
 from headrace.worker.step.forward import Forward
+from headrace.worker.step.graphs import round_up
 
 _OUTCOMES = MAX_DRAFTS + 1
 
@@ -34,7 +35,7 @@ class Placer:
         runs = Plan(
             rows=rows.tolist(), starts=latest.tolist(), counts=[1] * len(rows), samples=samples
         )
-        draws = tables.draws(runs, len(plan.rows) * drawing)
+        draws = tables.draws(runs, round_up(len(plan.rows) * drawing, forward.graphs.row_sizes))
         batches = [
             replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
             for batch in forward.batches(runs)

@@ -15,8 +15,10 @@ from torch import Tensor
 from headrace.wire import plan as wire
 from headrace.wire.plan import Plan, Result
 from headrace.worker.base.batch import POSITION, ROW
+from headrace.worker.base.draws import MASKS
 from headrace.worker.speculation.placing import Placer
 from headrace.worker.step.forward import Forward
+from headrace.worker.step.masks import Drafts
 from headrace.worker.step.sampler import Sampler
 
 
@@ -54,9 +56,11 @@ class Verifier:
         rows, width = len(plan.rows), 1 + plan.drafts
         self._placer.stage(plan, 0, width, drawing=width)
         with forward.device.span("verify"):
+            forward.graphs.run(self._draft, rows, width)
+            masked = plan.drafts and forward.tables.extras(plan.rows) & MASKS
+            drafts = self._download_drafts(rows, width) if masked else None
             forward.graphs.run(self._forward_drafts, rows, width)
-            drawing = [row for row in plan.rows for _ in range(width)]
-            read = self._sampler.sample(drawing, len(drawing))
+            read = self._sampler.sample(plan.rows, width, drafts)
             forward.graphs.run(self._accept, rows, width)
         accepted = forward.device.download(self._accepted[:rows])
 
@@ -81,12 +85,10 @@ class Verifier:
             for drafts in wire.DRAFT_COUNTS
             if rows * (1 + drafts) <= wire.MAX_SPECULATIVE_TOKENS
         ]
-        for tokens in {rows * width for rows, width in shapes} - set(graphs.row_sizes):
-            self._sampler.capture(tokens)
         for rows, width in shapes:
             self._placer.stage_padding(rows, 0, width, drawing=width)
-            graphs.capture(self._forward_drafts, rows, width)
-            graphs.capture(self._accept, rows, width)
+            for launch in (self._draft, self._forward_drafts, self._accept):
+                graphs.capture(launch, rows, width)
 
     def _wait_for_positions(self, plan: Plan) -> Plan:
         rejected = self._forward.tables.rejected.cpu().tolist()
@@ -94,13 +96,26 @@ class Verifier:
         starts = [start + slack - rejected[row] if slack else start for row, start, slack in runs]
         return replace(plan, starts=starts, slacks=[0] * len(starts))
 
-    def _forward_drafts(self, rows: int, width: int) -> None:
+    def _download_drafts(self, rows: int, width: int) -> Drafts:
+        device = self._forward.device
+        drafted, done = device.download(self._drafted[: rows * width]), device.mark()
+
+        def wait() -> list[list[int]]:
+            done.synchronize()
+            return drafted.view(rows, width)[:, 1:].tolist()
+
+        return wait
+
+    def _draft(self, rows: int, width: int) -> None:
+        """It has a graph of its own, so that masks can be made for the drafts beside the next."""
         self._placer.settle(rows, width, drawing=width)
         places, table = self._forward.inputs.places(rows * width)[0], self._forward.tables.tokens
         if width > 1:
             self.drafter.inside_graph(places.view(rows, width, -1), table)
         # Drawing overwrites the drafts.
         self._drafted[: rows * width] = table[places[:, ROW], places[:, POSITION]]
+
+    def _forward_drafts(self, rows: int, width: int) -> None:
         self._forward.launch(rows * width)
 
     def _accept(self, rows: int, width: int) -> None:

@@ -1,4 +1,4 @@
-"""Turns a plan into work on the device, without ever waiting for it."""
+"""Turns a plan into work on the device, and waits for that only where a grammar must."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import Plan, Result
 from headrace.worker.step.forward import Forward
-from headrace.worker.step.graphs import round_up
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.sampler import Sampler
 
@@ -34,6 +33,7 @@ class Runner:
         forward, host_pool = self.forward, self.host_pool
         timer = forward.device.start_timer()
         forward.tables.apply(plan)
+        self.sampler.masks.join(plan.joins)
         with host_pool.around_runs(plan) if host_pool else nullcontext():
             if any(each.reads_unwritten_slots for each in forward.decoder.mixers.values()):
                 self._clear_new_blocks(plan)
@@ -42,6 +42,7 @@ class Runner:
                 forward.device.copy(states[:, each.target], states[:, each.source])
             read = (self.speculator and self.speculator.compute(plan)) or self._compute(plan)
         wait = timer.stop()
+        read = self.sampler.masks.expect(read)
 
         def result() -> Result:
             step_s, outcome = wait(), read()
@@ -54,7 +55,7 @@ class Runner:
     def _compute(self, plan: Plan) -> Callable[[], Result]:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))
         batch = forward.run(plan)
-        read = self.sampler.sample(rows, round_up(len(rows), forward.graphs.row_sizes))
+        read = self.sampler.sample(rows)
         of_prompts = self.sampler.prompt_logprobs(plan)
         return lambda: replace(
             read(),

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from headrace.wire.plan import Logprobs, Plan, Result
-from headrace.worker.base.draws import ALL_EXTRAS, FILTERS, INDEX, LOGPROBS, PENALTIES
+from headrace.worker.base.draws import ALL_EXTRAS, FILTERS, INDEX, LOGPROBS, MASKS, PENALTIES
 from headrace.worker.step.forward import Forward
+from headrace.worker.step.graphs import round_up
+from headrace.worker.step.masks import Drafts, Masks
 
 # A whole chunk's logits would take gigabytes.
 PROMPT_TOKENS_AT_ONCE = 256
@@ -18,19 +20,31 @@ class Sampler:
         self._forward = forward
         self.drawn = forward.tables.tokens.new_zeros(rows := forward.limits.max_running)
         self._reports = self.drawn.new_zeros((rows, 1 + max_logprobs, 2), dtype=torch.float32)
+        spec = forward.decoder.spec  # of one rank, but each rank gathers all logits
+        self.masks = Masks(forward.device, rows, spec.vocab_size * spec.ranks)
 
-    def sample(self, rows: list[int], padded_to: int) -> Callable[[], Result]:
-        """Makes the staged draws, one for each of `rows`. Read them once the device is done."""
-        forward, count = self._forward, len(rows)
-        extras = forward.tables.extras(rows)
+    def sample(
+        self, rows: list[int], width: int = 1, drafts: Drafts | None = None
+    ) -> Callable[[], Result]:
+        """Makes the staged draws, `width` for each row. Read them once the device is done."""
+        forward, count = self._forward, len(rows) * width
+        extras, padded_to = forward.tables.extras(rows), round_up(count, forward.graphs.row_sizes)
+        failures = self.masks.stage(rows, padded_to, drafts) if extras & MASKS else {}
         if rows:
             with forward.device.span("sample"):
                 forward.graphs.run(self.launch, padded_to, extras)
         drawn = forward.device.download(self.drawn[:count])
+
+        def tokens() -> list[int]:
+            tokens = drawn.tolist()
+            for draw, failure in failures.items():  # the device knows only that it found no token
+                tokens[draw] = failure.value
+            return tokens
+
         if not extras & LOGPROBS:
-            return lambda: Result(drawn.tolist(), [1] * count)
+            return lambda: Result(tokens(), [1] * count)
         reports = forward.device.download(self._reports[:count])
-        asked = [forward.tables.sampling[row].logprobs for row in rows]
+        asked = [forward.tables.sampling[row].logprobs for row in rows for _ in range(width)]
 
         def read() -> Result:
             values, ids = reports[:, :, 0].tolist(), reports[:, :, 1].int().tolist()
@@ -39,7 +53,7 @@ class Sampler:
                 for draw, top in enumerate(asked)
                 if top is not None
             }
-            return Result(drawn.tolist(), [1] * count, logprobs)
+            return Result(tokens(), [1] * count, logprobs)
 
         return read
 
@@ -47,8 +61,11 @@ class Sampler:
         forward, drawn = self._forward, self.drawn[:count]
         ops, tables, draws = forward.decoder.ops, forward.tables, forward.inputs.draws[:count]
         scores = logits = forward.decoder.logits(forward.hidden[draws[:, INDEX]])
+        if extras & LOGPROBS and extras & (MASKS | PENALTIES):
+            scores = logits.clone()  # logprobs are the model's own
+        if extras & MASKS:
+            ops.mask(scores, self.masks.bits, self.masks.of_draw[:count])
         if extras & PENALTIES:
-            scores = logits.clone() if extras & LOGPROBS else logits  # logprobs are the model's own
             ops.penalize(scores, draws, tables.settings, tables.tokens)
         ops.draw(scores, draws, bool(extras & FILTERS), tables.tokens, drawn)
         if extras & LOGPROBS:

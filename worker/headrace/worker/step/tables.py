@@ -136,7 +136,7 @@ class Tables:
         row = join.row
         self.device.upload(self._token_rows[row], np.frombuffer(join.tokens, np.int32))
         stale, self._extras[row] = self._extras[row], fields.extras_of(join.sampling)
-        if (stale | self._extras[row]) & ~fields.FILTERS:  # else no kernel will read them
+        if (stale | self._extras[row]) & fields.WITH_SETTINGS:
             settings = fields.row_settings(join.sampling, join.prompt_len)
             self.device.upload(self.settings[row], np.frombuffer(settings, np.int32))
         self.sampling[row] = join.sampling

@@ -121,6 +121,9 @@ class CudaDevice:
         weakref.finalize(tensor, driver.cuMemHostUnregister, tensor.data_ptr())
         return tensor
 
+    def staging(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, pin_memory=True)
+
     def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
         """Uses the copy engines alone, since a kernel would take multiprocessors from a step."""
         (_, layers, width), stream = blocks.shape, current_stream()

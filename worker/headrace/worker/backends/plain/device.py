@@ -30,6 +30,9 @@ class CpuMark:
     def wait(self) -> None:
         pass
 
+    def synchronize(self) -> None:
+        pass
+
     def query(self) -> bool:
         return True
 
@@ -65,6 +68,9 @@ class CpuDevice:
 
     def host_bytes(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8)
+
+    def staging(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32)
 
     def transfer(self, transfers: list[Transfer], blocks: Tensor, on_host: Tensor) -> None:
         for each in transfers:

@@ -1,0 +1,110 @@
+"""Gets grammars' token masks to the device, between a step's forward pass and its draws.
+
+A mask depends on the token before it, which the previous step may still be drawing. But only the
+draw needs it. So the host launches the forward pass first, and waits and works while that runs.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+
+from headrace.wire.arithmetic import ceil_div
+from headrace.wire.plan import Failure, Join, Result, Vocabulary
+from headrace.worker.base.device import Device, Mark
+from headrace.worker.step.matchers import Matchers, allows
+
+# Waits for a step's drafts, and gives those of each row.
+Drafts = Callable[[], list[list[int]]]
+
+
+class _Owed(NamedTuple):
+    """A step whose tokens its matchers have not seen. Its rows may have changed hands since."""
+
+    matchers: list[LLMatcher | None]
+    done: Mark
+    read: Callable[[], Result]
+
+
+class Masks:
+    def __init__(self, device: Device, draws: int, vocab_size: int) -> None:
+        self._device = device
+        # Bits beyond the tokenizer stay zero, which masks the head's padding.
+        shape = draws, ceil_div(vocab_size, 32)
+        self.bits = torch.zeros(shape, dtype=torch.int32, device=device.torch)
+        self.of_draw = self.bits.new_full((draws,), -1)  # an index into `bits`, or -1 for none
+        self._uploaded: list[int] = []  # the start of `of_draw`
+        self._matchers: Matchers | None = None
+        self._staged: list[LLMatcher | None] = []  # by run, for the step that is being launched
+        self._owed: _Owed | None = None
+
+    def load(self, vocabulary: Vocabulary) -> None:
+        self._matchers = Matchers(vocabulary)
+        staging = self._device.staging((len(self.bits), self._matchers.mask_words))
+        self._on_host = staging.numpy()
+        words = min(self.bits.shape[1], staging.shape[1])  # either may be the longer
+        self._ends = [each.view(torch.uint8)[:, : 4 * words] for each in (self.bits, staging)]
+
+    def join(self, joins: list[Join]) -> None:
+        if self._matchers:
+            for join in joins:
+                self._matchers.join(join)
+
+    def stage(self, rows: list[int], padded_to: int, drafts: Drafts | None) -> dict[int, Failure]:
+        """Uploads a mask for each draw of a constrained row. Returns the draws that must fail."""
+        assert self._matchers, "the vocabulary comes before any grammar"
+        if owed := self._owed:
+            owed.done.synchronize()  # that step's masks have also left `_on_host` by then
+            self._matchers.advance(owed.matchers, owed.read())
+        self._owed, self._staged = None, self._matchers.of_rows(rows)
+        draws, failures = self._fill(self._matchers, drafts() if drafts else [])
+        of_draw = [-1] * padded_to
+        for mask, draw in enumerate(draws):
+            of_draw[draw] = mask
+        if of_draw != self._uploaded:
+            self._device.upload(self.of_draw, np.array(of_draw, np.int32))
+            self._uploaded = of_draw
+        target, source = self._ends
+        self._device.copy(target[: len(draws)], source[: len(draws)])
+        return {draws[mask]: failure for mask, failure in failures.items()}
+
+    def expect(self, read: Callable[[], Result]) -> Callable[[], Result]:
+        """Ends every step's launch. Returns what to call in place of `read`."""
+        if self._staged:
+            read = cache(read)
+            self._owed, self._staged = _Owed(self._staged, self._device.mark(), read), []
+        return read
+
+    def _fill(
+        self, matchers: Matchers, drafts: list[list[int]]
+    ) -> tuple[list[int], dict[int, Failure]]:
+        """Returns the draw of each mask, and the failures by mask.
+
+        A draft that its mask forbids cannot be accepted, so the draws behind it need no mask.
+        """
+        width = 1 + len(drafts[0]) if drafts else 1
+        walking = {run: each for run, each in enumerate(self._staged) if each}
+        draws: list[int] = []
+        failures: dict[int, Failure] = {}
+        for offset in range(width):
+            first = len(draws)
+            draws += [run * width + offset for run in walking]
+            masks = self._on_host[first : len(draws)]
+            for mask, failure in matchers.fill([*walking.values()], masks).items():
+                failures[first + mask] = failure
+            if offset == width - 1:
+                break
+            # Not every grammar can roll back, and none out of an error, so drafts go to a copy.
+            walking = {
+                run: each if offset else each.deep_copy()
+                for (run, each), mask in zip(walking.items(), masks, strict=True)
+                if allows(mask, drafts[run][offset])
+            }
+            if not walking:
+                break
+            for run, each in walking.items():
+                each.consume_token(drafts[run][offset])
+        return draws, failures

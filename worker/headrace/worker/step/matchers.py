@@ -1,0 +1,78 @@
+"""Follows each row's grammar on the host, with llguidance, and says which tokens may come next.
+
+Every rank does the same work on the same tokens, and so gets the same masks.
+"""
+
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from llguidance import LLExecutor, LLMatcher
+
+from headrace.wire.arithmetic import ceil_div
+from headrace.wire.grammar import build_tokenizer, new_matcher
+from headrace.wire.plan import TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
+from headrace.worker.base.batch import Ints
+
+_DEAD_END = "NoExtensionBias"  # how llguidance's error begins when a grammar allows no token
+
+
+class Matchers:
+    """Each request compiles its own. `deep_copy` would share a lexer, with its lock and limits."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = build_tokenizer(vocabulary)
+        self.mask_words = ceil_div(self._tokenizer.vocab_size, 32)
+        self._executor, self._compilers = LLExecutor(), ThreadPoolExecutor()
+        self._compiling: dict[int, Future[LLMatcher]] = {}
+        self._by_row: dict[int, LLMatcher] = {}
+
+    def join(self, join: Join) -> None:
+        """Compiles beside the prompt's forward pass."""
+        self._by_row.pop(join.row, None)
+        if stale := self._compiling.pop(join.row, None):
+            stale.cancel()
+        if join.sampling.grammar:
+            self._compiling[join.row] = self._compilers.submit(self._compile, join)
+
+    def of_rows(self, rows: list[int]) -> list[LLMatcher | None]:
+        """Waits for those that are still being compiled."""
+        for row in self._compiling.keys() & rows if self._compiling else ():
+            self._by_row[row] = self._compiling.pop(row).result()
+        return [*map(self._by_row.get, rows)]
+
+    def advance(self, matchers: list[LLMatcher | None], result: Result) -> None:
+        """Takes each run's matcher past its tokens. A run that failed has ended its request."""
+        newest, end = [], 0
+        for matcher, count in zip(matchers, result.counts, strict=True):
+            end += count
+            if matcher and (token := result.tokens[end - 1]) >= 0:
+                for draft in result.tokens[end - count : end - 1]:
+                    matcher.consume_token(draft)
+                newest.append((matcher, token))
+        if newest:
+            self._executor.consume_token_par(newest)
+
+    def fill(self, matchers: list[LLMatcher], masks: Ints) -> dict[int, Failure]:
+        """Writes a mask for each. Those that have failed get an empty one, and are returned."""
+        lines = [*zip(matchers, range(len(masks)), strict=True)]
+        address, size = masks.ctypes.data, masks.strides[0]
+        self._executor.unsafe_compute_mask_ptr(lines, address, size, len(lines))
+        failures = {line: _cause(matcher) for matcher, line in lines if matcher.is_error()}
+        for line in failures:
+            masks[line] = 0  # llguidance would allow EOS, and pass the answer off as whole
+        return failures
+
+    def _compile(self, join: Join) -> LLMatcher:
+        matcher = new_matcher(self._tokenizer, join.sampling.grammar)
+        for token in array(TOKEN_TYPECODE, join.tokens)[join.prompt_len :]:
+            matcher.consume_token(token)  # unlike `consume_tokens`, it takes EOS after the end
+        return matcher
+
+
+def allows(mask: Ints, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(int(mask[word]) >> bit & 1)
+
+
+def _cause(matcher: LLMatcher) -> Failure:
+    return Failure.NO_TOKEN if matcher.get_error().startswith(_DEAD_END) else Failure.GRAMMAR_LIMIT
