@@ -1,95 +1,23 @@
-"""A request with no transport: the caller is a plain object, and the test is the scheduler."""
+"""A request's admission, answer and accounting."""
 
 import array
 import asyncio
-import contextlib
 import logging
-import socket
 import time
-from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import pytest
 
-from headrace.server.refusal import Refusal, Status
-from headrace.server.requests.accounting import Ledger
+from headrace.server.refusal import Status
 from headrace.server.requests.engine import Engine
-from headrace.server.requests.frontend import Frontend
-from headrace.server.requests.gate import Gate
-from headrace.server.requests.lanes import Encoded
-from headrace.server.requests.sampling_options import GenerationConfig
-from headrace.server.settings import ServerSettings
-from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
-from headrace.v1 import inference_pb2 as api
-from headrace.wire.framing import FrameReader, frame
-from headrace.wire.messages import Abort, Ending, Events, Load, Report, ServerMessage
-from headrace.wire.plan import TOKEN_TYPECODE, CacheSpec, Capacity
-
-CAPACITY = Capacity(
-    320, 64, max_running=1, max_batch_tokens=8, block_size=16, caches=(CacheSpec(None, 4),)
-)
-
-
-@dataclass
-class PlainCaller:
-    id: int = 7
-    method: str = "ask"
-    arrived_at: float = field(default_factory=time.monotonic)
-    generates: bool = True
-    fields: dict = field(default_factory=dict)
-    expired: bool = False
-
-    def expires_within(self, seconds):
-        return self.expired
+from headrace.wire.messages import Abort, Ending, Load
+from headrace.wire.plan import TOKEN_TYPECODE
+from tests.server.requests.harness import PlainCaller, opened
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_folder):
     return Tokenizer(tiny_folder)
-
-
-@contextlib.asynccontextmanager
-async def opened(tokenizer, **options):
-    settings, metrics = ServerSettings(model="m", **options), Metrics("", "m")
-    ledger = Ledger(metrics)
-    engine = Engine(ledger, on_failure=lambda reason: None)
-    near, far = socket.socketpair()
-    link, _ = await asyncio.get_running_loop().create_unix_connection(lambda: engine, sock=near)
-    reader, writer = await asyncio.open_unix_connection(sock=far)
-    frames = FrameReader(ServerMessage)
-    frontend = Frontend(settings, engine, ledger)
-    frontend.open(Gate(settings, 0, CAPACITY, tokenizer, GenerationConfig()))
-
-    async def answer(caller, **fields):
-        """This is all that an adapter has to do."""
-        request = Encoded(api.GenerateRequest, api.GenerateRequest(**fields).SerializeToString())
-        try:
-            async with frontend.generating(request, caller, stream=False) as generation:
-                response = await generation.take()
-        except Refusal as refusal:
-            ledger.record_end(caller, refusal.status)
-            return refusal
-        ledger.record_end(caller, Status.OK)
-        return response
-
-    async def receive():
-        while not (messages := frames.feed(await reader.readexactly(1))):
-            pass
-        return messages[0]
-
-    yield SimpleNamespace(
-        ask=lambda caller, **fields: asyncio.create_task(answer(caller, **fields)),
-        receive=receive,
-        report=lambda load=None, **events: writer.write(
-            frame(Report(Events(**events), load or Load()))
-        ),
-        metric=lambda name, **labels: metrics.registry.get_sample_value(
-            name, {"model_name": "m", **labels}
-        ),
-    )
-    link.close()
-    writer.close()
 
 
 def test_the_engine_does_not_wait_for_the_detokenizer(tokenizer, monkeypatch):

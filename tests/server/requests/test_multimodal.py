@@ -13,7 +13,7 @@ from headrace.server.rpc.vllm_messages import our_request
 from headrace.server.settings import ServerSettings
 from headrace.server.text.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer
-from tests.server.requests.test_frontend import CAPACITY
+from tests.server.requests.harness import CAPACITY
 
 END_OF_TEXT, END_OF_TURN, OPENING, IMAGE, VIDEO = 256, 258, 259, 260, 261
 SHOWN = "a<|vision_start|><|image_pad|>"
