@@ -25,6 +25,7 @@ def warn_of_unknown_variables(settings: Collection[str]) -> None:
         name = variable.removeprefix(_PREFIX)
         if name == variable or name in known or _SERVICE_LINK.match(f"{variable}={value}"):
             continue
-        guesses = difflib.get_close_matches(name.upper(), known, n=1)
+        meant = "GRPC_PORT" if name == "PORT" else name.upper()  # the one flag with another name
+        guesses = difflib.get_close_matches(meant, known, n=1)
         hint = f"; did you mean {_PREFIX}{guesses[0]}?" if guesses else ""
         log.warning("%s is not a setting, and is ignored%s", variable, hint)
