@@ -29,6 +29,10 @@ def forbid(monkeypatch, owner, name):
 MANY = 1_000_000
 EXPLOSIVE = {
     "chat.messages": (api.GenerateRequest, field(3, b"\x0a\x00" * MANY)),
+    "chat.messages.tool_calls": (api.GenerateRequest, field(3, field(1, b"\x22\x00" * 250) * 4000)),
+    "chat.tools": (api.GenerateRequest, field(3, b"\x22\x00" * MANY)),
+    "sampling.logit_bias": (api.GenerateRequest, field(4, b"\x4a\x00" * MANY)),
+    "constraint.choices": (api.GenerateRequest, field(12, field(4, b"\x0a\x00" * MANY))),
     "chat": (api.TokenizeRequest, b"\x12\x00" * MANY),
     "stopping.stop": (api.GenerateRequest, field(5, b"\x1a\x00" * MANY)),
     "chat.template_variables": (api.TokenizeRequest, field(2, field(2, b"\x0a\x00" * MANY))),
@@ -52,6 +56,11 @@ def test_the_largest_valid_requests_pass_without_a_walk_in_python(monkeypatch):
     chat.template_variables["a"] = "a" * (gate._MAX_VARIABLES_BYTES - 32)
     stopping = api.Stopping(stop=["a"] * 1024, max_tokens=2**31 - 1)
     request = api.GenerateRequest(chat=chat, stopping=stopping, sampling={"top_p": 1}, priority=-1)
+    check_request(Encoded(api.GenerateRequest, request.SerializeToString()))
+    call = {"id": "c", "name": "f", "arguments": "{}"}
+    turn = {"role": "a", "content": "a", "reasoning": "a", "name": "a", "tool_calls": [call]}
+    request.chat.CopyFrom(api.Chat(messages=[turn] * 4096, tools=[{"name": "f"}] * 1024))
+    request.constraint.choices.values.extend(map(str, range(30_000)))
     check_request(Encoded(api.GenerateRequest, request.SerializeToString()))
     # Ids may be sent one by one instead of packed.
     check_request(Encoded(api.GenerateRequest, field(2, b"\x08\x05" * 131_072)))

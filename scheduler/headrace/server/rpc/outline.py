@@ -6,17 +6,19 @@ messages fit 4 MiB, and would pause every stream and take 100 MiB before the gat
 
 import collections
 import contextlib
-import itertools
+import functools
 from collections.abc import Iterator
 
 from google.protobuf.descriptor import Descriptor
-from google.protobuf.struct_pb2 import Struct
 
 from headrace.server.refusal import invalid
 
-# Both exceed the gate's limits, so a request that is only a little too large gets its message.
-_MAX_ENTRIES = 8192
-_MAX_STRUCT_BYTES = 512 << 10
+# These exceed the gate's limits, so a request that is only a little too large gets its message.
+_MAX_ENTRIES = 8192  # of one field
+_MAX_ALL_ENTRIES = 4 * _MAX_ENTRIES
+_MAX_SIZED_BYTES = 512 << 10
+# The gate bounds these by their size, and not by their entries.
+_SIZED = ("Struct", "Choices")
 # Parsing this much takes a few milliseconds, whatever is in it.
 _HARMLESS_BYTES = 64 << 10
 # A token id takes four bytes when parsed, and some writers send each as an entry of its own.
@@ -30,29 +32,37 @@ def check_outline(data: bytes, described: Descriptor) -> None:
     if len(data) <= _HARMLESS_BYTES:
         return
     counts: collections.Counter[str] = collections.Counter()
-    struct_bytes = 0
+    sizes: collections.Counter[str] = collections.Counter()
     entries = _entries(memoryview(data), described, "")
     with contextlib.suppress(IndexError):  # the bytes are malformed, which the parser will say
-        for name, size in itertools.islice(entries, _MAX_ENTRIES):
+        for total, (name, size) in enumerate(entries):
             counts[name] += 1
-            if (struct_bytes := struct_bytes + size) > _MAX_STRUCT_BYTES:
-                raise invalid(f"{name} is too large: it has at least {struct_bytes} bytes")
-    if counts.total() == _MAX_ENTRIES:
-        ((name, count),) = counts.most_common(1)
-        raise invalid(f"{name} has too many entries: at least {count}")
+            if counts[name] == _MAX_ENTRIES or total == _MAX_ALL_ENTRIES:
+                ((name, count),) = counts.most_common(1)
+                raise invalid(f"{name} has too many entries: at least {count}")
+            if size:
+                sizes[name] += size
+                if sizes[name] > _MAX_SIZED_BYTES:
+                    raise invalid(f"{name} is too large: it has at least {sizes[name]} bytes")
 
 
 def _entries(data: memoryview, described: Descriptor, path: str) -> Iterator[tuple[str, int]]:
-    """The name of each entry, with its size if it is a Struct. A list's entries are not opened."""
+    """The name of each entry, with its size if that is what bounds it."""
     if described.name in _ID_LISTS:
         return
     for number, payload in _fields(data):
         field = described.fields_by_number.get(number)
         name = path + field.name if field else f"field {number} of {described.full_name}"
-        inner = field.message_type if field and not field.is_repeated else None
-        yield name, len(payload) if inner is Struct.DESCRIPTOR else 0
-        if inner and inner is not Struct.DESCRIPTOR:
+        inner = field.message_type if field else None
+        is_sized = inner is not None and inner.name in _SIZED
+        yield name, len(payload) if is_sized else 0
+        if inner and not is_sized and _can_grow(inner):
             yield from _entries(payload, inner, f"{name}.")
+
+
+@functools.cache
+def _can_grow(described: Descriptor) -> bool:
+    return any(field.is_repeated or field.message_type for field in described.fields)
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
