@@ -43,7 +43,8 @@ WORKDIR /cache
 VOLUME /cache
 ENV HOME=/cache HEADRACE_HOST=0.0.0.0
 
-EXPOSE 50051 9470
+# 8000 is for the HTTP APIs, which HEADRACE_HTTP_PORT=8000 turns on.
+EXPOSE 50051 8000 9470
 HEALTHCHECK --interval=10s --timeout=8s --start-period=15m CMD ["python", "-c", \
     "import os, urllib.request as web; web.build_opener(web.ProxyHandler({})).open(f\"http://127.0.0.1:{os.getenv('HEADRACE_METRICS_PORT', 9470)}/readyz\")"]
 ENTRYPOINT ["headrace", "serve"]

@@ -10,9 +10,11 @@ services:
     environment:
       HEADRACE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       HEADRACE_DEVICE: cuda # so that a missing GPU is an error, and not a slow server
+      HEADRACE_HTTP_PORT: 8000
       HF_TOKEN: # passed on if it is set
     ports:
       - 127.0.0.1:50051:50051
+      - 127.0.0.1:8000:8000
       - 127.0.0.1:9470:9470
     volumes:
       - cache:/cache

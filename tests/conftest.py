@@ -11,7 +11,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real():
-    with Served(real_checkpoint(), served_model_name="smol", kv_blocks=64) as server:
+    with Served(real_checkpoint(), served_model_name="smol", kv_blocks=64, http_port=0) as server:
         yield server
 
 
@@ -25,5 +25,5 @@ def tiny(tiny_folder):
 @pytest.fixture(scope="session")
 def echo():
     """SmolLM2's tokenizer, and a worker that repeats the prompt."""
-    with Served(real_checkpoint(), echo_step_s=0.001) as server:
+    with Served(real_checkpoint(), echo_step_s=0.001, http_port=0) as server:
         yield server

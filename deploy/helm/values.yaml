@@ -27,6 +27,9 @@ drain: # the pod's grace period follows from these
 # {persistentVolumeClaim: {claimName: NAME}}. Empty is an emptyDir.
 cacheVolume: {}
 
+http: # OpenAI's and Anthropic's APIs, on port 8000 of the service NAME-http
+  enabled: false
+
 tls:
   secret: "" # with tls.crt and tls.key
   mutual: false # callers need a certificate from the secret's ca.crt

@@ -19,6 +19,7 @@ GATEWAY = {"gateway": {"enabled": True, "image": "smg:1", "apiKeySecret": "key"}
 SECURED = {"tls": {"secret": "tls", "mutual": True}, "tokenSecret": "tokens"}
 EXTRAS = {
     "autoscaling": {"enabled": True},
+    "http": {"enabled": True},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "cacheVolume": {"persistentVolumeClaim": {"claimName": "models"}},
     "drain": {"timeoutSeconds": 300.5},
@@ -77,12 +78,17 @@ def test_values_reach_the_server_and_the_drain_fits_the_grace_period():
         pod["terminationGracePeriodSeconds"] > server.drain_notice_s + server.drain_timeout_s > 305
     )
 
-    assert pod["runtimeClassName"] == "nvidia" and "runtimeClassName" not in pod_of(render({}))
+    plain = pod_of(render({}))
+    assert pod["runtimeClassName"] == "nvidia" and "runtimeClassName" not in plain
+    assert settings_of(plain)[0].http_port is None
 
     (container,) = pod["containers"]
     mounts = tuple(each["mountPath"] + "/" for each in container["volumeMounts"])
     files = server.tls_cert, server.tls_key, server.tls_client_ca, server.token_file
     assert all(file.startswith(mounts) for file in files)
+    (http,) = manifests["Service", "mill-headrace-http"]["spec"]["ports"]
+    assert {"name": "http", "containerPort": server.http_port} in container["ports"]
+    assert (http["port"], http["appProtocol"]) == (server.http_port, "https")
     assert "httpGet" in container["readinessProbe"]
     (metric,) = manifests["HorizontalPodAutoscaler", "mill-headrace"]["spec"]["metrics"]
     assert metric["pods"]["metric"]["name"] == "vllm:num_requests_waiting"

@@ -107,6 +107,11 @@ class Served:
         return self.wait_for_log("listening")["http"]
 
     @property
+    def url(self):
+        """Of the HTTP APIs, if the server has `http_port`."""
+        return self.wait_for_log("listening")["url"]
+
+    @property
     def stub(self):
         if not self._channels:
             self.channel()
@@ -123,12 +128,13 @@ class Served:
 
     def get(self, path):
         """The status and the body of an HTTP call."""
-        try:
-            reply = _direct_http.open(f"http://{self.http_target}{path}", timeout=PATIENCE_S)
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            return reply.status, reply.read().decode()
+        return _fetch(_direct_http, f"http://{self.http_target}{path}")
+
+    def post(self, path, body, headers=None, tls=None):
+        """The status and the body of a call to the HTTP APIs. `tls` is an SSLContext."""
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers or {})
+        direct = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        return _fetch(urllib.request.build_opener(*direct) if tls else _direct_http, request)
 
     def metric(self, name, **labels):
         """The sum of the samples that have this name, less `headrace_`, and these labels."""
@@ -185,6 +191,15 @@ class Served:
         with self.process.stderr as stderr:
             for line in stderr:
                 self.lines.append(line)
+
+
+def _fetch(opener, request):
+    try:
+        reply = opener.open(request, timeout=PATIENCE_S)
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()
 
 
 def _flag(item):

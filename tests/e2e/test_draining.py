@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import http.client
+import json
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -17,8 +20,40 @@ from tests.e2e.serving import Served, eventually
 CALLERS = 32
 SHORT = build_request([70], max_tokens=4)
 # The drain's timeout is beyond the tests' patience, so a drain that waits for it fails them.
-BUSY = {"echo_step_s": 0.001, "max_running": 64, "drain_timeout_s": 600}
+BUSY = {"echo_step_s": 0.001, "max_running": 64, "drain_timeout_s": 600, "http_port": 0}
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
+
+HTTP_STATUSES = {200: "OK", 503: "UNAVAILABLE"}
+
+
+class HttpCaller(threading.local):
+    """Keeps a connection for each thread, as a client's pool does, and never retries."""
+
+    def __init__(self, server, stream):
+        self.connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        self.stream = stream
+
+    def send(self, **fields):
+        body = {"prompt": [70], "max_tokens": 4, "stream": self.stream, **fields}
+        self.connection.request("POST", "/v1/completions", json.dumps(body))
+        return self.connection.getresponse()
+
+    def __call__(self):
+        is_new = self.connection.sock is None
+        try:
+            response = self.send()
+        except ConnectionError:
+            self.connection.close()
+            time.sleep(0.01)
+            # A connection that the port did not accept before it closed has lost nothing.
+            return "UNAVAILABLE" if is_new else "HUNG_UP"
+        failed_late = b'"error"' in response.read()
+        return (
+            "UNAVAILABLE"
+            if failed_late and response.status == 200
+            else HTTP_STATUSES[response.status]
+        )
 
 
 @contextlib.contextmanager
@@ -29,8 +64,8 @@ def busy_callers(*calls):
     def keep_calling(call):
         while not done.is_set():
             try:
-                call()
-                statuses.append("OK")
+                result = call()
+                statuses.append(result if isinstance(call, HttpCaller) else "OK")
             except grpc.RpcError as error:
                 statuses.append(error.code().name)
                 done.wait(0.01)
@@ -53,6 +88,7 @@ def stop_under_load(folder, stop):
     with Served(folder, **BUSY) as server:
         stub = server.stub
         calls = (lambda: stub.Generate(SHORT)), (lambda: list(stub.GenerateStream(SHORT)))
+        calls += HttpCaller(server, stream=False), HttpCaller(server, stream=True)
         with busy_callers(*calls) as statuses:
             stop(server)
             exit_status = server.wait_for_exit()
@@ -101,6 +137,17 @@ def test_busy_callers_get_only_ok_and_unavailable(tiny_folder, stop, exit_status
 def test_with_retries_and_a_second_replica_they_get_only_ok(tiny_folder):
     with Served(tiny_folder, **BUSY) as other:
         assert drain_one_of_two(tiny_folder, other).keys() == {"OK"}
+
+
+def test_a_drain_lets_http_streams_finish_and_ends_those_that_outlast_it(tiny_folder):
+    with Served(tiny_folder, **BUSY | {"drain_timeout_s": 5}) as server:
+        callers = [HttpCaller(server, stream=True) for _ in range(2)]
+        endless, short = callers[0].send(max_tokens=100_000), callers[1].send(max_tokens=300)
+        server.process.terminate()
+        assert short.read().endswith(b"data: [DONE]\n\n")
+        eventually(lambda: HttpCaller(server, stream=False)() == "UNAVAILABLE")
+        assert b"the server has shut down" in endless.read().splitlines()[-2]
+        assert server.wait_for_exit() == 0 and not server.logs(level="error")
 
 
 def test_a_caller_that_never_waits_does_not_hold_a_drain_open(tiny_folder):

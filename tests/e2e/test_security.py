@@ -1,3 +1,4 @@
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -20,6 +21,13 @@ def issue(authority, folder, name):
 
 
 def status(server, **options):
+    """The same over gRPC and HTTP."""
+    found = grpc_status(server, **options)
+    assert found == http_status(server, **options)
+    return found
+
+
+def grpc_status(server, **options):
     with Client(server.target, retries=0, **options) as client:
         try:
             assert client.generate([70], max_tokens=1).token_ids == [70]
@@ -28,12 +36,26 @@ def status(server, **options):
     return "OK"
 
 
+def http_status(server, tls=None, token=None, metadata=None):
+    context = ssl.create_default_context(cafile=tls.ca if tls else None)
+    if tls and tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    headers = {"Authorization": f"Bearer {token}"} if token else metadata
+    try:
+        code, _ = server.post(
+            "/v1/completions", {"prompt": [70], "max_tokens": 1}, headers, context
+        )
+    except OSError:
+        return "UNAVAILABLE"
+    return {200: "OK", 401: "UNAUTHENTICATED"}[code]
+
+
 def test_mutual_tls_with_certificates_that_change(tiny_folder, tmp_path):
     ca, cert, key = issue(trustme.CA(), tmp_path, "server")
     callers, *ours = issue(trustme.CA(), tmp_path, "caller")
-    _, *strangers = issue(trustme.CA(), tmp_path, "stranger")
+    strangers_ca, *strangers = issue(trustme.CA(), tmp_path, "stranger")
     flags = {"tls_cert": cert, "tls_key": key, "tls_client_ca": callers}
-    with Served(tiny_folder, echo_step_s=0, **flags) as server:
+    with Served(tiny_folder, echo_step_s=0, http_port=0, **flags) as server:
         assert status(server, tls=Tls(ca, *ours)) == "OK"
         for refused in (None, Tls(ca), Tls(ca, *strangers)):
             assert status(server, tls=refused) == "UNAVAILABLE"
@@ -45,14 +67,22 @@ def test_mutual_tls_with_certificates_that_change(tiny_folder, tmp_path):
         assert status(server, tls=Tls(new_ca, *ours)) == "OK"
         assert status(server, tls=Tls(ca, *ours)) == "UNAVAILABLE"
 
+        strangers_ca.replace(callers)
+        assert status(server, tls=Tls(new_ca, *strangers)) == "OK"
+        assert status(server, tls=Tls(new_ca, *ours)) == "UNAVAILABLE"
+        assert not server.logs(level="error")
+
 
 def test_bearer_tokens_guard_the_service_but_not_its_health(tiny_folder, tmp_path):
     (tokens := tmp_path / "tokens").write_bytes(b"\xef\xbb\xbfs3cret\r\n# a comment\r\n\r\n")
-    with Served(tiny_folder, echo_step_s=0, token_file=tokens) as server:
+    with Served(tiny_folder, echo_step_s=0, http_port=0, token_file=tokens) as server:
         assert status(server, token="s3cret") == "OK"
         assert {status(server, token=each) for each in (None, "s3cre", "#")} == {"UNAUTHENTICATED"}
         health = health_pb2_grpc.HealthStub(server.channel()).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
+        assert server.post("/health", {})[0] == 405 and server.post("/v1/models", {})[0] == 401
+        for key, code in (("s3cret", 200), ("s3cre", 401)):
+            assert server.post("/tokenize", {"prompt": "a"}, {"X-Api-Key": key})[0] == code
         tokens.write_text("n3wer\r\nn3wer\u200b\r\n", "utf-16")
         assert status(server, token="n3wer") == "OK"
         assert status(server, token="s3cret") == "UNAUTHENTICATED"
@@ -85,9 +115,10 @@ def collector():
 
 def test_a_span_joins_the_callers_trace(tiny_folder, collector):
     endpoint, spans = collector
-    with Served(tiny_folder, echo_step_s=0, otlp_endpoint=endpoint) as server:
+    with Served(tiny_folder, echo_step_s=0, http_port=0, otlp_endpoint=endpoint) as server:
         assert status(server, metadata={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}) == "OK"
         server.process.terminate()
         assert server.wait_for_exit() == 0
-    (span,) = spans
-    assert (span.trace_id.hex(), span.parent_span_id.hex()) == ("ab" * 16, "cd" * 8)
+    assert [span.name for span in spans][1:] == ["POST /v1/completions"]
+    for span in spans:
+        assert (span.trace_id.hex(), span.parent_span_id.hex()) == ("ab" * 16, "cd" * 8)

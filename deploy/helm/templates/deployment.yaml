@@ -11,6 +11,9 @@
 {{- if .Values.tokenSecret }}
 {{- $_ = set $own "token-file" "/secrets/tokens/tokens" }}
 {{- end }}
+{{- if (.Values.http).enabled }}
+{{- $_ = set $own "http-port" 8000 }}
+{{- end }}
 {{- if .Values.gateway.enabled }}
 {{- $_ = set $own "vllm-api" true }}
 {{- end }}
@@ -89,6 +92,9 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9470}
+            {{- if (.Values.http).enabled }}
+            - {name: http, containerPort: 8000}
+            {{- end }}
           resources: {{ toJson .Values.resources }}
           securityContext: {{- include "headrace.containerSecurity" . | nindent 12 }}
           startupProbe:

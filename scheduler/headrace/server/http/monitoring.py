@@ -1,4 +1,4 @@
-"""The HTTP port: /metrics and the probes, served from threads of their own."""
+"""The metrics' port: /metrics and the probes, served from threads of their own."""
 
 import asyncio
 import logging

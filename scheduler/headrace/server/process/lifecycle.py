@@ -104,9 +104,18 @@ class Server:
         supervisor = Supervisor(settings.token_file, frontend.ledger, tracer)
         dispatcher = Dispatcher(frontend, self._calls, supervisor)
         tls = tls_certificates(settings)
-        http = listen(settings.host, settings.metrics_port, "--metrics-port")
+        monitoring = listen(settings.host, settings.metrics_port, "--metrics-port")
         self._grpc, port = create_grpc_server(settings, tls)
         ports: list[Port] = [GrpcPort(self._grpc, self._calls, settings.drain_timeout_s)]
+        self._addresses = {"grpc": join(settings.host, port)}
+        if settings.http_port is not None:
+            from headrace.server.http.port import HttpPort  # aiohttp is slow to import
+
+            listener = listen(settings.host, settings.http_port, "--http-port")
+            ports.append(http := HttpPort(frontend, supervisor))
+            await http.start(listener, tls)
+            address = join(settings.host, listener.getsockname()[1])
+            self._addresses["url"] = f"{'https' if tls else 'http'}://{address}"
         self._drain = Drain(ports, settings.drain_timeout_s)
         self._grpc.add_generic_rpc_handlers([*map(dispatcher.handlers, servicers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)  # type: ignore[arg-type]
@@ -114,10 +123,9 @@ class Server:
         names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._grpc)
         await self._grpc.start()
-        MonitoringServer(http, self._metrics)
-        self._address = join(settings.host, port)
-        http_address = join(settings.host, http.getsockname()[1])
-        log.info("listening", extra={"grpc": self._address, "http": http_address})
+        MonitoringServer(monitoring, self._metrics)
+        address = join(settings.host, monitoring.getsockname()[1])
+        log.info("listening", extra={**self._addresses, "http": address})
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
@@ -161,7 +169,7 @@ class Server:
         self._start(self._watch_scheduler())
         facts = {
             "model": settings.model_name,
-            "grpc": self._address,
+            **self._addresses,
             "device": capacity.device,
             "max_sequence_len": capacity.max_sequence_len,
             "startup_s": round(time.monotonic() - self._started_at, 2),

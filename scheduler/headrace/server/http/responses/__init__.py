@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without its stored state."""
