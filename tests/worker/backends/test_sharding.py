@@ -21,7 +21,7 @@ from headrace.worker.loading.sharding import shard
 from headrace.worker.model.specs import MlpSpec
 from headrace.worker.model.weights import Linear
 from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint, tiny_variant
-from tests.worker.engine import Engine, random_prompts
+from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
 from tests.worker.loading import test_hybrids
 from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.ranks import TwoRanks
@@ -79,6 +79,19 @@ def test_each_family_with_preemption_and_speculation(ranks, tmp_path, family):
 def test_experts_sinks_post_norms_and_copied_kv_heads(ranks, tmp_path, variant):
     folder, arguments = tiny_variant(tmp_path, variant), (random_prompts([30, 5], 320), 4)
     assert_like_one_rank(ranks, folder, arguments, copied=0.05, kv_blocks=8, max_running=2)
+
+
+def test_a_hybrid_over_2000_tokens_with_a_hit_preemption_and_drafts(ranks, tmp_path):
+    folder, (long, short) = tiny_variant(tmp_path, "qwen3-next"), random_prompts([2000, 30], 320)
+    prompts, sampling = [short, long, long[:1995] + short], Sampling(presence_penalty=-5)
+    settings = {"kv_blocks": 132, "max_running": 2, "max_batch_tokens": 512, "speculate": "ngram"}
+    outcomes = ranks.generate(folder, prompts, 40, sampling, 2, 4, keep_logits=True, **settings)
+    (first, load, _), (second, _, _) = outcomes
+    assert load.preemptions > 0 and load.accepted_tokens > 0 and first[2].cached_tokens == 1984
+    model = reference_model(folder)
+    for prompt, one, other in zip(prompts, first, second, strict=True):
+        expected = reference_logits(model, prompt, one.tokens)
+        assert all(np.allclose(each.logits, expected, atol=2e-4) for each in (one, other))
 
 
 def test_ranks_that_outnumber_the_kv_heads_get_the_head_of_their_queries(tmp_path):

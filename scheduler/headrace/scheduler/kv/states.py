@@ -94,7 +94,7 @@ class StateCache(Cache):
             if self.pool.free and (key := self._new_key(request, computed)):
                 self.pool.publish([key], [slot := self._copy(request)])
                 self._held.append(slot)
-        elif not computed % self._interval and (key := self._new_key(request, computed)):
+        elif self._is_due_to_roll(request) and (key := self._new_key(request, computed)):
             self._roll(request, computed)
             if self.pool.free:
                 self.pool.publish([key], [slot := self._copy(request)])
@@ -155,6 +155,12 @@ class StateCache(Cache):
             return None
         (key,) = block_keys(request, self._size, tokens // self._size - 1, tokens // self._size)
         return None if self.pool.has(key) else key
+
+    def _is_due_to_roll(self, request: Request) -> bool:
+        """At an interval's end; or, if its prompt's last chunk passed one, an interval on."""
+        blocks, rest = divmod(request.computed, self._size)
+        behind = (blocks - max(request.snapshots[-1], request.rolling_snapshot)) * self._size
+        return not request.computed % self._interval or (not rest and behind >= self._interval)
 
     def _roll(self, request: Request, tokens: int) -> None:
         self.pool.forget_long_shots(_keys_at(request, [request.rolling_snapshot]))
