@@ -82,10 +82,11 @@ def test_experts_sinks_post_norms_and_copied_kv_heads(ranks, tmp_path, variant):
 
 
 def test_a_hybrid_over_2000_tokens_with_a_hit_preemption_and_drafts(ranks, tmp_path):
-    folder, (long, short) = tiny_variant(tmp_path, "qwen3-next"), random_prompts([2000, 30], 320)
+    folder = tiny_variant(tmp_path, "qwen3-next", max_position_embeddings=2100)
+    long, short = random_prompts([2000, 30], 320)
     prompts, sampling = [short, long, long[:1995] + short], Sampling(presence_penalty=-5)
-    settings = {"kv_blocks": 132, "max_running": 2, "max_batch_tokens": 512, "speculate": "ngram"}
-    outcomes = ranks.generate(folder, prompts, 40, sampling, 2, 4, keep_logits=True, **settings)
+    settings = {"kv_blocks": 130, "max_running": 2, "max_batch_tokens": 512, "speculate": "ngram"}
+    outcomes = ranks.generate(folder, prompts, 40, sampling, keep_logits=True, **settings)
     (first, load, _), (second, _, _) = outcomes
     assert load.preemptions > 0 and load.accepted_tokens > 0 and first[2].cached_tokens == 1984
     model = reference_model(folder)
