@@ -59,7 +59,7 @@ def plan_answer(
         constraint
         or expected.max_reasoning_tokens is not None
         or (chat.tools and (choice != "auto" or not parallel))
-        or any(tool.strict for tool in tools.values())
+        or any(tool.enforced for tool in tools.values())
     ):
         rules = Rules(expected, dialect.ids, dialect.prose(eos_ids, not chat.tools), stop_ids)
         lark = rules.lark(dialect.format.turn_rule(rules, dialect.thinking))

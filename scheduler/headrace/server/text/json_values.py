@@ -11,11 +11,14 @@ from headrace.server.refusal import invalid
 MAX_DEPTH = 64
 # This bounds the time for which one chat can hold the interpreter lock.
 _MAX_VALUES = 1 << 17
+# A number beyond a double's range is valid JSON, and grammars allow it.
+decode = msgspec.json.Decoder(float_hook=float).decode
+_decode_object = msgspec.json.Decoder(dict[str, Any], float_hook=float).decode
 
 
 def decode_object(text: str, field: str) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(text, type=dict)
+        return _decode_object(text)
     except msgspec.DecodeError as error:
         raise invalid(f"{field} is not a JSON object: {error}") from None
     except RecursionError:

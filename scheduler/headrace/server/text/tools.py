@@ -1,14 +1,16 @@
 """Checks a chat's tools, and its choice among them."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.server.refusal import invalid
+from headrace.server.text.grammars.schema import checked_schema
 from headrace.server.text.json_values import MAX_DEPTH, decode_object, depth
 from headrace.v1 import inference_pb2 as api
 
-NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _MAX_TOOLS = 1024
 _MAX_BYTES = 2 << 20  # of all tools together
 _MODES = ("", "auto", "none", "required")
@@ -18,8 +20,8 @@ _MODES = ("", "auto", "none", "required")
 class Tool:
     name: str
     parameters: dict[str, Any]
-    strict: bool
     field: str  # the name of `parameters` in errors
+    enforced: bool = False  # then `parameters` is as `checked_schema` rewrites it
 
 
 def checked_tools(chat: api.Chat) -> dict[str, Tool]:
@@ -30,11 +32,13 @@ def checked_tools(chat: api.Chat) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for index, tool in enumerate(chat.tools):
         field = f"chat.tools[{index}]"
-        check_name(tool.name, f"{field}.name")
+        if not _NAME.fullmatch(tool.name):
+            reason = f"{field}.name must be 1 to 128 letters, digits, '_', '-' or '.'"
+            raise invalid(reason, quote=tool.name)
         if tool.name in tools:
             raise invalid(f"{field}.name is also an earlier tool's", quote=tool.name)
         field += ".parameters"
-        tools[tool.name] = Tool(tool.name, _parameters(tool.parameters, field), tool.strict, field)
+        tools[tool.name] = Tool(tool.name, _parameters(tool.parameters, field), field)
     if chat.tool_choice == "required" and not tools:
         raise invalid("chat.tool_choice is required, but chat.tools is empty")
     if chat.tool_choice not in _MODES and chat.tool_choice not in tools:
@@ -45,13 +49,17 @@ def checked_tools(chat: api.Chat) -> dict[str, Tool]:
 
 def chosen_tools(chat: api.Chat) -> dict[str, Tool]:
     """Those that the model may call."""
-    tools, choice = checked_tools(chat), chat.tool_choice
-    return {} if choice == "none" else tools if choice in _MODES else {choice: tools[choice]}
+    tools, choice = checked_tools(chat), chat.tool_choice or "auto"
+    chosen = {} if choice == "none" else tools if choice in _MODES else {choice: tools[choice]}
+    strict = {tool.name for tool in chat.tools if tool.strict or choice != "auto"}
+    return {name: _enforced(tool) if name in strict else tool for name, tool in chosen.items()}
 
 
-def check_name(name: str, field: str) -> None:
-    if not NAME.fullmatch(name):
-        raise invalid(f"{field} must be 1 to 128 letters, digits, '_', '-' or '.'", quote=name)
+def _enforced(tool: Tool) -> Tool:
+    text = json.dumps(
+        tool.parameters | {"type": "object"}, ensure_ascii=False, separators=(",", ":")
+    )
+    return Tool(tool.name, json.loads(checked_schema(text, tool.field)), tool.field, enforced=True)
 
 
 def _parameters(text: str, field: str) -> dict[str, Any]:

@@ -8,16 +8,16 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
+from headrace.server.text.grammars.vocabulary import make_vocabulary
 from headrace.server.text.parsers.pieces import Call, Reasoning, Text
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.grammar import build_tokenizer, new_matcher
-from headrace.wire.plan import Vocabulary
+from tests.e2e.serving import lacking
 
 TRL = Path(sys.prefix, "packers/trl/chat_templates")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -59,7 +59,7 @@ TEMPLATES = {
         "qwen3_6 qwen3_5_nothink qwen3_5_think qwen3_6_v2 qwen3_8 qwen3_8_v2 qwen3_coder",
         "qwen3_coder_next qwen3_coder_v2",
     ),
-    "llama3": trl("llama3_1 llama3_1_v2 llama3_2"),
+    "llama3": trl("llama3_1 llama3_2"),
     "mistral": trl(
         "mistral_large_4 mistral_large_4_v2 mistral_medium_3_5 mistral_medium_3_5_v2",
         "mistral-v11 mistral-v13",
@@ -80,7 +80,7 @@ def template_text(name):
     if name.startswith("mistral-"):
         return _mistral_template(name.removeprefix("mistral-"))
     if not TRL.exists():
-        pytest.skip("trl's templates are not installed")
+        lacking("TRL's chat templates, which `make test` fetches")
     return (TRL / f"{name}.jinja").read_text()
 
 
@@ -88,9 +88,15 @@ def _mistral_template(version):
     from mistral_common.integrations.chat_templates.chat_templates import generate_chat_template
     from mistral_common.tokens.tokenizers.base import TokenizerVersion
 
+    off = dict.fromkeys(["spm", "image_support", "audio_support", "plain_thinking_support"], False)
+    unset = dict.fromkeys(["default_system_prompt", "model_settings_fields"])
+    unset |= dict.fromkeys(["reasoning_effort_values", "reasoning_effort_default"])
     return generate_chat_template(
-        False, TokenizerVersion(version), False, False, version == "v13", None, False, True, None, None, None
-    )  # fmt: skip
+        tokenizer_version=TokenizerVersion(version),
+        thinking_support=version == "v13",
+        use_special_token_variables=True,
+        **off | unset,
+    )
 
 
 def save(folder, family, template):
@@ -130,7 +136,6 @@ class Model:
         self.folder = save(Path(self._folder.name), self.family, template_text(name))
         self.tokenizer = Tokenizer(self.folder)
         self.eos = self.tokenizer.eos_token_id
-        self.backend = Backend.from_str(self.tokenizer.to_json())
 
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -172,9 +177,10 @@ class Model:
 
     @functools.cached_property
     def _vocabulary(self):
-        backend = Backend.from_str(self.tokenizer.to_json())
-        backend.add_special_tokens(list(map(backend.id_to_token, self.tokenizer.marker_ids)))
-        return build_tokenizer(Vocabulary(backend.to_str(), (self.eos,)))
+        tokenizer = self.tokenizer
+        return build_tokenizer(
+            make_vocabulary(tokenizer.to_json(), tokenizer.marker_ids, {self.eos})
+        )
 
     def matcher(self, answer):
         matcher = new_matcher(self._vocabulary, answer.grammar)

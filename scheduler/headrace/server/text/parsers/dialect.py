@@ -14,7 +14,7 @@ from headrace.server.text.parsers.llama3 import Llama3
 from headrace.server.text.parsers.mistral import Mistral, MistralList
 from headrace.server.text.parsers.qwen3 import Qwen3
 from headrace.server.text.parsers.qwen3_xml import Qwen3Xml
-from headrace.server.text.parsers.source import mark, spelled
+from headrace.server.text.parsers.source import SPELLINGS, mark, spelled
 from headrace.server.text.parsers.turn import Start
 from headrace.wire.errors import StartupError
 
@@ -50,11 +50,13 @@ class Dialect:
         self.shown = {
             ord(each): "" if added[id].special else spelled(each) for each, id in self.ids.items()
         }
-        # A marker is a token that the format or the template reads, whether special or not.
+        # A marker is a token that this template or any format reads, whether special or not.
+        known = {*SPELLINGS.values(), "<tool_response>", "</tool_response>"}
         self.marker_ids = frozenset(self.ids.values()) | {
             id
             for spelling, id in self._added.items()
-            if not added[id].special and _LIKE_A_MARKER.fullmatch(spelling) and spelling in template
+            if not added[id].special
+            and (spelling in known or (_LIKE_A_MARKER.fullmatch(spelling) and spelling in template))
         }
         self._control_ids = self.marker_ids | {id for id, token in added.items() if token.special}
 

@@ -7,10 +7,11 @@ import json
 import re
 from typing import Any
 
+from headrace.server.refusal import invalid
 from headrace.server.text.parsers import schemas
 from headrace.server.text.parsers.format import Format, Message
 from headrace.server.text.parsers.history import with_results
-from headrace.server.text.parsers.rules import Rules
+from headrace.server.text.parsers.rules import Rules, schema_of
 from headrace.server.text.parsers.schemas import Schema
 from headrace.server.text.parsers.source import MARKS, Emit, Steps, mark
 from headrace.server.text.parsers.turn import Turn
@@ -89,20 +90,21 @@ class _ArgumentRules:
     def __init__(self, rules: Rules, tool: Tool) -> None:
         self._rules = rules
         self._tool = tool
-        self._root = rules.schema(tool)
+        self._root = schema_of(tool)
         self._names: dict[int, str] = {}  # by the identity of a part, since parts may recur
         self._waiting: list[Any] = []
 
     def whole(self) -> str:
-        name = self._name(self._root)
+        name = self._define(self._rules.new_name(), schemas.objects(self._root))
         while self._waiting:
             part = self._waiting.pop()
-            choices = filter(None, map(self._branch, schemas.branches(part, self._root)))
-            body = " | ".join(choices) or self._rules.json(
-                {"allOf": [part]}, self._root, self._tool
-            )
-            self._rules.define(self._names[id(part)], body)
+            self._define(self._names[id(part)], schemas.branches(part, self._root))
         return name
+
+    def _define(self, name: str, choices: list[Schema]) -> str:
+        if not (body := " | ".join(filter(None, map(self._branch, choices)))):
+            raise invalid(f"{self._tool.field} has a part that allows no value")
+        return self._rules.define(name, body)
 
     def _name(self, part: Any) -> str:
         if id(part) not in self._names:
@@ -126,13 +128,15 @@ class _ArgumentRules:
         if kind == "array" and branch.keys() <= _ARRAY_KEYWORDS and isinstance(items, dict):
             least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
             return f'"[" {_listed(self._name(items), least, most)} "]"'
-        return rules.json(branch, self._root, self._tool)
+        return rules.json(branch, self._tool)
 
     def _members(self, branch: Schema) -> str:
         rules, members = self._rules, schemas.members(branch)
         others = branch.get("additionalProperties", _ANY)
         if others is not False and not members and "properties" not in branch:
-            return _listed(rules.add(f'/[^\\s:,"{{}}]+:/ {self._name(others)}'), 0, None)
+            return _listed(
+                rules.add(f'/[^\\s:,"{{}}][^\\n:,"{{}}]*:/ {self._name(others)}'), 0, None
+            )
         # Built from the last member: `rest` follows an earlier one, and `first` does not.
         first = rest = '""'
         for key, part, required in sorted(members, key=lambda m: m[0].lower(), reverse=True):

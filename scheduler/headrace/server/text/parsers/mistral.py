@@ -25,7 +25,6 @@ class Mistral(Format):
 
     def adapt(self, messages: list[Message], tools: list[Message], template: str) -> list[Message]:
         adapted: list[Message] = []
-        # Without ids in the prompt, only their order ties results to calls.
         for message, results in with_results(messages):
             calls = message.get("tool_calls", [])
             for place, call in enumerate(calls):
@@ -37,6 +36,8 @@ class Mistral(Format):
         for message in adapted:
             if "tool_call_id" in message:
                 message["tool_call_id"] = _short_id(message["tool_call_id"])
+            if "tool_calls" in message and "both content and tool calls" in template:
+                message["content"] = ""  # the third tokenizer has no place for it
             if reads_chunks and "reasoning" in message:
                 thought = {"type": "thinking", "thinking": message["reasoning"]}
                 message["content"] = [thought, {"type": "text", "text": message["content"]}]

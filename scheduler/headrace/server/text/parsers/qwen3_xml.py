@@ -9,8 +9,9 @@ import re
 
 from headrace.server.refusal import invalid
 from headrace.server.text.parsers import schemas
+from headrace.server.text.parsers.format import Message
 from headrace.server.text.parsers.qwen3 import Qwen3
-from headrace.server.text.parsers.rules import Rules
+from headrace.server.text.parsers.rules import Rules, schema_of
 from headrace.server.text.parsers.schemas import Schema
 from headrace.server.text.parsers.source import MARKS, Emit, Malformed, Source, Steps
 from headrace.server.text.parsers.turn import Turn
@@ -27,6 +28,14 @@ _NULLS = ("null", "None")
 class Qwen3Xml(Qwen3):
     name = "qwen3_xml"
     sign = r"<tool_call>(\\n|\s)*<function="
+
+    def adapt(self, messages: list[Message], tools: list[Message], template: str) -> list[Message]:
+        """Qwen3-Coder's first template fails on a tool without parameters."""
+        if "tool.parameters.required" in template:
+            for tool in tools:
+                if isinstance(function := tool.get("function"), dict):
+                    function.setdefault("parameters", {})
+        return messages
 
     def read_body(self, turn: Turn) -> Steps[None]:
         source, emit = turn.source, turn.add_arguments
@@ -83,17 +92,17 @@ def _read_text(source: Source, emit: Emit) -> Steps[None]:
     """A closing tag ends the value only if the call goes on behind it."""
     while True:
         yield from source.stream(_PLAIN, emit)
-        if (yield from source.accept(end := "\n" + _END)) or (
-            yield from source.accept(end := _END)
-        ):
-            for following in (_PARAMETER, _LAST):
-                if (yield from source.is_at(following, after_space=True)):
-                    return
-            emit(end)
-        elif char := source.take():
-            emit(char)
+        for text in ("\n" + _END, _END):
+            if (yield from source.accept(text)):
+                for following in (_PARAMETER, _LAST):
+                    if (yield from source.is_at(following, after_space=True)):
+                        return
+                break
         else:
+            text = source.take()
+        if source.cut or not text:
             raise Malformed
+        emit(text)
 
 
 class _FunctionRule:
@@ -101,7 +110,7 @@ class _FunctionRule:
         self._rules = rules
         self._tool = tool
         self._any_text = any_text
-        self._root = rules.schema(tool)
+        self._root = schema_of(tool)
 
     def whole(self) -> str:
         rules, whole = self._rules, self._object()
@@ -118,8 +127,7 @@ class _FunctionRule:
         return " ".join([*parts, rules.text(_LAST)])
 
     def _object(self) -> Schema:
-        untyped = {key: part for key, part in self._root.items() if key != "type"}
-        choices = schemas.branches(untyped, self._root)
+        choices = schemas.objects(self._root)
         whole = choices[0] if len(choices) == 1 else {"anyOf": choices}
         if keywords := whole.keys() - schemas.OBJECT_KEYWORDS:
             raise invalid(
@@ -149,7 +157,7 @@ class _FunctionRule:
             elif is_text:
                 words.append("null")
             elif branch != _NULL:
-                options.append(f"{rules.json(branch, self._root, self._tool)} {end}")
+                options.append(f"{rules.json(branch, self._tool)} {end}")
         options += [rules.text(f"{word}\n{_END}") for word in words if _END not in word]
         if not options:
             raise invalid(f"{self._tool.field} has a property that allows no value")

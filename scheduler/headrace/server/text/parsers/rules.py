@@ -3,17 +3,17 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from headrace.server.refusal import invalid
 from headrace.server.text.grammars.lark import literal
 from headrace.server.text.grammars.schema import checked_schema
-from headrace.server.text.parsers.schemas import standalone
+from headrace.server.text.parsers.schemas import Schema
 from headrace.server.text.parsers.source import MARKS
 from headrace.server.text.parsers.turn import Expected
 from headrace.server.text.tools import Tool
 
 _MAX_SCHEMA_CHARS = 1 << 20
+_ANY_OBJECT: Schema = json.loads(checked_schema('{"type": "object"}', ""))
 _MARK_OR_TEXT = re.compile(f"([{MARKS}])|([^{MARKS}]+)")
 
 
@@ -28,7 +28,6 @@ class Rules:
         self._stop_ids = stop_ids
         self._lines: list[str] = []
         self._names = 0
-        self._checked_schemas: dict[str, str] = {}
         self._json_rules: dict[str, str] = {}
         self._schema_chars = 0
 
@@ -78,32 +77,25 @@ class Rules:
         """Optional, since the engine allows an end-of-sequence token wherever a grammar may end."""
         return f"<[{','.join(map(str, sorted(self._stop_ids)))}]>?" if self._stop_ids else ""
 
-    def schema(self, tool: Tool) -> dict[str, Any]:
-        """What the tool's arguments are held to, checked as a whole."""
-        if not (tool.strict or self.expected.must_call):
-            return {"type": "object"}
-        schema = tool.parameters | {"type": "object"}
-        self._checked(schema, tool)
-        return schema
-
     def arguments(self, tool: Tool) -> str:
-        return self._json_rule(self.schema(tool), tool)
+        return self._json(json.dumps(schema_of(tool), ensure_ascii=False), tool)
 
-    def json(self, part: Any, root: dict[str, Any], tool: Tool) -> str:
-        """A JSON value under one part of the schema `root`."""
-        return self._json_rule(standalone(part, root), tool)
+    def json(self, part: Schema, tool: Tool) -> str:
+        """A JSON value under one part of the tool's schema."""
+        root = schema_of(tool)
+        kept = ("x-guidance", "$defs") if '"$ref"' in json.dumps(part) else ("x-guidance",)
+        whole = part | {key: root[key] for key in kept if key in root}
+        return self._json(json.dumps(whole, ensure_ascii=False), tool)
 
-    def _json_rule(self, schema: dict[str, Any], tool: Tool) -> str:
-        checked = self._checked(schema, tool)
-        if checked not in self._json_rules:
-            self._json_rules[checked] = self.add(f"%json {checked}")
-        return self._json_rules[checked]
-
-    def _checked(self, schema: dict[str, Any], tool: Tool) -> str:
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-        if text not in self._checked_schemas:
-            self._schema_chars += len(text)
+    def _json(self, schema: str, tool: Tool) -> str:
+        if schema not in self._json_rules:
+            self._schema_chars += len(schema)
             if self._schema_chars > _MAX_SCHEMA_CHARS:
                 raise invalid(f"the schemas up to {tool.field} are too large to enforce together")
-            self._checked_schemas[text] = checked_schema(text, tool.field)
-        return self._checked_schemas[text]
+            self._json_rules[schema] = self.add(f"%json {schema}")
+        return self._json_rules[schema]
+
+
+def schema_of(tool: Tool) -> Schema:
+    """What a grammar holds the tool's arguments to."""
+    return tool.parameters if tool.enforced else _ANY_OBJECT

@@ -6,22 +6,17 @@ A schema that is not enforced has not been checked either, so any part may have 
 from typing import Any
 from urllib.parse import unquote
 
+from headrace.server.text.grammars.keywords import ENFORCED, REFUSED
+
 Schema = dict[str, Any]
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array"}
 _TYPES |= {dict: "object", type(None): "null"}
 # Every other keyword is an annotation.
-_ASSERTING_WORDS = """type enum const $ref $dynamicRef $recursiveRef allOf anyOf oneOf not if then
-    else format minLength maxLength pattern minimum maximum exclusiveMinimum exclusiveMaximum
-    multipleOf items prefixItems additionalItems unevaluatedItems contains minContains maxContains
-    minItems maxItems uniqueItems properties required additionalProperties patternProperties
-    unevaluatedProperties propertyNames minProperties maxProperties dependencies dependentRequired
-    dependentSchemas"""
-_ASSERTIONS = frozenset(_ASSERTING_WORDS.split())
+_ASSERTIONS = ENFORCED.keys() | REFUSED.keys() - {"x-guidance"}
 OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _MOST_VISITS = 64
-_ROOT = "#/$defs/root"
 
 
 def type_of(value: Any) -> str | None:
@@ -73,7 +68,7 @@ def listed_values(branch: Schema) -> list[Any] | None:
     if not isinstance(values := branch.get("enum", [branch.get("const")]), list):
         return None
     if (name := branch.get("type")) == "integer":
-        return [value for value in values if type_of(value) == "number" and value == int(value)]
+        return [value for value in values if type_of(value) == "number" and value % 1 == 0]
     return [value for value in values if name in (None, type_of(value))]
 
 
@@ -87,9 +82,16 @@ def string_regex(branch: Schema) -> str:
     return f"/(?s:.{{{int(branch.get('minLength', 0))},{most}}})/"
 
 
+def objects(root: Schema) -> list[Schema]:
+    """The branches of a tool's parameters, whose own `type` says nothing new."""
+    untyped = {key: part for key, part in root.items() if key != "type"}
+    choices = branches(untyped, root)
+    return [each | {"type": "object"} for each in choices if "object" in types([each])]
+
+
 def member_schema(root: Schema, key: str) -> list[Schema]:
     """The branches of one argument."""
-    match branches(root, root):
+    match objects(root):
         case [{"properties": dict(properties)}] if key in properties:
             return branches(properties[key], root)
         case [whole] if "patternProperties" not in whole:
@@ -103,27 +105,6 @@ def members(branch: Schema) -> list[tuple[str, Any, bool]]:
     properties = branch.get("properties", {})
     named = properties | {key: part for key, part in required.items() if key not in properties}
     return [(key, part, key in required) for key, part in named.items() if part is not False]
-
-
-def standalone(part: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still lead where they did."""
-    moved: Schema = _moved(part)
-    return part if moved == part else moved | {"$defs": {"root": _moved(root)}}
-
-
-def _moved(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_moved, value))
-    if not isinstance(value, dict):
-        return value
-    moved = {
-        key: _moved(item)
-        for key, item in value.items()
-        if not (key in ("$id", "$schema") and isinstance(item, str))
-    }
-    if isinstance(ref := value.get("$ref"), str) and (ref == "#" or ref.startswith("#/")):
-        moved["$ref"] = _ROOT + ref[1:]
-    return moved
 
 
 def _assertions(part: Any) -> Schema:

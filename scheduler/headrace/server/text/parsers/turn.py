@@ -96,7 +96,7 @@ class Turn:
         try:
             yield from calls
         except Malformed:
-            if self._announced > before:
+            if self._announced > before or self.source.cut:
                 self._void_calls()
             self.show("".join(taken))
         else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.server.text.json_values import MAX_DEPTH, depth
+from headrace.server.text.json_values import MAX_DEPTH, decode, depth
 from headrace.server.text.parsers import schemas
 from headrace.server.text.parsers.schemas import Schema
 from headrace.server.text.parsers.source import (
@@ -39,7 +39,7 @@ def escaped(text: str) -> str:
 
 def decoded(text: str) -> Any:
     try:
-        return msgspec.json.decode(spelled(text))
+        return decode(spelled(text))
     except (msgspec.DecodeError, RecursionError):
         raise Malformed from None
 
@@ -158,7 +158,7 @@ class JsonReader:
         char = yield from self.source.peek()
         if self.opens_string(char) and "string" not in types:
             emit(cast(decoded((yield from self.whole_value())), types))
-        elif char.isdigit() and "string" in types and "number" not in types:
+        elif (char.isdigit() or char == "-") and "string" in types and "number" not in types:
             emit(quoted((yield from self.word())))
         else:
             yield from self._value(emit, level)
