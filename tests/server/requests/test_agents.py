@@ -124,6 +124,7 @@ STRICT = tool("t", {"properties": {"a": {"pattern": "(?=a)"}}, "type": "object"}
     [
         (YES | {"stopping": {"stop": ["e"]}}, "stopping.stop could cut"),
         (YES | {"stopping": {"stop_token_ids": [64]}}, "stop_token_ids could cut"),
+        ({"text": "a", "n": 128, "constraint": {"regex": "a" * 200_000}}, "n times the size"),
         (YES | {"constraint": {}}, "constraint is empty"),
         ({"chat": chat(), "constraint": {"grammar": ""}}, "constraint.grammar is empty"),
         ({"token_ids": {"ids": [1]}, "constraint": {"grammar": "start: x"}}, "constraint.grammar"),

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from headrace.server.text.answer import Answer
-from headrace.wire.plan import TOKEN_TYPECODE, Sampling
+from headrace.wire.plan import Sampling
+
+
+def unpacked(ids: bytes) -> Sequence[int]:
+    """A view, so a long prompt is not copied for each of its samples."""
+    return memoryview(ids).cast("i")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +34,7 @@ class Admitted:
 
     @property
     def prompt_ids(self) -> Sequence[int]:
-        return memoryview(self.prompt).cast(TOKEN_TYPECODE)
+        return unpacked(self.prompt)
 
     def sampling_of(self, sample: int) -> Sampling:
         if not sample:

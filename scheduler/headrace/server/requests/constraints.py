@@ -12,6 +12,9 @@ from headrace.v1 import inference_pb2 as api
 
 log = logging.getLogger(__name__)
 
+# Each sample takes its own copy of the grammar to the worker.
+_MAX_BYTES_OF_COPIES = 16 << 20
+
 
 class Constraints:
     """Takes a second or two to make. If the tokenizer does not suit, only grammars are refused."""
@@ -39,6 +42,9 @@ class Constraints:
         field = f"constraint.{form}" if (form := constraint.WhichOneof("form")) else field
         if not self._checker:
             raise Refusal(Status.FAILED_PRECONDITION, f"{field} needs a grammar: {self._why_not}")
+        if (size := request.n * len(grammar.encode())) > _MAX_BYTES_OF_COPIES:
+            what = f"n times the size of the grammar of {field}"
+            raise invalid(f"{what} is {size} bytes, but may be at most {_MAX_BYTES_OF_COPIES}")
         schemas = {field: constraint.json_schema} if constraint.json_schema else {}
         for index, tool in enumerate(chat.tools):
             if tool.parameters:

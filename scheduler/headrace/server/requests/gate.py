@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
-from headrace.server.requests.admitted import Admitted
+from headrace.server.requests.admitted import Admitted, unpacked
 from headrace.server.requests.constraints import Constraints, check_stops
 from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
 from headrace.server.settings import ServerSettings
@@ -90,7 +90,7 @@ class Gate:
         if stopping.min_tokens:
             sampling = structs.replace(sampling, min_tokens=min(stopping.min_tokens, room))
         packed, eos_ids = prompt.tobytes(), self.eos_ids
-        ids = memoryview(packed).cast(TOKEN_TYPECODE)
+        ids = unpacked(packed)
         answer = self._answer(request, ids, lark)
         if answer and answer.stop_ids:
             eos_ids |= answer.stop_ids

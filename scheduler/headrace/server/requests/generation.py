@@ -82,7 +82,7 @@ class Generation:
         """Takes the next token. `ending` is set if the engine made it the last."""
         self.output_tokens += 1
         # Not every tokenizer marks its end-of-sequence tokens as special.
-        is_eos = ending is Ending.STOP and token in self.request.eos_ids
+        is_eos = ending and token in self.request.eos_ids and ending is Ending.STOP
         text = "" if is_eos else self._detokenizer.push(token)
         if self._splitter:
             self._split(self._splitter, text, token, ending)
@@ -102,21 +102,25 @@ class Generation:
 
     def take(self) -> api.GenerateResponse:
         """Returns what is new. Call this once for each time that it was ready in the inbox."""
-        most = _MAX_TOKENS_IN_CHUNK if self._stream else None
-        tokens = self._tokens[:most]
-        response = api.GenerateResponse(text="".join(self._texts[:most]), token_ids=tokens)
+        tokens, texts, most = self._tokens, self._texts, _MAX_TOKENS_IN_CHUNK
+        self._tokens, self._texts = [], []
+        if len(tokens) > most and self._stream:
+            self._tokens, self._texts = tokens[most:], texts[most:]
+            del tokens[most:], texts[most:]
+        response = api.GenerateResponse(text="".join(texts), token_ids=tokens)
         if splitter := self._splitter:
             # A stream has to send calls before it knows whether they will count.
             splitter.move_to(response, len(tokens), self._stream or splitter.parser.called)
         if self.index:
             response.index = self.index
-        for position in self._logprobs[:most]:
-            response.logprobs.add(
-                logprob=position.chosen,
-                top_token_ids=position.top_ids,
-                top_logprobs=position.top_values,
-            )
-        del self._tokens[:most], self._texts[:most], self._logprobs[:most]
+        if self._logprobs:
+            for position in self._logprobs[: len(tokens)]:
+                response.logprobs.add(
+                    logprob=position.chosen,
+                    top_token_ids=position.top_ids,
+                    top_logprobs=position.top_values,
+                )
+            del self._logprobs[: len(tokens)]
         if self.prompt_logprobs:
             response.prompt_logprobs.extend(self.prompt_logprobs)
             self.prompt_logprobs = ()

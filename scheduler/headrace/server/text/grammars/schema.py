@@ -49,7 +49,10 @@ class Rewritten:
         for name, (target, path, merged) in enumerate(self._targets):  # which grows meanwhile
             definitions[str(name)] = self._rewrite(target, path, merged, 0)
         root = root if isinstance(root, dict) else {"allOf": [root]}
-        self.schema = root | {"$defs": definitions, "x-guidance": _LAYOUT | self._escapes}
+        self.schema: dict[str, Any] = root | {
+            "$defs": definitions,
+            "x-guidance": _LAYOUT | self._escapes,
+        }
 
     def _rewrite(self, source: Schema, path: str, merged: bool, depth: int) -> Schema:
         """`merged` says that another subschema describes the same value, so it must stay exact."""
@@ -81,7 +84,7 @@ class Rewritten:
         return node
 
     def _known_keywords(self, source: dict[str, Any], path: str) -> dict[str, Any]:
-        node = {}
+        node: dict[str, Any] = {}
         for keyword, value in source.items():
             if keyword in ENFORCED:
                 try:

@@ -25,8 +25,9 @@ from headrace.wire.framing import frame
 from headrace.wire.grammar import LIMITS, build_tokenizer, new_matcher
 from headrace.wire.plan import Vocabulary
 
-COMPILE_CPU_S = 2.0
-_MASK_CPU_S = 0.5
+# The worker does the same work again, and a step may wait for it. Real schemas take milliseconds.
+COMPILE_CPU_S = 0.5
+_MASK_CPU_S = 0.1
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # less than any thread of the worker has
 _SHAPING = ("type", "properties", "additionalProperties", "items")
@@ -88,6 +89,7 @@ def _answer(link: socket.socket, tokenizer: LLTokenizer) -> None:
     if not matcher.is_error():
         link.sendall(frame(Verdict()))
     else:
+        signal.setitimer(signal.ITIMER_PROF, COMPILE_CPU_S)
         cause = _cause(matcher.get_error())
         link.sendall(frame(Verdict(f"{job.field} cannot be enforced", cause)))
         if located := next(_located(cause, job.schemas), None):
