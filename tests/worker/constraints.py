@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from unittest.mock import patch
 
 import jsonschema
 import numpy as np
@@ -11,7 +12,13 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from headrace.wire.grammar import build_tokenizer, new_matcher
-from headrace.wire.plan import Sampling, Vocabulary
+from headrace.wire.plan import DraftCosts, Sampling, Vocabulary
+from tests.worker.engine import Engine, random_prompts
+
+LIMITS = {"max_running": 6, "kv_blocks": 128, "block_size": 8, "max_model_len": 160}
+FREE = DraftCosts(0, 0, 0, 0)
+MOST = 90  # tokens; every answer under these grammars is shorter
+PROMPTS = random_prompts([1, 7, 30, 16, 9], 256)
 
 SCHEMA = {
     "type": "object",
@@ -52,6 +59,24 @@ def vocabulary():
 @cache
 def tokenizer():
     return build_tokenizer(vocabulary())
+
+
+def start(folder, **settings):
+    return Engine(folder, vocabulary=vocabulary(), **LIMITS | settings)
+
+
+def one_by_one(engine, prompts, samplings):
+    """Plain masked decoding: no drafts, and a step is planned only when the last has ended."""
+    engine.forget(draft_costs=None)
+    with patch("headrace.scheduler.speculation.MAX_FORCED_ROWS", 0):
+        answers = engine.generate(prompts, MOST, samplings, depth=1)
+    assert_valid(answers, samplings)
+    assert engine.scheduler.load().draft_tokens == 0
+    return answers
+
+
+def tokens(answers):
+    return [each.tokens for each in answers]
 
 
 def under(grammar, temperature=0.0, **options):

@@ -105,13 +105,11 @@ class Engine:
         if not (self.keep_logits and any(plan.samples)):
             return None
         last = torch.tensor(plan.counts).cumsum(0)[torch.tensor(plan.samples)] - 1
-        if plan.drafts:
-            last = torch.arange(len(last) * (1 + plan.drafts))
-        return (
-            self.runner.forward.decoder.logits(self.runner.forward.hidden[last])
-            .cpu()
-            .split(1 + plan.drafts)
-        )
+        width = 1 + (self.runner.speculator._last_drafts if plan.slacks else 0)
+        if width > 1:
+            last = torch.arange(len(last) * width)
+        forward = self.runner.forward
+        return forward.decoder.logits(forward.hidden[last]).cpu().split(width)
 
     def _commit(self, pending, logits, answers):
         samplers = self.scheduler._in_flight[0].samplers

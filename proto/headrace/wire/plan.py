@@ -5,6 +5,7 @@ block table for each cache. A plan carries only what changed there, and which to
 """
 
 import enum
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -28,6 +29,7 @@ DRAFT_COUNTS = (0, 2, 4, 7)
 MAX_DRAFTS = DRAFT_COUNTS[-1]
 MAX_SPECULATIVE_TOKENS = 32
 MAX_SPECULATIVE_ROWS = MAX_SPECULATIVE_TOKENS // (1 + DRAFT_COUNTS[1])
+MAX_FORCED_ROWS = MAX_SPECULATIVE_TOKENS // (1 + MAX_DRAFTS)  # in a plan with `max_forced`
 # Recurrent states are snapshotted at multiples of this many tokens. It is one of every block size.
 SNAPSHOT_INTERVAL = 64
 
@@ -122,7 +124,8 @@ class Plan(Struct, tag=True, array_like=True):
     that are more than `blocks_behind` before the one in which its run starts. No plan says so.
 
     A plan with `slacks` is speculative. Each run then decodes, and verifies `drafts` more tokens.
-    The previous plan gave it slacks[i] drafts; it starts later than starts[i] by those accepted.
+    Where grammars force tokens, the worker may verify up to `max_forced` instead. The previous plan
+    allowed a run slacks[i] drafts; it starts later than starts[i] by those accepted.
 
     The state copies are made in order, before the runs. In a model with recurrent states, accepted
     drafts never take a row's computed tokens past a multiple of `Capacity.snapshot_interval`.
@@ -142,6 +145,11 @@ class Plan(Struct, tag=True, array_like=True):
     transfers: list[Transfer] = []
     after_transfers: int = 0
     state_copies: list[StateCopy] = []
+    max_forced: int = 0
+
+    @property
+    def most_drafts(self) -> int:
+        return max(self.drafts, self.max_forced)
 
 
 class Logprobs(Struct, array_like=True):
@@ -166,6 +174,7 @@ class Result(Struct, tag=True, array_like=True):
     bytes_read: int = 0  # weights and KV that the step had to read, and states read and written
     catching_up: bool = False  # the draft model was reading histories, and made no real drafts
     transfers_done: int = 0  # transfer groups, since the start
+    forced_drafts: int = 0  # for each row, in place of the plan's `drafts`
 
 
 class DraftCosts(Struct, frozen=True, array_like=True):
@@ -176,6 +185,13 @@ class DraftCosts(Struct, frozen=True, array_like=True):
     per_token: float  # for verifying one more of one row
     per_context_token: float  # likewise, for each token of that row's history
     large_step: float = 0.0  # for having over half of MAX_SPECULATIVE_TOKENS
+
+    def of_step(self, drafts: int, lengths: Sequence[int]) -> float:
+        """The time of a step whose rows have these lengths, over that of a plain one."""
+        verifying = len(lengths) * self.per_token + sum(lengths) * self.per_context_token
+        cost = 1 + self.fixed + drafts * (self.per_draft + verifying) if drafts else 1
+        is_large = len(lengths) * (1 + drafts) > MAX_SPECULATIVE_TOKENS // 2
+        return cost + is_large * self.large_step
 
 
 def blocks_behind(window: int, block_size: int) -> int:
@@ -207,7 +223,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     gpu_uuid: str = ""  # as NVML spells it; empty on the CPU
     quantization: str = ""
     kv_cache_dtype: str = ""
-    draft_costs: DraftCosts | None = None  # None: it does not speculate
+    draft_costs: DraftCosts | None = None  # None: its only drafts are forced tokens
     states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
     snapshot_interval: int = SNAPSHOT_INTERVAL
 

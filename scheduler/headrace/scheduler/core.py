@@ -86,10 +86,10 @@ class Scheduler:
         if result.prompt_logprobs:
             _collect_prompt_logprobs(step, result)
         owners = step.samplers
-        if step.plan.drafts:
-            owners = self._speculation.commit(step.plan.drafts, step.samplers, result)
+        if drafted := step.plan.most_drafts:
+            owners = self._speculation.commit(step.plan, step.samplers, result)
         self._take_tokens(owners, result, events)
-        if step.plan.drafts:
+        if drafted:
             self._kv.settle_snapshots(step.samplers)
         for request_id in events.ended:
             self._end(self._live[request_id])

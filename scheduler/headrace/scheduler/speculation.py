@@ -1,6 +1,7 @@
 """Speculative decoding: plans the steps that verify drafts, and takes their results.
 
-The drafts are made on the device. All that is decided here is how many there are.
+The drafts are made by the worker. All that is decided here is how many there are. Only the worker
+knows in time when a grammar forces tokens, so for those a plan just leaves room.
 """
 
 from headrace.scheduler.kv.manager import KvManager
@@ -8,9 +9,11 @@ from headrace.scheduler.request import Request, State
 from headrace.wire.messages import Load
 from headrace.wire.plan import (
     DRAFT_COUNTS,
+    MAX_FORCED_ROWS,
     MAX_SPECULATIVE_ROWS,
     MAX_SPECULATIVE_TOKENS,
     Capacity,
+    DraftCosts,
     Plan,
     Result,
 )
@@ -24,7 +27,7 @@ class Speculation:
 
     def suits(self, running: list[Request]) -> bool:
         return (
-            self._capacity.draft_costs is not None
+            (self._capacity.draft_costs is not None or _may_force(running))
             and 0 < len(running) <= MAX_SPECULATIVE_ROWS
             and all(each.prompt_len <= each.computed == each.known - 1 for each in running)
             and not any(each.isolated for each in running)
@@ -36,13 +39,16 @@ class Speculation:
         fitting = [drafts for drafts in DRAFT_COUNTS if requests and self._fits(requests, drafts)]
         if not fitting:
             return []
-        plan.drafts = drafts = max(fitting, key=lambda drafts: self._speed(requests, drafts))
-        if not drafts:
+        if costs := self._capacity.draft_costs:
+            plan.drafts = max(fitting, key=lambda drafts: _speed(requests, drafts, costs))
+        if _may_force(requests):
+            plan.max_forced = max(fitting)
+        if not plan.drafts:
             for request in requests:
                 request.acceptance.rest()
-            # Only a speculative step can follow drafts without waiting for their result.
-            if not any(request.slack for request in requests):
-                return []
+        # Only a speculative step can follow drafts without waiting for their result.
+        if not (drafts := plan.most_drafts) and not any(request.slack for request in requests):
+            return []
         for request in requests:
             self._kv.grow(request, _longest(request, drafts), plan)
             self._kv.snapshot(request)
@@ -56,7 +62,7 @@ class Speculation:
         plan.counts, plan.samples = [1] * len(requests), [True] * len(requests)
         return requests
 
-    def commit(self, drafts: int, requests: list[Request], result: Result) -> list[Request]:
+    def commit(self, plan: Plan, requests: list[Request], result: Result) -> list[Request]:
         """Moves each request past its accepted drafts. Returns the owner of each token."""
         owners: list[Request] = []
         for request, count in zip(requests, result.counts, strict=True):
@@ -65,9 +71,10 @@ class Speculation:
                 room = min(count, request.max_len - len(request.tokens)) - 1
                 accepted = result.tokens[len(owners) : len(owners) + room]
                 stops = (n for n, token in enumerate(accepted) if token in request.stop_ids)
-                self._advance(request, drafts, next(stops, room))
-                if not result.catching_up:
-                    request.acceptance.record(drafts, count - 1)
+                self._advance(request, plan.most_drafts, next(stops, room))
+                self._load.draft_tokens += result.forced_drafts or plan.drafts
+                if plan.drafts and not (result.catching_up or result.forced_drafts):
+                    request.acceptance.record(plan.drafts, count - 1)
             owners += [request] * count
         return owners
 
@@ -76,7 +83,6 @@ class Speculation:
         request.known += accepted
         if request.state is State.RUNNING:
             request.computed += accepted
-        self._load.draft_tokens += drafts
         self._load.accepted_tokens += accepted
 
     def _fits(self, requests: list[Request], drafts: int) -> bool:
@@ -88,15 +94,16 @@ class Speculation:
             and self._kv.can_grow(lengths)
         )
 
-    def _speed(self, requests: list[Request], drafts: int) -> float:
-        """Tokens to expect in the time of a plain step."""
-        costs = self._capacity.draft_costs
-        assert costs
-        verifying = sum(costs.per_token + costs.per_context_token * each.known for each in requests)
-        cost = 1 + costs.fixed + drafts * (costs.per_draft + verifying) if drafts else 1
-        if len(requests) * (1 + drafts) > MAX_SPECULATIVE_TOKENS // 2:
-            cost += costs.large_step
-        return sum(request.acceptance.expected_tokens(drafts) for request in requests) / cost
+
+def _may_force(requests: list[Request]) -> bool:
+    """Drafts widen a step for all its rows, which a request with no grammar should not pay for."""
+    return len(requests) <= MAX_FORCED_ROWS and all(each.sampling.grammar for each in requests)
+
+
+def _speed(requests: list[Request], drafts: int, costs: DraftCosts) -> float:
+    """Tokens to expect in the time of a plain step."""
+    expected = sum(request.acceptance.expected_tokens(drafts) for request in requests)
+    return expected / costs.of_step(drafts, [request.known for request in requests])
 
 
 def _longest(request: Request, drafts: int) -> int:

@@ -10,6 +10,8 @@ only if each token has entered it exactly once.
 
 The token OVERFLOW spreads as NaN does: to its whole chunk, to the chunk before it in the step, and
 to all that is computed from those. Now and then a rejected draft overflows too.
+
+A grammar is a number: the length at which it leaves no token.
 """
 
 import random
@@ -20,10 +22,12 @@ from dataclasses import dataclass
 
 from headrace.wire.plan import (
     DRAFT_COUNTS,
+    MAX_FORCED_ROWS,
     NOT_FINITE,
     RESERVED_BLOCK,
     TOKEN_TYPECODE,
     Capacity,
+    Failure,
     Join,
     Logprobs,
     Plan,
@@ -59,7 +63,7 @@ class Row:
     blocks: list[list[int]]  # by cache
     computed: int
     state_slot: int
-    drafts: int = 0  # of its last step
+    drafts: int = 0  # the most that its last step could have had
     accepted: int = 0
 
 
@@ -127,19 +131,28 @@ class FakeWorker:
             self._transfers_done += 1
 
     def _verify(self, plan: Plan) -> Result:
-        assert not plan.joins and plan.drafts in DRAFT_COUNTS
-        assert len(plan.rows) * (1 + plan.drafts) <= self._capacity.max_batch_tokens
+        assert not plan.joins and {plan.drafts, plan.max_forced} <= {*DRAFT_COUNTS}
+        assert len(plan.rows) * (1 + plan.most_drafts) <= self._capacity.max_batch_tokens
+        assert self._capacity.draft_costs or not plan.drafts, "drafts without a source"
         result = Result([], [])
+        if plan.max_forced:
+            assert len(plan.rows) <= MAX_FORCED_ROWS
+            assert all(self._rows[row].sampling.grammar for row in plan.rows), "a free row pays"
+            counts = [n for n in DRAFT_COUNTS if plan.drafts <= n <= plan.max_forced]
+            result.forced_drafts = self._random.choice([0, *counts])
+        drafts = result.forced_drafts or plan.drafts
         for index, start, slack in zip(plan.rows, plan.starts, plan.slacks, strict=True):
             row = self._rows[index]
             assert slack in (0, row.drafts), "the slack is not that of the row's last step"
-            furthest = start + slack + plan.drafts
+            furthest = start + slack + plan.most_drafts
             assert furthest + 2 <= self._capacity.max_model_len, "past the token table"
             slots = min(map(len, row.blocks)) * self._capacity.block_size
             assert furthest < slots, "a draft has no slot"
             start += row.accepted if slack else 0
-            row.drafts, row.accepted = plan.drafts, 0
-            most = row.drafts
+            row.drafts, row.accepted = plan.most_drafts, 0
+            most = drafts
+            if row.sampling.grammar:
+                most = min(most, max(0, int(row.sampling.grammar) - start - 1))
             if self._states is not None:
                 most = min(most, -(start + 1) % self._capacity.snapshot_interval)
             while row.accepted < most and self._random.random() < self._acceptance:
@@ -147,10 +160,10 @@ class FakeWorker:
             for position in range(start, start + 1 + row.accepted):
                 self._write(row, position, 1)
                 self._read(index, position, True, result)
-            for position in range(row.computed, start + 1 + row.drafts):
+            for position in range(row.computed, start + 1 + drafts):
                 self._store(row, position, REJECTED)
             result.counts.append(1 + row.accepted)
-            if row.accepted < row.drafts and self._random.random() < 0.03:
+            if row.accepted < drafts and self._random.random() < 0.03:
                 index, offset = divmod(row.computed - 1, self._capacity.block_size)
                 for kv, table in zip(self._kv, row.blocks, strict=True):
                     kv[table[index]][offset] = SPOILED
@@ -261,7 +274,11 @@ class FakeWorker:
             result.prompt_logprobs[index] = [logprob(slot) for slot in following]
         if samples:
             token = draw(row.history[-1], self._capacity.vocab_size)
-            extend(row.history, 0 if spoiled else token, 0)
-            result.tokens.append(NOT_FINITE if spoiled else token)
+            if spoiled:
+                token = NOT_FINITE
+            elif row.sampling.grammar == str(len(row.history)):
+                token = Failure.NO_TOKEN
+            extend(row.history, max(token, 0), 0)
+            result.tokens.append(token)
             if row.sampling.logprobs is not None:
                 result.logprobs[len(result.tokens) - 1] = Logprobs(logprob(row.history[-1]), [], [])

@@ -20,6 +20,7 @@ from headrace.wire.plan import (
     CacheSpec,
     Capacity,
     DraftCosts,
+    Failure,
     Logprobs,
     Plan,
     Sampling,
@@ -38,7 +39,7 @@ class Caller:
     submit: Submit
     history: list[Slot]  # the prompt and the whole answer
     prompt_len: int
-    ending: Ending
+    ending: Ending | Failure
     started: bool = False
     received: list[int] = field(default_factory=list)
 
@@ -76,6 +77,7 @@ class Simulation:
         self.abort_rate = rng.choice([0, 0.03, 0.15])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
         self.overflow_rate = rng.choice([0, 0, 0.2])
+        self.grammar_rate = rng.choice([0, 0, 0.5, 1])
         self.scheduler = Scheduler(self.capacity, prefix_cache=self.prefix_cache)
         self.worker = FakeWorker(self.capacity, self.salt_of, self.max_len_of, rng)
         self.callers: list[Caller] = []  # by id
@@ -132,7 +134,7 @@ class Simulation:
         preemptions, hazards = self.scheduler.load().preemptions, self.hazards()
         if (may_plan or not self.in_flight) and (plan := self.scheduler.plan()):
             self.in_flight.append(plan)
-            self.last_drafts = plan.drafts
+            self.last_drafts = plan.most_drafts
             if self.scheduler.load().preemptions > preemptions:
                 self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
@@ -142,6 +144,7 @@ class Simulation:
                 self.deliver(Events(started=self.scheduler.take_started()))
         elif self.in_flight:
             result = self.worker.run(self.in_flight.popleft())
+            self.seen["forced"] += bool(result.forced_drafts) and max(result.counts) > 1
             runs = zip(result.counts, accumulate(result.counts), strict=True)
             self.seen["overflow behind drafts"] += any(
                 count > 1 and result.tokens[end - 1] == NOT_FINITE for count, end in runs
@@ -202,6 +205,7 @@ class Simulation:
             stop_ids=tuple(rng.sample(range(12), rng.choice([0, 0, 1, 2]))),
             logprobs=rng.choice([None, None, 0]),
             prompt_logprobs=rng.random() < 0.15,
+            grammar=str(len(prompt) + rng.randrange(40)) * (rng.random() < self.grammar_rate),
         )
         packed = array(TOKEN_TYPECODE, prompt).tobytes()
         priority, salt = rng.choice([0, 0, -1, 7]), SALTS[rng.random() < 0.2]
@@ -241,9 +245,13 @@ class Simulation:
             caller = self.live.pop(request_id)
             assert (caller.received, ending) == (caller.answer, caller.ending), "a wrong answer"
             self.seen[ending.name] += 1
-        for request_id in events.failed:
-            assert self.live.pop(request_id).overflows, "a request fails for another's overflow"
-            self.seen["failed"] += 1
+        for request_id, failure in events.failed.items():
+            caller = self.live.pop(request_id)
+            if failure is Failure.NOT_FINITE:
+                assert caller.overflows, "a request fails for another's overflow"
+            else:
+                assert (caller.received, failure) == (caller.answer, caller.ending), "a wrong end"
+            self.seen[failure.name] += 1
 
 
 def _random_caches(rng: random.Random) -> tuple[CacheSpec, ...]:
@@ -272,6 +280,8 @@ def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:
     for token in prompt:
         extend(history, token, SALTS.index(submit.cache_salt))
     for _ in range(submit.max_tokens):
+        if submit.sampling.grammar == str(len(history)):
+            return Caller(submit, history, len(prompt), Failure.NO_TOKEN)
         token = draw(history[-1], vocab_size)
         extend(history, token, 0)
         if token in submit.sampling.stop_ids:

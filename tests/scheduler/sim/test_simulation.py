@@ -46,9 +46,9 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     # The seeds prove little unless they keep reaching the hard cases.
     hard_cases = ["depth 1", "depth 2", "chunk", "preemption", "cache_hit", "STOP", "LENGTH"]
     hard_cases += [f"abort {when}" for when in ("in the queue", "in prefill", "in decode")]
-    hard_cases += ["accepted", "rejected", "restored", "failed", "several caches"]
+    hard_cases += ["accepted", "rejected", "restored", "NOT_FINITE", "several caches"]
     hard_cases += ["hit past a window", "chunk cut for blocks", "window restored"]
-    hard_cases += ["drafts past a window"]
+    hard_cases += ["drafts past a window", "forced", "NO_TOKEN"]
     assert [case for case in hard_cases if seeds_with[case] < SEEDS / 10] == []
     rare_cases = [*product(["abort", "preemption"], ["behind drafts", "amid transfers"])]
     rare_cases.append(("overflow", "behind drafts"))
@@ -57,7 +57,7 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
 
 def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
     seeds_with = count_seeds_with_each_case(seeds := max(300, SEEDS // 6), recurrent=True)
-    hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "failed"]
+    hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "NOT_FINITE", "forced"]
     hard_cases += ["snapshot hit", "snapshot missed", "snapshot behind drafts"]
     hard_cases += ["several unfinished prompts"]
     assert [case for case in hard_cases if seeds_with[case] < seeds / 10] == []
@@ -129,6 +129,15 @@ def count_rejected_drafts_as_computed(patch: pytest.MonkeyPatch) -> None:
 
 def allocate_as_if_no_draft_were_in_flight(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(speculation, "_longest", lambda request, drafts: request.known + drafts)
+
+
+def leave_no_room_for_forced_tokens(patch: pytest.MonkeyPatch) -> None:
+    grow = KvManager.grow
+
+    def grow_less(self: KvManager, request: Request, length: int, plan: Plan) -> bool:
+        return grow(self, request, length - plan.most_drafts + plan.drafts, plan)
+
+    patch.setattr(KvManager, "grow", grow_less)
 
 
 def reuse_a_block_that_is_being_saved(patch: pytest.MonkeyPatch) -> None:
@@ -204,6 +213,7 @@ def never_free_what_a_window_has_passed(patch: pytest.MonkeyPatch) -> None:
         leak_a_block_on_preemption,
         count_rejected_drafts_as_computed,
         allocate_as_if_no_draft_were_in_flight,
+        leave_no_room_for_forced_tokens,
         reuse_a_block_that_is_being_saved,
         read_a_block_that_is_being_restored,
         fail_without_a_second_try,

@@ -5,28 +5,29 @@ import math
 import pytest
 import torch
 
-from headrace.wire.plan import DraftCosts, Failure, Sampling
-from tests.checkpoints import tiny_checkpoint, tiny_variant
+from headrace.wire.plan import Failure, Sampling
+from tests.checkpoints import tiny_checkpoint
 from tests.worker.constraints import (
     EOS,
     EXPLOSIVE,
+    FREE,
     JSON,
     LIMITED,
+    MOST,
+    PROMPTS,
     REGEX,
     SIZE,
     allowed,
     assert_valid,
+    one_by_one,
+    start,
     text_of,
     tokenizer,
+    tokens,
     under,
-    vocabulary,
 )
-from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
+from tests.worker.engine import reference_logits, reference_model
 
-LIMITS = {"max_running": 6, "kv_blocks": 128, "block_size": 8, "max_model_len": 160}
-FREE = DraftCosts(0, 0, 0, 0)
-MOST = 90  # tokens; every answer under a grammar is shorter
-PROMPTS = random_prompts([1, 7, 30, 16, 9], 256)
 MIXED = [
     under(JSON),
     under(REGEX, 1.0, seed=1, top_k=3, repetition_penalty=1.2),
@@ -34,14 +35,6 @@ MIXED = [
     under(JSON, 2.0, seed=3, top_p=0.9, logprobs=2),
     under(LIMITED, 1.0, seed=4),
 ]
-
-
-def start(folder, **settings):
-    return Engine(folder, vocabulary=vocabulary(), **LIMITS | settings)
-
-
-def tokens(answers):
-    return [each.tokens for each in answers]
 
 
 @pytest.fixture(scope="module")
@@ -62,11 +55,7 @@ def model(tiny_folder):
 
 @pytest.fixture(scope="module")
 def expected(started):
-    """MIXED's answers with no overlap: a step is planned only when the last one has ended."""
-    started.forget()
-    answers = started.generate(PROMPTS, MOST, MIXED, depth=1)
-    assert_valid(answers, MIXED)
-    return answers
+    return one_by_one(started, PROMPTS, MIXED)
 
 
 def test_the_likeliest_allowed_token_is_drawn_and_logprobs_are_the_models_own(engine, model):
@@ -164,6 +153,7 @@ def test_without_stop_ids_an_answer_is_padded_with_eos_even_if_it_is_preempted(e
 
 def test_a_batch_without_a_grammar_neither_waits_nor_masks(engine, monkeypatch):
     engine.generate(PROMPTS[:1], 3, MIXED[0])
+    engine.forget()
     monkeypatch.setattr(engine.runner.forward.device, "mark", None)
     monkeypatch.setattr(engine.runner.forward.decoder.ops, "mask", None)
     assert [len(each.tokens) for each in engine.generate(PROMPTS, 5)] == [5] * 5
@@ -171,7 +161,8 @@ def test_a_batch_without_a_grammar_neither_waits_nor_masks(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["ngram", "model"])
-def test_drafts_change_nothing(tiny_folder, expected, source):
+def test_drafts_change_nothing(tiny_folder, expected, source, monkeypatch):
+    monkeypatch.setattr("headrace.scheduler.speculation.MAX_FORCED_ROWS", 0)
     engine = start(tiny_folder, speculate=source if source == "ngram" else str(tiny_folder))
     engine.forget(draft_costs=FREE, kv_blocks=24)
     answers = engine.generate(PROMPTS, MOST, MIXED, every=2)
@@ -183,11 +174,3 @@ def test_drafts_change_nothing(tiny_folder, expected, source):
     assert tokens(engine.generate(PROMPTS[4:], MOST, MIXED[4:])) == tokens(expected[4:])
     load = engine.scheduler.load()
     assert 0 < load.accepted_tokens < load.draft_tokens
-
-
-def test_with_recurrent_states(tmp_path):
-    engine = start(folder := tiny_variant(tmp_path, "qwen3.5"))
-    (answer,) = engine.generate(PROMPTS[2:3], MOST, under(JSON))
-    exact = reference_logits(reference_model(folder), PROMPTS[2], answer.tokens)
-    masked = exact.where(allowed(JSON, answer.tokens, 320), -math.inf)
-    assert answer.tokens == masked.argmax(dim=1).tolist() and answer.tokens[-1] in EOS

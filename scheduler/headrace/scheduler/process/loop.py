@@ -91,7 +91,7 @@ class Loop:
     def _commit(self, result: Result) -> tuple[Events, StepStats]:
         plan = self._in_flight.popleft()
         self._step_began = time.monotonic()
-        tokens = sum(plan.counts) * (1 + plan.drafts)
+        tokens = sum(plan.counts) * (1 + (result.forced_drafts or plan.drafts))
         step = StepStats(len(plan.rows), tokens, result.step_s, 0.0, result.bytes_read)
         return self._core.commit(result), step
 

@@ -27,7 +27,7 @@ class Limits:
     """The settings that size static buffers, with every default decided."""
 
     max_model_len: int
-    max_running: int  # rows in a step; with speculation each draft counts as one
+    max_running: int  # rows in a step; each draft counts as one
     max_batch_tokens: int
     block_size: int
 

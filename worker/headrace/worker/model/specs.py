@@ -242,8 +242,6 @@ class ModelSpec:
         distinct = dict.fromkeys(layer.mixer for layer in self.layers)
         return [each for each in distinct if isinstance(each, AttentionSpec)]
 
-    mixers = attention_kinds
-
     @property
     def recurrent(self) -> DeltaNetSpec | None:
         """The recurrent layers are all alike."""

@@ -20,6 +20,8 @@ _UP_TO_DATE = np.iinfo(np.int32).max
 
 
 class ModelDrafter(Drafter):
+    keeps_kv = True
+
     def __init__(self, forward: Forward, sampler: Sampler) -> None:
         self.forward = forward
         self.needs_positions = not forward.decoder.mixers.follow_places

@@ -16,6 +16,7 @@ from headrace.wire import plan as wire
 from headrace.wire.plan import Plan, Result
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.base.draws import MASKS
+from headrace.worker.speculation.forced import ForcedDrafts
 from headrace.worker.speculation.placing import Placer
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.masks import Drafts
@@ -23,9 +24,13 @@ from headrace.worker.step.sampler import Sampler
 
 
 class Drafter:
-    """Writes drafts into the token table behind each row's last token, in either of two hooks."""
+    """Writes drafts into the token table behind each row's last token, in either of two hooks.
+
+    This one writes none, and serves a worker whose only drafts are forced tokens.
+    """
 
     needs_positions = False  # the true ones, on the host
+    keeps_kv = False  # then it needs them after a step that took other drafts, to catch up
 
     def capture_all(self) -> None:
         """Its own graphs, if it has any."""
@@ -39,25 +44,33 @@ class Drafter:
 
 
 class Verifier:
-    def __init__(self, forward: Forward, sampler: Sampler, drafter: Drafter) -> None:
-        self.drafter = drafter
+    def __init__(
+        self, forward: Forward, sampler: Sampler, drafter: Drafter, forced: ForcedDrafts
+    ) -> None:
+        self.drafter, self.forced = drafter, forced
+        self._last_drafts, self._last_was_forced = 0, False
         self._forward, self._sampler, self._placer = forward, sampler, Placer(forward)
         self._drafted = sampler.drawn.new_zeros(wire.MAX_SPECULATIVE_TOKENS)
         self._accepted = forward.tables.rejected.new_zeros(wire.MAX_SPECULATIVE_ROWS)
 
     def compute(self, plan: Plan) -> Callable[[], Result] | None:
-        forward = self._forward
-        follows = forward.decoder.mixers.follow_places and not self.drafter.needs_positions
-        if any(plan.slacks) and not follows:
+        if not plan.slacks:
+            self.drafter.before_step(plan)
+            return None
+        forced = self.forced.stage(plan) if plan.max_forced else 0
+        slacks = [min(slack, self._last_drafts) for slack in plan.slacks]  # it may have had fewer
+        plan = replace(plan, slacks=slacks, drafts=0 if forced else plan.drafts)
+        if any(slacks) and self._needs_positions(plan):
             plan = self._wait_for_positions(plan)
         ready = self.drafter.before_step(plan)
-        if not plan.slacks:
-            return None
-        rows, width = len(plan.rows), 1 + plan.drafts
+        self._last_drafts, self._last_was_forced = forced or plan.drafts, bool(forced)
+        if plan.max_forced and not (self._last_drafts or any(slacks)):
+            return None  # nothing is forced, so a plain step will do
+        forward, rows, width = self._forward, len(plan.rows), 1 + self._last_drafts
         self._placer.stage(plan, 0, width, drawing=width)
         with forward.device.span("verify"):
-            forward.graphs.run(self._draft, rows, width)
-            masked = plan.drafts and forward.tables.extras(plan.rows) & MASKS
+            forward.graphs.run(self._draft, rows, width, bool(forced))
+            masked = width > 1 and forward.tables.extras(plan.rows) & MASKS
             drafts = self._download_drafts(rows, width) if masked else None
             forward.graphs.run(self._forward_drafts, rows, width)
             read = self._sampler.sample(plan.rows, width, drafts)
@@ -72,23 +85,40 @@ class Verifier:
             bytes_read = forward.decoder.weights.step_bytes(rows * width)
             bytes_read += forward.pools.bytes_read(np.array(plan.starts) + width, width)
             bytes_read += 2 * rows * forward.pools.state_bytes
-            return Result(tokens, counts, logprobs, bytes_read=bytes_read, catching_up=not ready)
+            return Result(
+                tokens,
+                counts,
+                logprobs,
+                bytes_read=bytes_read,
+                catching_up=not ready,
+                forced_drafts=forced,
+            )
 
         return result
 
-    def capture_all(self) -> None:
+    def capture_all(self, only_forced: bool) -> None:
         self.drafter.capture_all()
         graphs = self._forward.graphs
+        most_rows = wire.MAX_FORCED_ROWS if only_forced else wire.MAX_SPECULATIVE_ROWS
         shapes = [  # largest first, so that the smaller graphs reuse its memory
             (rows, 1 + drafts)
-            for rows in range(wire.MAX_SPECULATIVE_ROWS, 0, -1)
+            for rows in range(most_rows, 0, -1)
             for drafts in wire.DRAFT_COUNTS
             if rows * (1 + drafts) <= wire.MAX_SPECULATIVE_TOKENS
         ]
         for rows, width in shapes:
             self._placer.stage_padding(rows, 0, width, drawing=width)
-            for launch in (self._draft, self._forward_drafts, self._accept):
-                graphs.capture(launch, rows, width)
+            if width == 1 or not only_forced:
+                graphs.capture(self._draft, rows, width, False)
+            if width > 1 and rows <= wire.MAX_FORCED_ROWS:
+                graphs.capture(self._draft, rows, width, True)
+            graphs.capture(self._forward_drafts, rows, width)
+            graphs.capture(self._accept, rows, width)
+
+    def _needs_positions(self, plan: Plan) -> bool:
+        drafter, follows = self.drafter, self._forward.decoder.mixers.follow_places
+        must_catch_up = drafter.keeps_kv and self._last_was_forced and plan.drafts > 0
+        return not follows or drafter.needs_positions or must_catch_up
 
     def _wait_for_positions(self, plan: Plan) -> Plan:
         rejected = self._forward.tables.rejected.cpu().tolist()
@@ -106,12 +136,14 @@ class Verifier:
 
         return wait
 
-    def _draft(self, rows: int, width: int) -> None:
+    def _draft(self, rows: int, width: int, forced: bool) -> None:
         """It has a graph of its own, so that masks can be made for the drafts beside the next."""
         self._placer.settle(rows, width, drawing=width)
         places, table = self._forward.inputs.places(rows * width)[0], self._forward.tables.tokens
         if width > 1:
             self.drafter.inside_graph(places.view(rows, width, -1), table)
+        if forced:
+            self.forced.inside_graph(places.view(rows, width, -1), table)
         # Drawing overwrites the drafts.
         self._drafted[: rows * width] = table[places[:, ROW], places[:, POSITION]]
 

@@ -56,7 +56,7 @@ def start(
     device = choices.open_device(settings, rank)
     dtype = choices.choose_dtype(settings, spec, device)
     offered = choices.decide_limits(settings, spec, device)
-    limits = speculation.with_room_for_drafts(offered) if settings.speculate else offered
+    limits = speculation.with_room_for_drafts(offered)
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
     tables = Tables(device, limits, cache_windows(spec, has_draft_model=len(models) > 1))

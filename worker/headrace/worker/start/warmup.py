@@ -11,10 +11,12 @@ from headrace.wire.settings import EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
 from headrace.worker.speculation.draft_model import ModelDrafter
+from headrace.worker.speculation.forced import ForcedDrafts
 from headrace.worker.speculation.ngram import NgramDrafter
-from headrace.worker.speculation.verifier import Verifier
+from headrace.worker.speculation.verifier import Drafter, Verifier
 from headrace.worker.start import choices
 from headrace.worker.start.sizing import Split, StateSplit
+from headrace.worker.start.speculation import estimate_costs
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.runner import Runner
@@ -55,11 +57,10 @@ def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) 
     on_host = _count_host_blocks(settings, split, states)
     host_pool = HostPool(device, served.pools, on_host) if settings.kv_offload_gib else None
     served.capture_all()  # which also runs every kernel once
-    sampler, verifier = runners[0].sampler, None
-    if settings.speculate:
-        models = [ModelDrafter(each.forward, each.sampler) for each in runners[1:]]
-        verifier = Verifier(served, sampler, models[0] if models else NgramDrafter(served.tables))
-        verifier.capture_all()
+    sampler = runners[0].sampler
+    forced = ForcedDrafts(served.tables, sampler.masks, estimate_costs(served))
+    verifier = Verifier(served, sampler, _choose_drafter(settings, runners), forced)
+    verifier.capture_all(only_forced=not settings.speculate)
     if not choices.uses_graphs(settings):
         served.graphs.clear()
     device.synchronize()
@@ -73,6 +74,12 @@ def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) 
         return Warm(runner, caches, None, offered.max_running)
     of_states = CacheSpec(None, slots, on_host[-1], state_bytes * settings.tensor_parallel)
     return Warm(runner, caches, of_states, _fit_rows(states, slots))
+
+
+def _choose_drafter(settings: EngineSettings, runners: list[Runner]) -> Drafter:
+    if len(runners) > 1:
+        return ModelDrafter(runners[1].forward, runners[1].sampler)
+    return NgramDrafter(runners[0].forward.tables) if settings.speculate else Drafter()
 
 
 def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:

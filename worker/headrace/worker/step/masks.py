@@ -6,6 +6,7 @@ draw needs it. So the host launches the forward pass first, and waits and works 
 
 from collections.abc import Callable
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class _Owed(NamedTuple):
 
 class Masks:
     def __init__(self, device: Device, draws: int, vocab_size: int) -> None:
-        self._device = device
+        self._device, self._vocab_size = device, vocab_size
         # Bits beyond the tokenizer stay zero, which masks the head's padding.
         shape = draws, ceil_div(vocab_size, 32)
         self.bits = torch.zeros(shape, dtype=torch.int32, device=device.torch)
@@ -40,6 +41,9 @@ class Masks:
         self._matchers: Matchers | None = None
         self._staged: list[LLMatcher | None] = []  # by run, for the step that is being launched
         self._owed: _Owed | None = None
+        # The last masked step's rows, and by run a matcher behind all drafts that may be accepted.
+        self._rows: list[int] = []
+        self._furthest: dict[int, LLMatcher] = {}
 
     def load(self, vocabulary: Vocabulary) -> None:
         self._matchers = Matchers(vocabulary)
@@ -60,6 +64,7 @@ class Masks:
             owed.done.synchronize()  # that step's masks have also left `_on_host` by then
             self._matchers.advance(owed.matchers, owed.read())
         self._owed, self._staged = None, self._matchers.of_rows(rows)
+        self._rows = rows
         draws, failures = self._fill(self._matchers, drafts() if drafts else [])
         of_draw = [-1] * padded_to
         for mask, draw in enumerate(draws):
@@ -78,6 +83,14 @@ class Masks:
             self._owed, self._staged = _Owed(self._staged, self._device.mark(), read), []
         return read
 
+    def forced_tokens(self, rows: list[int]) -> list[list[int]]:
+        """What each row must say, from the last token of the step that was launched before."""
+        assert self._matchers
+        by_row = {self._rows[run]: each for run, each in self._furthest.items()}
+        forced = (self._matchers.forced(by_row[row]) if row in by_row else [] for row in rows)
+        # A tokenizer may have more tokens than the model.
+        return [[*takewhile(lambda token: token < self._vocab_size, each)] for each in forced]
+
     def _fill(
         self, matchers: Matchers, drafts: list[list[int]]
     ) -> tuple[list[int], dict[int, Failure]]:
@@ -86,7 +99,7 @@ class Masks:
         A draft that its mask forbids cannot be accepted, so the draws behind it need no mask.
         """
         width = 1 + len(drafts[0]) if drafts else 1
-        walking = {run: each for run, each in enumerate(self._staged) if each}
+        self._furthest = walking = {run: each for run, each in enumerate(self._staged) if each}
         draws: list[int] = []
         failures: dict[int, Failure] = {}
         for offset in range(width):
@@ -107,4 +120,5 @@ class Masks:
                 break
             for run, each in walking.items():
                 each.consume_token(drafts[run][offset])
+            self._furthest |= walking
         return draws, failures

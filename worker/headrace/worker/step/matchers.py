@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.grammar import build_tokenizer, new_matcher
-from headrace.wire.plan import TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
+from headrace.wire.plan import MAX_DRAFTS, TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
 from headrace.worker.base.batch import Ints
 
 _DEAD_END = "NoExtensionBias"  # how llguidance's error begins when a grammar allows no token
@@ -61,6 +61,15 @@ class Matchers:
         for line in failures:
             masks[line] = 0  # llguidance would allow EOS, and pass the answer off as whole
         return failures
+
+    def forced(self, matcher: LLMatcher) -> list[int]:
+        """The last may be a guess: the model is free to join the last forced bytes to others."""
+        tokens = matcher.compute_ff_tokens()[: 1 + MAX_DRAFTS]
+        if 0 < len(tokens) <= MAX_DRAFTS:
+            whole, spelled = matcher.compute_ff_bytes(), self._tokenizer.decode_bytes(tokens)
+            if len(whole) > len(spelled) and whole.startswith(spelled):
+                tokens += self._tokenizer.tokenize_bytes(whole[len(spelled) :])
+        return tokens
 
     def _compile(self, join: Join) -> LLMatcher:
         matcher = new_matcher(self._tokenizer, join.sampling.grammar)

@@ -127,6 +127,6 @@ class PlainAttention:
 
 
 def plain_mixers(spec: ModelSpec, limits: Limits, device: Device) -> Mixers:
-    mixers = Mixers({each: PlainAttention(each, limits, device) for each in spec.mixers})
+    mixers = Mixers({each: PlainAttention(each, limits, device) for each in spec.attention_kinds})
     mixers.recurrence = PlainRecurrence(spec.recurrent) if spec.recurrent else None
     return mixers
