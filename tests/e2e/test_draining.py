@@ -140,9 +140,9 @@ def test_with_retries_and_a_second_replica_they_get_only_ok(tiny_folder):
 
 
 def test_a_drain_lets_http_streams_finish_and_ends_those_that_outlast_it(tiny_folder):
-    with Served(tiny_folder, **BUSY | {"drain_timeout_s": 5}) as server:
+    with Served(tiny_folder, **BUSY | {"drain_timeout_s": 3}) as server:
         callers = [HttpCaller(server, stream=True) for _ in range(2)]
-        endless, short = callers[0].send(max_tokens=100_000), callers[1].send(max_tokens=300)
+        endless, short = callers[0].send(max_tokens=100_000), callers[1].send(max_tokens=100)
         server.process.terminate()
         assert short.read().endswith(b"data: [DONE]\n\n")
         eventually(lambda: HttpCaller(server, stream=False)() == "UNAVAILABLE")

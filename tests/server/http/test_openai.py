@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.e2e.agents import CHAT_TOOL, QUESTION, SCHEMA
 from tests.server.http.rig import CACHED, CONTEXT, FAIL
-from tests.server.http.turns import ARGUMENTS, CALLING, REPLAYED
+from tests.server.http.turns import ARGUMENTS, CALLING, CUT, REPLAYED
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASK = {"model": "mill/m", "messages": [QUESTION]}
@@ -43,6 +43,17 @@ def test_a_stream_joins_to_the_whole_answer_which_can_be_sent_back(rig, tokens_a
         messages = [QUESTION, message.model_dump(), *results]
         assert rig.post(CHAT, ask | {"messages": messages, "max_tokens": 1})[0] == 200
         assert REPLAYED in rig.prompt
+
+
+def test_a_call_that_was_cut_in_a_stream_can_be_sent_back(rig):
+    rig.script.append(CUT)
+    with rig.openai.chat.completions.stream(**ASK, tools=[CHAT_TOOL]) as stream:
+        (choice,) = stream.get_final_completion().choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", CUT)
+    (call,) = choice.message.tool_calls
+    messages = [QUESTION, choice.message.model_dump(), QUESTION]
+    assert rig.post(CHAT, {"messages": messages, "tools": [CHAT_TOOL], "max_tokens": 1})[0] == 200
+    assert json.dumps({"INVALID_JSON": call.function.arguments}) in rig.prompt
 
 
 def test_the_template_sees_the_callers_own_json(rig):
@@ -202,6 +213,13 @@ def test_token_ids_go_in_and_come_out(rig):
 def test_a_bad_prompt_is_refused(rig, prompt):
     status, body = rig.post(COMPLETIONS, {"prompt": prompt})
     assert status == 400 and ("prompt" in str(body) or "token_ids" in str(body))
+
+
+@pytest.mark.parametrize("text", ["", "Tromsø<|im_end|>"])
+def test_a_text_is_tokenized_and_comes_back(rig, text):
+    _, answer = rig.post("/tokenize", {"prompt": text})
+    assert answer["count"] == len(answer["tokens"]) == len(rig.tokenizer.encode(text))
+    assert rig.post("/detokenize", {"tokens": answer["tokens"]}) == (200, {"prompt": text})
 
 
 def test_both_clients_find_the_model(rig):

@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from headrace.server.http import dispatcher, uploads
+from headrace.server.http import bodies, dispatcher, uploads
 from tests.e2e.agents import ANTHROPIC_TOOL, CHAT_TOOL, QUESTION, RESPONSES_TOOL
 from tests.e2e.serving import eventually
 from tests.server.http.rig import HANG, Rig
@@ -157,6 +157,24 @@ def test_a_large_body_is_parsed_off_the_event_loop(rig, monkeypatch):
 )
 def test_a_body_that_is_no_json_object_is_a_400(rig, data):
     assert rig.post(PATH, data)[0] == 400
+
+
+def test_a_body_of_too_many_parts_is_refused_unparsed_but_text_and_ids_are_no_parts(
+    rig, monkeypatch
+):
+    many = 300_000
+    text = '\\\\",:' * many + "\\"
+    assert (
+        rig.post("/v1/messages", {"messages": [QUESTION], "metadata": text, "max_tokens": 1})[0]
+        == 200
+    )
+    assert "context" in rig.post(PATH, {"prompt": [1] * many})[1]["error"]["code"]
+    monkeypatch.setattr(bodies, "parse", None)
+    for path, body in [
+        ("/v1/messages", {"system": "\\", "tools": [0] * many}),
+        (PATH, dict.fromkeys(range(many), 0)),
+    ]:
+        assert "keys and values" in rig.post(path, body)[1]["error"]["message"]
 
 
 def test_wrong_routes_and_methods_and_broken_http_log_no_error(rig):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from headrace.server.http.errors import BadField
@@ -17,6 +18,8 @@ Item = TypeVar("Item")
 Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 Few = Annotated[list[Item], Meta(max_length=4096)]
 ABSENT = Raw(b"null")
+# Parsing holds the interpreter lock, even on a thread. This many parts take tens of milliseconds.
+_MAX_PARTS = 200_000
 
 
 class Part(Struct, forbid_unknown_fields=True, gc=False):
@@ -28,12 +31,15 @@ class Body(Part):
 
     harmless: ClassVar[frozenset[str]] = frozenset()  # these change no answer
     fixed: ClassVar[Mapping[str, Any]] = {}  # these are served with one value only
+    holds_ids: ClassVar[bool] = False  # then it may have long lists, since ids are quick to parse
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+    if len(data) > _MAX_PARTS and (parts := _count_parts(data, kind.holds_ids)) > _MAX_PARTS:
+        raise invalid(f"the body has {parts} keys and values, but may have at most {_MAX_PARTS}")
     own = {}
     for name, value in parse(data, dict[str, Raw]).items():
         if value == ABSENT or name in kind.harmless:
@@ -68,6 +74,14 @@ def json_text(value: Raw) -> str:
         return "" if value == ABSENT else str(value, "utf-8")
     except UnicodeDecodeError:
         raise invalid("the body is not valid JSON: it is not UTF-8") from None
+
+
+def _count_parts(data: bytes, holds_ids: bool) -> int:
+    """By the separators that are outside strings. NumPy does this without the interpreter lock."""
+    chars = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = ~np.logical_xor.accumulate(chars == ord('"'))
+    colons, commas = (int(np.count_nonzero(outside & (chars == mark))) for mark in b":,")
+    return 2 * colons if holds_ids else colons + commas
 
 
 def _is(value: Raw, wanted: Any, name: str) -> bool:

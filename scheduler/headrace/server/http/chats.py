@@ -1,10 +1,11 @@
 """What the three chat APIs share in making a `Chat`."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from msgspec import Raw
+from msgspec import DecodeError, Raw, json
 
 from headrace.server.http.bodies import ABSENT, json_text, parse
 from headrace.server.http.errors import BadField
@@ -48,6 +49,16 @@ def text_of(content: str | Iterable[HasText] | None, role: str) -> str:
     if isinstance(content, str):
         return content
     return ("" if role == "assistant" else "\n").join(part.text for part in content or ())
+
+
+def arguments_of(text: str) -> str:
+    """Templates need an object. But a client that got a cut call in a stream sends it back as it
+    is, and refusing that would end its conversation for good.
+    """
+    with contextlib.suppress(DecodeError, RecursionError):
+        if not text or bytes(json.decode(text, type=Raw)).startswith(b"{"):
+            return text
+    return encode({"INVALID_JSON": text}).decode()
 
 
 def named_tool(name: str) -> str:

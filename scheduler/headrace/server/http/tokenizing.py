@@ -27,6 +27,8 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    holds_ids = True
+
     tokens: Annotated[list[Int32], Meta(max_length=1 << 20)]
     model: str = ""
 
@@ -35,9 +37,7 @@ def tokenize(gate: Gate, data: bytes) -> dict[str, Any]:
     body = parse_body(data, TokenizeRequest)
     if (body.prompt is None) == (body.messages is None):
         raise BadField("prompt", "send either prompt or messages")
-    request = api.TokenizeRequest(
-        model=body.model, text=body.prompt, add_special_tokens=body.add_special_tokens
-    )
+    request = api.TokenizeRequest(model=body.model, add_special_tokens=body.add_special_tokens)
     if body.messages:
         if body.add_special_tokens:
             raise BadField("add_special_tokens", "add_special_tokens must be false with messages")
@@ -47,6 +47,8 @@ def tokenize(gate: Gate, data: bytes) -> dict[str, Any]:
         set_opening(request.chat, body.add_generation_prompt, body.continue_final_message)
     elif body.tools:
         raise BadField("tools", "tools need messages, not a prompt")
+    else:
+        request.text = body.prompt or ""
     ids = [*tokenizing.tokenize(gate, request).token_ids]
     return {"count": len(ids), "max_model_len": gate.capacity.max_sequence_len, "tokens": ids}
 

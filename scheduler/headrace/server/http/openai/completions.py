@@ -29,6 +29,7 @@ class CompletionRequest(ChoiceOptions, kw_only=True):
         "suffix": "",
         "add_special_tokens": True,
     }
+    holds_ids = True
 
     prompt: Raw
     echo: bool = False

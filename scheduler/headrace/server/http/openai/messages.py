@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw
 
 from headrace.server.http.bodies import ABSENT, Few, Part, json_text, parse
-from headrace.server.http.chats import role_of, text_of
+from headrace.server.http.chats import arguments_of, role_of, text_of
 from headrace.v1 import inference_pb2 as api
 
 
@@ -84,8 +84,8 @@ def add_messages(chat: api.Chat, messages: list[Message]) -> None:
             name=message.name,
         )
         for call in message.tool_calls or ():
-            function = call.function
-            added.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)
+            name, arguments = call.function.name, arguments_of(call.function.arguments)
+            added.tool_calls.add(id=call.id, name=name, arguments=arguments)
 
 
 def add_tools(chat: api.Chat, tools: list[Raw] | None) -> None:

@@ -6,7 +6,15 @@ from typing import Any, ClassVar, Literal
 from msgspec import Raw, field
 
 from headrace.server.http.bodies import ABSENT, Few, Int32, Part, json_text, parse, parse_body
-from headrace.server.http.chats import Effort, Turns, named_tool, new_chat, role_of, text_of
+from headrace.server.http.chats import (
+    Effort,
+    Turns,
+    arguments_of,
+    named_tool,
+    new_chat,
+    role_of,
+    text_of,
+)
 from headrace.server.http.errors import BadField
 from headrace.server.http.jobs import Job, encode, encoded
 from headrace.server.http.openai.messages import Declined
@@ -185,7 +193,7 @@ def _turns(body: ResponsesRequest) -> Turns:
                 turns.think(text_of(parse(item, Thought, path).content, "assistant"))
             case "function_call":
                 call = parse(item, FunctionCall, path)
-                turns.call(call.call_id, call.name, call.arguments)
+                turns.call(call.call_id, call.name, arguments_of(call.arguments))
             case "function_call_output":
                 result = parse(item, FunctionOutput, path)
                 turns.result(result.call_id, text_of(result.output, "tool"))
