@@ -25,6 +25,7 @@ from headrace.wire.plan import (
     Result,
     Sampling,
     WorkerMessage,
+    WorkerOrder,
 )
 from headrace.wire.settings import EngineSettings
 
@@ -69,7 +70,7 @@ class SchedulerProcess:
         theirs.close()
         for descriptor in scheduler_end:
             os.close(descriptor)
-        self.worker: Channel[WorkerMessage, Plan] = Channel(worker_end, Plan)
+        self.worker: Channel[WorkerMessage, WorkerOrder] = Channel(worker_end, WorkerOrder)
         self._reader: FrameReader[SchedulerMessage] = FrameReader(SchedulerMessage)
         self._heard: deque[SchedulerMessage] = deque()
 

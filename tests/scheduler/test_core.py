@@ -82,6 +82,14 @@ def test_a_plan_stops_taking_joins_at_the_channels_limit(monkeypatch: pytest.Mon
     assert [len(plan(scheduler).joins) for _ in range(2)] == [2, 1]
 
 
+@pytest.mark.parametrize(("size", "joins"), [(9, [16, 4]), (400_000, [3, 3])])
+def test_a_plan_takes_few_grammars_and_fewer_large_ones(size: int, joins: list[int]) -> None:
+    scheduler = Scheduler(capacity(max_running=20, max_batch_tokens=100))
+    for id in range(20):
+        scheduler.add(submit(id, [id], sampling=Sampling(grammar="g" * size)))
+    assert [len(plan(scheduler).joins) for _ in range(2)] == joins
+
+
 def test_lower_priority_numbers_start_first_and_equals_in_order() -> None:
     scheduler = Scheduler(capacity(max_running=1))
     for id, priority in enumerate([5, 0, -3, 0]):

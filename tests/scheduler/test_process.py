@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace.wire.messages import Abort, Ending, Load, Report
-from headrace.wire.plan import Fatal, Result
+from headrace.wire.plan import Fatal, Result, Vocabulary, VocabularyLoaded
 from tests.scheduler.driving import (
     DRAWN,
     SchedulerProcess,
@@ -73,6 +73,15 @@ def test_all_that_the_server_has_sent_is_read_before_planning() -> None:
         scheduler.tell(submit(1, [1] * 20_000), Abort(1), submit(2, range(3)), submit(3, range(4)))
         scheduler.process.send_signal(signal.SIGCONT)
         assert scheduler.worker.receive().counts == [3, 4]
+
+
+def test_the_server_hears_when_the_worker_has_read_a_large_vocabulary() -> None:
+    with scheduler_process(capacity()) as scheduler:
+        scheduler.tell(vocabulary := Vocabulary("x" * (40 << 20), (1, 2)))
+        assert scheduler.worker.receive() == vocabulary
+        assert not select.select([scheduler.server], [], [], 0.05)[0]
+        scheduler.worker.send(VocabularyLoaded())
+        assert scheduler.hear() == VocabularyLoaded()
 
 
 def test_an_abort_is_reported_in_the_load_without_a_step() -> None:

@@ -13,8 +13,7 @@ from headrace.wire.arithmetic import ceil_div
 
 # Padding writes its KV here, so this block is never lent. Requests get 1..CacheSpec.blocks.
 RESERVED_BLOCK = 0
-# A plan stops taking joins once they hold this many tokens, so that it fits the channel. A
-# grammar's characters count as tokens, and so do a bias's words.
+# A plan stops taking joins once they hold this many tokens, so that it fits the channel.
 MAX_JOIN_TOKENS = 1 << 20
 # Token ids travel packed as native int32: `array.array(TOKEN_TYPECODE)`.
 TOKEN_TYPECODE = "i"

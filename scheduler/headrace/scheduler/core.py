@@ -18,6 +18,9 @@ from headrace.scheduler.waiting import WaitingQueue, by_rank
 from headrace.wire.messages import Ending, Events, Load, Submit
 from headrace.wire.plan import MAX_JOIN_TOKENS, Capacity, Failure, Join, Plan, Result
 
+# A step may have to wait until its joins' grammars are compiled, so it takes at most 16.
+_LEAST_GRAMMAR_WEIGHT = MAX_JOIN_TOKENS // 16
+
 
 class _Step(NamedTuple):
     """A plan and its requests, since rows may change hands before the result arrives."""
@@ -151,8 +154,7 @@ class Scheduler:
                 break
             if not (prompt := self._admit(step.plan)):
                 break
-            sampling = prompt.sampling
-            joined_tokens += prompt.known + len(sampling.grammar) + 4 * len(sampling.logit_bias)
+            joined_tokens += _join_weight(prompt)
             budget = self._plan_chunk(step, prompt, budget)
 
     def _plan_decodes(self, step: _Step) -> list[Request]:
@@ -278,6 +280,12 @@ class Scheduler:
             request.clear_until = 0
         else:
             self._waiting.remove(request)
+
+
+def _join_weight(request: Request) -> int:
+    """In tokens. A grammar's characters and a bias's words take room in the channel too."""
+    grammar, biases = len(request.sampling.grammar), len(request.sampling.logit_bias)
+    return request.known + 4 * biases + (grammar and max(grammar, _LEAST_GRAMMAR_WEIGHT))
 
 
 def _collect_prompt_logprobs(step: _Step, result: Result) -> None:

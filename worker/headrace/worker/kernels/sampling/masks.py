@@ -1,6 +1,7 @@
 """Applies grammars' token masks. The twin is in backends/plain.
 
-It only stores -inf and reads no logit, so a mask that allows most tokens costs almost nothing.
+A word of a mask covers 32 logits. They are not touched if it allows all, and not read if it allows
+none. Otherwise all 32 are written again, since whole vectors are faster to store than single ones.
 """
 
 import triton
@@ -29,6 +30,8 @@ def masks_apply(
     if mask < 0:
         return
     tokens = tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS)
-    words = tl.load(masks + mask * WORDS + (tokens >> 5), tokens < VOCAB, other=-1)
-    banned = ((words >> (tokens & 31)) & 1) == 0
-    tl.store(logits + draw.to(tl.int64) * VOCAB + tokens, -float("inf"), banned)
+    words = tl.load(masks + mask * WORDS + tokens // 32, tokens < VOCAB, other=-1)
+    cells, changes = logits + draw.to(tl.int64) * VOCAB + tokens, (tokens < VOCAB) & (words != -1)
+    scores = tl.load(cells, changes & (words != 0), other=-float("inf"))
+    allowed = ((words >> (tokens & 31)) & 1) != 0
+    tl.store(cells, tl.where(allowed, scores, -float("inf")), changes)
