@@ -60,6 +60,6 @@ def test_the_choice_is_enforced_and_a_cut_call_is_text(granite):
     assert [[*json.loads(call.arguments)] for call in forced.tool_calls] == [["city"]]
 
     assert not granite.Generate(request(QUESTION, tool_choice="none", max_tokens=20)).tool_calls
-    cut = granite.Generate(request(QUESTION, tool_choice="required", max_tokens=14))
+    cut = granite.Generate(request(QUESTION, tool_choice="required", max_tokens=18))
     assert (cut.finish_reason, [*cut.tool_calls]) == (api.FINISH_REASON_LENGTH, [])
-    assert cut.text.lstrip().startswith('[{"name": "get_weather"')
+    assert '[{"name": "get_weather"' in cut.text

@@ -73,6 +73,8 @@ def xml(**values):
         ),
         ("gptoss", f"{ANALYSIS}<|channel|>final<|message|> Yes.", "Hm.", " Yes.", []),
         ("gptoss", f"{ANALYSIS}{ANALYSIS}<|channel|>final<|message|>", "Hm.\n\nHm.", "", []),
+        ("granite", '<tool_call>[{"arguments": {"n": 1}, "name": "f"}]', "", "", ONE),
+        ("granite", "<tool_call> is a tag.", "", "<tool_call> is a tag.", []),
         ("gptoss", "No header.", "", "No header.", []),
         (
             "gptoss",
@@ -122,8 +124,9 @@ def test_arguments_keep_their_whitespace_and_take_the_schemas_types(written, mea
         '{"n": "\\ud83d"}',
         '{"n": NaN}',
         "{n: 1}",
-    ]
-    + ['{"n": ' + "[" * 64 + "]" * 64 + "}", "[1]"],
+        "[1]",
+        '{"n": ' + "[" * 64 + "]" * 64 + "}",
+    ],
 )
 def test_a_malformed_call_makes_all_calls_text_and_is_never_whole_json(arguments):
     written = "\n".join(["Now.", CALL, CALL.replace('{"n": 1}', arguments), CALL])
@@ -244,6 +247,21 @@ def test_with_tools_and_a_constraint_an_answer_is_one_or_the_other(name, call):
     assert m.accepts(answer, call) and m.parse(answer, call).calls == ONE
     assert m.accepts(answer, text) and m.parse(answer, text).text == text
     assert not m.accepts(answer, "Hi")
+
+
+def test_an_xml_strings_bounds_are_exact_and_cheap_even_if_they_are_wide():
+    m, code = model("qwen3_6"), {"type": "string", "minLength": 2, "maxLength": 3000}
+    answer = m.answer(chat(tools=[tool("f", {"properties": {"code": code}})], tool_choice="f"))
+    texts = ["", "<", "<b", "\n\n", "a\n<" * 1000, "a" * 3001]
+    assert [m.accepts(answer, xml(code=text)) for text in texts] == [0, 0, 1, 1, 1, 0]
+
+
+def test_granites_spelled_marker_is_held_to_the_grammar_too():
+    m, call = model("granite"), '<tool_call>[{"name": "f", "arguments": {"n": 1}}]'
+    answer = m.answer(chat(tools=[tool("f", {"properties": PROPERTIES}, strict=True)]))
+    assert m.accepts(answer, call) and m.accepts(answer, "<tool>")
+    assert not m.accepts(answer, call.replace("1", '"x"'))
+    assert not m.accepts(m.answer(chat(tools=[F], tool_choice="none")), call)
 
 
 def test_llamas_text_cannot_be_a_call_that_breaks_a_strict_schema():

@@ -121,7 +121,8 @@ class _ArgumentRules:
         if branch == {"type": "null"}:
             return '"null" | "None"'
         if schemas.is_plain_string(branch):
-            return f"{rules.text(QUOTE)} {schemas.string_regex(branch)} {rules.text(QUOTE)}"
+            counts = f"{branch.get('minLength', 0)},{branch.get('maxLength', '')}"
+            return f"{rules.text(QUOTE)} /(?s:.{{{counts}}})/ {rules.text(QUOTE)}"
         if kind == "object" and branch.keys() <= schemas.OBJECT_KEYWORDS:
             return f'"{{" {self._members(branch)} "}}"'
         items = branch.get("items", _ANY)

@@ -47,9 +47,9 @@ def _read_held(held: str, tool: Tool, turn: Turn) -> Steps[None]:
     yield from source.expect_close()
 
 
-def read_list(turn: Turn) -> Steps[None]:
+def read_list(turn: Turn, opens: str) -> Steps[None]:
     source = turn.source
-    source.take()
+    yield from source.expect(opens)
     yield from source.span(SPACE)
     listed = yield from source.accept("[")
     while True:
@@ -70,6 +70,7 @@ def call_rule(rules: Rules, tools: list[Tool], key: str = "arguments", end: str 
     )
 
 
-def list_rule(rules: Rules, opens: str, call: str, parallel: bool) -> str:
+def list_rule(call: str, parallel: bool) -> str:
+    """What follows the opening marker."""
     more = f'(", " {call})*' if parallel else ""
-    return f'{rules.text(opens)} " "? "[" {call} {more} "]"'
+    return f'" "? "[" {call} {more} "]"'

@@ -55,7 +55,7 @@ class Llama3(Format):
         if expected.constrained:
             return f"{rules.content()} | {tag} {call}"
         names = "|".join(name.replace(".", r"\.") for name in expected.tools)
-        text = rules.terminal(f'/(?s:.+)/ & ~/{_HEAD}({names})"(?s:.*)/')
+        text = rules.text_without(f'{_HEAD}({names})"')
         return f"{text} ({tag} {call})? | {tag}? {call}"
 
 

@@ -70,13 +70,12 @@ class MistralList(Mistral):
     optional_marks = ""
 
     def read_calls(self, turn: Turn) -> Steps[None]:
-        return json_calls.read_list(turn)
+        return json_calls.read_list(turn, CALLS)
 
     def calls_rule(self, rules: Rules, tools: list[Tool], parallel: bool) -> str:
         end = rules.terminal(f'/(, "id": "{_ID}")?/ "}}"')
-        return json_calls.list_rule(
-            rules, CALLS, json_calls.call_rule(rules, tools, end=end), parallel
-        )
+        calls = json_calls.list_rule(json_calls.call_rule(rules, tools, end=end), parallel)
+        return f"{rules.text(CALLS)} {calls}"
 
 
 def _short_id(id: str) -> str:

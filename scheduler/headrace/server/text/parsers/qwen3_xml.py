@@ -51,8 +51,7 @@ class Qwen3Xml(Qwen3):
         yield from source.expect(_LAST)
 
     def body_rule(self, rules: Rules, tools: list[Tool]) -> str:
-        text = rules.terminal(f'/(?s:.*)/ "{_END}"', lazy=True)
-        return rules.either(_FunctionRule(rules, tool, text).whole() for tool in tools)
+        return rules.either(_FunctionRule(rules, tool).whole() for tool in tools)
 
 
 def _read_tag(source: Source, opening: str) -> Steps[str]:
@@ -105,11 +104,19 @@ def _read_text(source: Source, emit: Emit) -> Steps[None]:
         emit(text)
 
 
+def _text_rule(rules: Rules, branch: Schema) -> str:
+    """A string and its closing tag. llguidance could not afford to negate more than a beginning."""
+    text = f"(?s:.{{0,{branch['maxLength']}}})\\n?" if "maxLength" in branch else "(?s:.*)"
+    body = f'/{text}/ "{_END}"'
+    if least := branch.get("minLength"):
+        body = f'({body}) & ~(/(?s:.{{0,{least}}})/ "{_END}" /(?s:.*)/)'
+    return rules.terminal(body, lazy=True)
+
+
 class _FunctionRule:
-    def __init__(self, rules: Rules, tool: Tool, any_text: str) -> None:
+    def __init__(self, rules: Rules, tool: Tool) -> None:
         self._rules = rules
         self._tool = tool
-        self._any_text = any_text
         self._root = schema_of(tool)
 
     def whole(self) -> str:
@@ -140,18 +147,15 @@ class _FunctionRule:
         """Up to and including the closing tag."""
         rules, choices = self._rules, schemas.branches(schema, self._root)
         if {} in choices:
-            return self._any_text
+            return _text_rule(rules, {})
         is_text, end = _is_text(choices), rules.text("\n" + _END)
         words = [*_NULLS] if _NULL in choices else []
         options = []
         for branch in choices:
             if branch == {"type": "boolean"}:
                 words += ["true", "false", "True", "False"]
-            elif is_text and branch == {"type": "string"}:
-                return self._any_text
             elif is_text and schemas.is_plain_string(branch):
-                unclosed = f"{schemas.string_regex(branch)} & ~/(?s:.*)<\\/parameter>(?s:.*)/"
-                options.append(rules.terminal(f"({unclosed}) {end}"))
+                options.append(_text_rule(rules, branch))
             elif is_text and (values := schemas.listed_values(branch)) is not None:
                 words += ["null" if value is None else value for value in values]
             elif is_text:

@@ -28,6 +28,7 @@ class Rules:
         self._stop_ids = stop_ids
         self._lines: list[str] = []
         self._names = 0
+        self._terminals: dict[tuple[str, bool], str] = {}
         self._json_rules: dict[str, str] = {}
         self._schema_chars = 0
 
@@ -47,9 +48,10 @@ class Rules:
 
     def terminal(self, body: str, lazy: bool = False) -> str:
         """One lexeme. A lazy one ends as soon as it can."""
-        name = self.new_name()
-        self.define(name + "[lazy]" * lazy, self.define(name.upper(), body))
-        return name
+        if (body, lazy) not in self._terminals:
+            name = self._terminals[body, lazy] = self.new_name()
+            self.define(name + "[lazy]" * lazy, self.define(name.upper(), body))
+        return self._terminals[body, lazy]
 
     def either(self, choices: Iterable[str]) -> str:
         return self.add(" | ".join(choices))
@@ -69,6 +71,10 @@ class Rules:
 
     def prose(self) -> str:
         return f"{self._prose}*"
+
+    def text_without(self, beginning: str) -> str:
+        """Any text that does not begin with a match of this regex."""
+        return self.terminal(f"/(?s:.+)/ & ~/{beginning}(?s:.*)/")
 
     def content(self) -> str:
         return "@answer" if self.expected.constrained else self.prose()

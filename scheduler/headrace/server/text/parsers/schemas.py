@@ -76,12 +76,6 @@ def is_plain_string(branch: Schema) -> bool:
     return branch.get("type") == "string" and branch.keys() <= {"type", "minLength", "maxLength"}
 
 
-def string_regex(branch: Schema) -> str:
-    """For a plain string, in Lark."""
-    most = int(branch["maxLength"]) if "maxLength" in branch else ""
-    return f"/(?s:.{{{int(branch.get('minLength', 0))},{most}}})/"
-
-
 def objects(root: Schema) -> list[Schema]:
     """The branches of a tool's parameters, whose own `type` says nothing new."""
     untyped = {key: part for key, part in root.items() if key != "type"}
