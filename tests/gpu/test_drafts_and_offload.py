@@ -25,7 +25,7 @@ def similar(folder, tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "general"])
 def test_a_draft_model(folder, similar, kernels):
     case = Case(folder, kernels, speculate=str(similar))
     for lengths in ([700], [5, 1300, 33], range(10, 100, 10)):

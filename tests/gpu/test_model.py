@@ -43,7 +43,7 @@ BATCHES = {
 }
 
 
-@pytest.fixture(scope="module", params=["auto", "general"])
+@pytest.fixture(scope="module", params=["auto", "portable", "general"])
 def loaded(request, folder):
     return Case(folder, request.param)
 
@@ -209,7 +209,7 @@ def test_an_overflow_fails_alone(tmp_path, kernels, family, overrides):
     check_that_stale_slots_are_never_read(case.engine, [5, 700, 33, 2203], max_batch_tokens=1100)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "general"])
 def test_massive_activations_and_a_large_k_bias(tmp_path, kernels):
     folder = tiny_checkpoint(tmp_path, "qwen2", "bfloat16", **SHAPE)
     tensors = load_file(folder / "model.safetensors")
@@ -225,14 +225,14 @@ def test_massive_activations_and_a_large_k_bias(tmp_path, kernels):
     case.check(prompts, case.engine.generate(prompts, 20, every=3))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "general"])
 def test_an_fp8_pool(folder, kernels):
     case = Case(folder, kernels, kv_cache_dtype="fp8")
     case.their_rounding = kv_in_fp8
     case.check_a_mixed_batch()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "general"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "general"])
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_a_quantized_checkpoint(tmp_path, kernels, bits):
     shape = SHAPE | {"intermediate_size": 1408, "num_hidden_layers": 2}

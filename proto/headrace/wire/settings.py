@@ -66,8 +66,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal[1, 2], "plans in flight; 2 keeps the GPU from waiting for Python"
     ] = 2
     kernels: Annotated[
-        Literal["auto", "general"],
-        "general uses cuBLAS, Triton and FlashInfer alone, even on Hopper",
+        Literal["auto", "portable", "general"],
+        "portable uses our kernels for Ampere and Ada; general only cuBLAS, Triton and FlashInfer",
     ] = "auto"
     cuda_graphs: Annotated[bool, "replay steps from CUDA graphs"] = True
     step_timeout_s: Annotated[

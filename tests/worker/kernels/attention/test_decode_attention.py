@@ -9,6 +9,7 @@ from headrace.worker.base.packed import to_fp8
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
+from headrace.worker.kernels.runtime.target import HOPPER
 from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
@@ -34,6 +35,7 @@ class Case:
         sm_count=12,
         window=None,
         fp8_kv=False,
+        target=HOPPER,
         **more,
     ):
         self.fp8_kv = fp8_kv
@@ -44,7 +46,7 @@ class Case:
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
         self.twin = PlainAttention(spec, limits, device)
-        served = Heads(spec, limits, device, sm_count)
+        served = Heads(spec, limits, device, sm_count, target)
         self.rope = served.rope
         self.weights = random_head_weights(device, spec)
         self.kernel = DecodeAttention(served)

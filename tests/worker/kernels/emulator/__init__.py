@@ -44,10 +44,9 @@ def _precompiled():
 class EmulatedKernel(nvrtc.Kernel):
     """NVRTC still compiles it, so what is wrong for the GPU's compiler fails here too."""
 
-    def __init__(self, file, name, defines, threads, shared_bytes):
-        super().__init__(file, name, defines, threads, shared_bytes)
+    def __init__(self, file, *arguments):
+        super().__init__(file, *arguments)
         self._source = nvrtc.SOURCES[file].read_text() + _ENTRY
-        self._defines = {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes}
 
     def load(self):
         pass
@@ -64,6 +63,7 @@ class EmulatedKernel(nvrtc.Kernel):
         command += [f"-I{_HERE}"]
         command += {f"-I{each.parent}" for each in nvrtc.SOURCES.values()}  # after our own ptx.cuh
         command += [f"-D{name}={value}" for name, value in self._defines.items()]
+        command += ["-D__CUDA_ARCH_FEAT_SM90_ALL"] * self._target.has_wgmma
         with tempfile.TemporaryDirectory() as folder:
             command += ["-x", "c++", "-", "-x", "none", f"{shared}/all.so", "-o", "kernel.so"]
             subprocess.run(command, input=self._source, text=True, cwd=folder, check=True)

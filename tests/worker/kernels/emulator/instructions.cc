@@ -30,7 +30,7 @@ u32 multiply_add(u32 a, u32 b, u32 c) {
   return pack(fmaf(low(a), low(b), low(c)), fmaf(high(a), high(b), high(c)));
 }
 u32 subtract(u32 a, u32 b) { return pack(low(a) - low(b), high(a) - high(b)); }
-u32 to_fp8(u32 pair) {
+u32 convert_to_fp8(u32 pair) {
   const auto rounded = [](float value) {
     const float size = min(fabsf(value), 448.f);
     const int exponent = size ? max(ilogbf(size), -6) : -6;

@@ -20,7 +20,13 @@ u32 pack(float low, float high);
 u32 multiply(u32 a, u32 b);
 u32 multiply_add(u32 a, u32 b, u32 c);
 u32 subtract(u32 a, u32 b);
-u32 to_fp8(u32 pair);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+u32 convert_to_fp8(u32 pair);
+DEVICE u32 to_fp8(u32 pair) { return convert_to_fp8(pair); }
+#elif defined KERNEL
+#include "narrow.cuh"
+DEVICE u32 to_fp8(u32 pair) { return narrow(low(pair)) | narrow(high(pair)) << 8; }
+#endif
 DEVICE float power_of_two(float x) { return exp2f(x); }
 DEVICE void add_to(u32* to, u32 pair) { *to = pack(low(*to) + low(pair), high(*to) + high(pair)); }
 
@@ -42,6 +48,12 @@ void copy_16(void* to, const void* from, bool valid);
 constexpr auto copy_16_once = copy_16;
 DEVICE void copy_16_if(bool wanted, uint4* to, int at, const void* from) {
   if (wanted) copy_16(to + at, from, true);
+}
+template <int MOST>
+DEVICE void copy_row_once(void* to, const char* from, int bytes) {
+  assert(bytes % 16 == 0 && bytes <= MOST);
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16)
+    copy_16((char*)to + at, from + at, true);
 }
 void arrive_when_copied(u64* barrier);
 void copy_4(u32* to, const u32* from);

@@ -60,8 +60,8 @@ def start(
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
     tables = Tables(device, limits, cache_windows(spec, has_draft_model=len(models) > 1))
-    sources, general = zip(loaders, shards, strict=True), settings.kernels == "general"
-    served, *drafts = [_load_model(*each, tables, dtype, general) for each in sources]
+    sources = zip(loaders, shards, strict=True)
+    served, *drafts = [_load_model(*each, tables, dtype, settings.kernels) for each in sources]
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
     runner, caches, states, max_running = warm_up(forwards, settings, offered)
     return runner, Capacity(
@@ -80,9 +80,8 @@ def start(
 
 
 def _load_model(
-    load: _Loader, spec: ModelSpec, tables: Tables, dtype: torch.dtype, general: bool
+    load: _Loader, spec: ModelSpec, tables: Tables, dtype: torch.dtype, kernels: str
 ) -> Decoder:
-    """If `general`, a GPU takes the general kernels even where it could take ours."""
     device, limits = tables.device, tables.limits
     check_weights_fit(spec, device, dtype)
     began = time.perf_counter()
@@ -97,7 +96,7 @@ def _load_model(
             from headrace.worker.backends.cuda.device import CudaDevice
 
             assert isinstance(device, CudaDevice)
-            ops, mixers, description = Assembly(spec, limits, device, dtype).backend(general)
+            ops, mixers, description = Assembly(spec, limits, device, dtype, kernels).backend()
             ops.arrange(loading.result())
             device.finish_loading()
         weights = loading.result()

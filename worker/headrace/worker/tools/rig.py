@@ -51,7 +51,9 @@ class Rig:
         self.forward = forward = self.runner.forward
         self.spec = forward.decoder.spec
         assert isinstance(forward.device, CudaDevice)
-        self.assembly = Assembly(self.spec, forward.limits, forward.device, forward.hidden.dtype)
+        self.assembly = Assembly(
+            self.spec, forward.limits, forward.device, forward.hidden.dtype, settings.kernels
+        )
         for pool in chain(*forward.pools.by_cache):
             for piece in pool.view(-1).split(1 << 26):  # zeros draw less power, and so run faster
                 piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))

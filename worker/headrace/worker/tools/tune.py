@@ -27,6 +27,7 @@ _CHOICES: dict[str, Iterable[int]] = {
     "lead_kib": (0, 25, 50, 100),
     "l2_kib": (0, 40, 80),
 }
+_PORTABLE_CHOICES: dict[str, Iterable[int]] = {"stage_units": (2, 3, 4, 5)}
 
 
 def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> Path:
@@ -35,7 +36,7 @@ def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> 
     rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=True))
     if reason := rig.assembly.why_general():
         raise StartupError(f"there is nothing to tune: {reason}")
-    path = tuning_path(rig.spec, rig.forward.device.name)
+    path = tuning_path(rig.spec, rig.forward.device.name, rig.assembly.target)
     write_tuning(Tuner(rig, say).search(), path)
     return path
 
@@ -45,7 +46,8 @@ class Tuner:
         self._rig = rig
         self._say = say
         self._context = min(_CONTEXT, rig.forward.limits.max_model_len - 1)
-        self.best = default_tuning(rig.spec)
+        self._target = rig.assembly.target
+        self.best = default_tuning(rig.spec, self._target)
 
     def search(self) -> Tuning:
         for tokens in TOKEN_SIZES:
@@ -56,7 +58,7 @@ class Tuner:
         return self.best
 
     def _search_product(self, product: Product, tokens: int) -> None:
-        if not (splits := matvec.splits_that_fit(product, tokens)):
+        if not (splits := matvec.splits_that_fit(product, tokens, self._target)):
             return
 
         def having(schedule: Schedule | None) -> Tuning:
@@ -64,9 +66,12 @@ class Tuner:
             return replace(self.best, schedules={**self.best.schedules, tokens: chosen})
 
         label = f"{product.name}, {tokens} rows"
-        by_split = [having(matvec.schedule_for(product, tokens, split)) for split in splits]
+        by_split = [
+            having(matvec.schedule_for(product, tokens, split, self._target)) for split in splits
+        ]
         self._try(f"{label}, split", tokens, by_split)
-        for field, values in _CHOICES.items():
+        choices = _CHOICES if self._target.bulk_copies else _PORTABLE_CHOICES
+        for field, values in choices.items():
             schedule = self.best.schedules[tokens][product.name]
             assert schedule
             candidates = [having(replace(schedule, **{field: value})) for value in values]

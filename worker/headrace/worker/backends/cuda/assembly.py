@@ -7,7 +7,11 @@ from functools import cache, partial
 import torch
 
 from headrace.wire.errors import StartupError
-from headrace.worker.backends.cuda.attention import GeneralAttention, HopperAttention
+from headrace.worker.backends.cuda.attention import (
+    GeneralAttention,
+    HopperAttention,
+    PortableAttention,
+)
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
@@ -22,12 +26,15 @@ from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
+from headrace.worker.kernels.runtime.target import HOPPER, Target, portable
 from headrace.worker.model.seam import Attention, Mixers
-from headrace.worker.model.specs import AttentionSpec, Epilogue, ModelSpec, Product
+from headrace.worker.model.specs import AttentionSpec, DeltaNetSpec, Epilogue, ModelSpec, Product
 
 _HOPPER = (9, 0)
 _ADA = (8, 9)
 _AMPERE = (8, 0)
+# Not the B200: its memory needs more bytes in flight than the portable rings hold.
+_PORTABLE_MAJORS = (8, 12)
 
 cached_matvec = cache(Matvec)
 _cached_experts = cache(HopperExperts)
@@ -45,8 +52,14 @@ class Assembly:
     limits: Limits
     device: CudaDevice
     dtype: torch.dtype
+    kernels: str = "auto"  # the flag
 
-    def backend(self, general: bool) -> tuple[CudaOps, Mixers, str]:
+    @property
+    def target(self) -> Target:
+        is_hopper = self.device.capability == _HOPPER and self.kernels != "portable"
+        return HOPPER if is_hopper else portable(self.device.capability)
+
+    def backend(self) -> tuple[CudaOps, Mixers, str]:
         """Also returns a description of the kernels, for the start-up log."""
         if self.device.capability < _AMPERE:
             raise StartupError(f"{self.device.name} is too old: a GPU must be Ampere or newer")
@@ -56,58 +69,72 @@ class Assembly:
                     f"head size {size} does not run on a GPU; "
                     f"multiples of 16 up to {LARGEST_HEAD} do"
                 )
+        general, target = self.kernels == "general", self.target
         if reason := "--kernels general" if general else self.why_general():
-            version: Version = "fa2" if general or self.device.capability != _HOPPER else "fa3"
+            version: Version = "fa2" if general else self._flash_attention
             mixers = Mixers(
                 {each: self._attention(each, version) for each in self.spec.attention_kinds}
             )
             mixers.recurrence = self._recurrence(general=True)
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
             return self._ops([]), mixers, description
-        path = tuning_path(self.spec, self.device.name)
+        path = tuning_path(self.spec, self.device.name, target)
         tuned = path.exists()
-        tuning = read_tuning(self.spec, path) if tuned else default_tuning(self.spec)
+        tuning = (
+            read_tuning(self.spec, path, target) if tuned else default_tuning(self.spec, target)
+        )
         ops, mixers = self.ops(tuning), self.mixers(tuning)
+        description = (
+            "Hopper path" if target == HOPPER else f"portable path ({target.architecture})"
+        )
+        description += f", tuned by {path}" if tuned else ", default schedules"
+        if left := self._left_to_general(tuning, mixers):
+            description += f"; general kernels for {', '.join(left)}"
+        return ops, mixers, description
+
+    def why_general(self) -> str | None:
+        major, _ = self.device.capability
+        if self.target != HOPPER and self.kernels != "portable" and major not in _PORTABLE_MAJORS:
+            return "our own kernels are for Ampere, Ada, Hopper and the RTX 50 series"
+        return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
+
+    def _left_to_general(self, tuning: Tuning, mixers: Mixers) -> list[str]:
         left = [
             f"{name} at up to {tokens} tokens"
             for tokens, schedules in tuning.schedules.items()
             for name, schedule in schedules.items()
             if schedule is None
         ]
-        left += [
-            f"{each.name} above {max(TOKEN_SIZES)} tokens"
-            for each in self.spec.distinct_products
-            if each.epilogue is not Epilogue.LOGITS
-            and not _fitted_matmul(each, self.device.sm_count)
-        ]
-        if not all(map(HopperExperts.covers, self.spec.distinct_experts.values())):
+        if self.target.has_wgmma:
+            left += [
+                f"{each.name} above {max(TOKEN_SIZES)} tokens"
+                for each in self.spec.distinct_products
+                if each.epilogue is not Epilogue.LOGITS and not self._matmul(each)
+            ]
+        else:
+            left += [f"products above {max(TOKEN_SIZES)} tokens", "prompt attention"]
+        if not all(map(self._covers_experts, self.spec.distinct_experts.values())):
             left.append("experts")
         if any(isinstance(each, GeneralAttention) for each in mixers.values()):
             left.append("decode attention")
-        if self.spec.recurrent and not DeltaStep.covers(self.spec.recurrent):
+        if self.spec.recurrent and not self._covers_recurrence(self.spec.recurrent):
             left.append("decoding in recurrent layers")
-        description = "Hopper path, " + (f"tuned by {path}" if tuned else "default schedules")
-        if left:
-            description += f"; general kernels for {', '.join(left)}"
-        return ops, mixers, description
-
-    def why_general(self) -> str | None:
-        if self.device.capability != _HOPPER:
-            return "our own kernels need Hopper"
-        return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
+        return left
 
     def ops(self, tuning: Tuning) -> CudaOps:
         products, sm_count = self.spec.distinct_products, self.device.sm_count
         size, has_post_norms = self.spec.hidden_size, self.spec.layers[0].post_norms
+        # All that it has over the general kernel is PDL.
+        our_norm_add = has_post_norms and self.target.dependent_launch and NormAdd.covers(size)
         with ThreadPoolExecutor() as pool:
             experts = [
                 pool.submit(_cached_experts, *each, self.limits.spare_row, sm_count)
                 for each in self.spec.distinct_experts.items()
-                if HopperExperts.covers(each[1])
+                if self._covers_experts(each[1])
             ]
-            matmuls = pool.map(lambda each: _fitted_matmul(each, sm_count), products)
+            matmuls = pool.map(self._matmul, products)
             matvecs = [
-                pool.submit(cached_matvec, each, tokens, chosen, sm_count)
+                pool.submit(cached_matvec, each, tokens, chosen, sm_count, self.target)
                 for tokens, schedules in tuning.schedules.items()
                 for each in products
                 if (chosen := schedules.get(each.name))
@@ -116,8 +143,21 @@ class Assembly:
             [each.result() for each in matvecs],
             filter(None, matmuls),
             [each.result() for each in experts],
-            NormAdd(size, self.spec.norm_eps) if has_post_norms and NormAdd.covers(size) else None,
+            NormAdd(size, self.spec.norm_eps) if our_norm_add else None,
         )
+
+    def _matmul(self, product: Product) -> Matmul | None:
+        return _fitted_matmul(product, self.device.sm_count) if self.target.has_wgmma else None
+
+    def _covers_experts(self, products: tuple[Product, ...]) -> bool:
+        return self.target.has_wgmma and HopperExperts.covers(products)
+
+    def _covers_recurrence(self, spec: DeltaNetSpec) -> bool:
+        return self.target == HOPPER and DeltaStep.covers(spec)
+
+    @property
+    def _flash_attention(self) -> Version:
+        return "fa3" if self.target.has_wgmma else "fa2"
 
     @property
     def _ops(self) -> partial[CudaOps]:
@@ -126,24 +166,25 @@ class Assembly:
 
     def mixers(self, tuning: Tuning) -> Mixers:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
-        specs = self.spec.attention_kinds
-        mixers = Mixers({each: self._attention(each, "fa3", part_tokens) for each in specs})
+        specs, version = self.spec.attention_kinds, self._flash_attention
+        mixers = Mixers({each: self._attention(each, version, part_tokens) for each in specs})
         mixers.recurrence = self._recurrence(general=False)
         return mixers
 
     def _recurrence(self, general: bool) -> CudaRecurrence | None:
         if not (spec := self.spec.recurrent):
             return None
-        kernel = GeneralStep if general or not DeltaStep.covers(spec) else DeltaStep
+        kernel = GeneralStep if general or not self._covers_recurrence(spec) else DeltaStep
         step = kernel(spec, self.device.sm_count)
-        scan_stages = 3 if self.device.capability == _HOPPER else 2  # as shared memory allows
+        scan_stages = 3 if self.target == HOPPER else 2  # as shared memory allows
         return CudaRecurrence(spec, self.limits, self.device, step, scan_stages)
 
     def _attention(
         self, spec: AttentionSpec, for_chunks: Version, part_tokens: int | None = None
     ) -> Attention:
         """Ours if given `part_tokens`, the shortest part of a history, or else the general one."""
-        heads = Heads(spec, self.limits, self.device, self.device.sm_count)
+        heads = Heads(spec, self.limits, self.device, self.device.sm_count, self.target)
         if part_tokens and heads.have_kernels:
-            return HopperAttention(heads, part_tokens)
+            ours = HopperAttention if self.target.has_wgmma else PortableAttention
+            return ours(heads, part_tokens)
         return GeneralAttention(heads, self.dtype, for_chunks)

@@ -38,6 +38,11 @@ def _general_rotate(
     return rotate_and_store(qkv, weights.qk_norms, heads.rope, places, kv, spec.v_norm, spec.gated)
 
 
+def _decodes_apart(batch: Batch) -> int:
+    """A graph cannot move the border between two kernels, so there one takes a mixed batch."""
+    return 0 if batch.graphed and batch.kind is Kind.MIXED else batch.decodes
+
+
 class GeneralAttention:
     least_shared_saving: int | None = None
     follows_places = False  # FlashInfer plans on the host
@@ -56,8 +61,7 @@ class GeneralAttention:
         self._planned: list[Planned] = []
 
     def prepare(self, batch: Batch) -> None:
-        # A graph cannot move the border between two kernels, so there one takes a mixed batch.
-        decodes = 0 if batch.graphed and batch.kind is Kind.MIXED else batch.decodes
+        decodes = _decodes_apart(batch)
         parts = (self._decode, slice(0, decodes)), (self._chunks, slice(decodes, len(batch.counts)))
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
 
@@ -69,6 +73,47 @@ class GeneralAttention:
         if self._heads.spec.gated:
             general_gate(qkv, out.flatten(1))
         return out.flatten(1)
+
+
+class PortableAttention:
+    """Our kernel for decoding runs, and the general ones for chunks."""
+
+    least_shared_saving: int | None = None
+    follows_places = True
+
+    def __init__(self, heads: Heads, part_tokens: int) -> None:
+        self._heads = heads
+        self._decode = DecodeAttention(heads, part_tokens)
+        self._chunks = (
+            PagedAttention(heads, torch.bfloat16, "fa2", pdl=False)
+            if _suits_flashinfer(heads)
+            else TritonAttention(heads, decodes=False)
+        )
+        self.reads_unwritten_slots = self._chunks.reads_unwritten_slots
+        self._decodes = 0
+        self._planned: list[Planned] = []
+
+    def prepare(self, batch: Batch) -> None:
+        self._decodes = _decodes_apart(batch)
+        if self._decodes:
+            self._decode.prepare(batch)
+        self._planned = self._chunks.plan(batch, slice(self._decodes, len(batch.counts)))
+
+    def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
+        spec = self._heads.spec
+        out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+        if self._planned:
+            _general_rotate(self._heads, qkv, heads, places, kv)
+            if self._decodes:
+                self._decode.attend(qkv, kv, out, heads.sinks)
+            by_head = len(qkv), -1, spec.head_dim
+            for planned in self._planned:
+                planned(qkv.view(by_head), kv, heads.sinks, out.view(by_head))
+        else:
+            self._decode.rotate_store_and_attend(qkv, heads, places, kv, out)
+        if spec.gated:
+            general_gate(qkv, out)
+        return out
 
 
 class HopperAttention:

@@ -22,7 +22,10 @@ Version = Literal["fa2", "fa3"]
 class PagedAttention:
     """Holds one plan at a time. FlashAttention-2 packs a GQA group together, so it decodes too."""
 
-    def __init__(self, heads: Heads, dtype: torch.dtype, version: Version) -> None:
+    def __init__(
+        self, heads: Heads, dtype: torch.dtype, version: Version, pdl: bool | None = None
+    ) -> None:
+        """With None for `pdl`, FlashInfer uses it where the card has it."""
         spec, limits, device = heads.spec, heads.limits, heads.device
         dim = next(size for size in HEAD_SIZES if size >= spec.head_dim)
         self._shape = spec.heads, spec.kv_heads, dim, limits.block_size
@@ -34,6 +37,7 @@ class PagedAttention:
             "sm_scale": spec.scale,
             "window_left": (spec.window or 0) - 1,
         }
+        self._pdl = pdl
         self._limits = limits
         self._device = device
         self._reads_unpaged = version == "fa3" and not self._padding
@@ -100,13 +104,13 @@ class PagedAttention:
     ) -> None:
         q, out = qkv[tokens, : self._shape[0]], out[tokens]
         if not self._padding:
-            _run(wrapper, (q, kv), sinks, out)
+            self._run(wrapper, (q, kv), sinks, out)
             return
         # A padded head runs on into the next token's. Zeros in Q cancel that in the keys, and what
         # it gives in the values is dropped, so the pool itself needs no padding.
         overlapping = kv.as_strided((*kv.shape[:-1], self._shape[2]), kv.stride())
         padded = F.pad(q, (0, self._padding))
-        _run(wrapper, (padded, overlapping), sinks, attended := torch.empty_like(padded))
+        self._run(wrapper, (padded, overlapping), sinks, attended := torch.empty_like(padded))
         out.copy_(attended[:, :, : q.shape[2]])
 
     def _plan_unpaged(self, batch: Batch, runs: slice) -> Planned:
@@ -118,7 +122,7 @@ class PagedAttention:
         options = self._options | {"kv_data_type": self._options["q_data_type"]}
         wrapper.plan(bounds, bounds, heads, kv_heads, dim, causal=True, **options)
         sizes = [heads, kv_heads, kv_heads]
-        return lambda qkv, _, sinks, out: _run(
+        return lambda qkv, _, sinks, out: self._run(
             wrapper, qkv[tokens, : sum(sizes)].split(sizes, dim=1), sinks, out[tokens]
         )
 
@@ -137,10 +141,11 @@ class PagedAttention:
             )
         return self._by_graph[tokens]
 
-
-def _run(wrapper: Any, inputs: tuple[Tensor, ...], sinks: Tensor | None, out: Tensor) -> None:
-    if sinks is None:
-        wrapper.run(*inputs, out=out)
-    else:  # FlashInfer's own sinks would be another module to compile
-        _, log_masses = wrapper.run(*inputs, out=out, return_lse=True)
-        merge(out, log_masses, sinks, out)
+    def _run(
+        self, wrapper: Any, inputs: tuple[Tensor, ...], sinks: Tensor | None, out: Tensor
+    ) -> None:
+        if sinks is None:
+            wrapper.run(*inputs, out=out, enable_pdl=self._pdl)
+        else:  # FlashInfer's own sinks would be another module to compile
+            _, log_masses = wrapper.run(*inputs, out=out, return_lse=True, enable_pdl=self._pdl)
+            merge(out, log_masses, sinks, out)

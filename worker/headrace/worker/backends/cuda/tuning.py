@@ -13,6 +13,7 @@ from headrace.wire.text_file import UnreadableText, read_text
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
 from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
 
 
@@ -24,14 +25,15 @@ class Tuning(Struct, frozen=True, kw_only=True):
     attention_part_tokens: Annotated[int, Meta(ge=16, le=1 << 20)] = 64
 
 
-def default_tuning(spec: ModelSpec) -> Tuning:
+def default_tuning(spec: ModelSpec, target: Target = HOPPER) -> Tuning:
     def schedules(tokens: int) -> dict[str, Schedule | None]:
-        return {each.name: matvec.default_schedule(each, tokens) for each in spec.distinct_products}
+        products = spec.distinct_products
+        return {each.name: matvec.default_schedule(each, tokens, target) for each in products}
 
     return Tuning(schedules={tokens: schedules(tokens) for tokens in TOKEN_SIZES})
 
 
-def tuning_path(spec: ModelSpec, card: str) -> Path:
+def tuning_path(spec: ModelSpec, card: str, target: Target = HOPPER) -> Path:
     """Checkpoints of one shape and packing share their results."""
     sizes = [spec.hidden_size, *chain(*dict.fromkeys(map(_sizes, spec.layers)))]
     name = "-".join([*re.findall(r"\w+", card), *map(str, sizes), str(spec.vocab_size)])
@@ -39,6 +41,7 @@ def tuning_path(spec: ModelSpec, card: str) -> Path:
     if any(layer.unquantized for layer in spec.layers):  # they have other products
         dense = [each.name for each in spec.distinct_products if not each.packing]
         name += "-".join(["-dense", *dense])
+    name += "" if target == HOPPER else "-portable"
     return cache_folder() / "tuning" / f"{name}.json"
 
 
@@ -51,7 +54,7 @@ def _sizes(layer: LayerSpec) -> tuple[int, ...]:
     return *of_mlp, *of_experts, mixer.heads, mixer.kv_heads, mixer.head_dim
 
 
-def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
+def read_tuning(spec: ModelSpec, path: Path, target: Target = HOPPER) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
         for tokens, each in product(TOKEN_SIZES, spec.distinct_products):
@@ -59,7 +62,7 @@ def read_tuning(spec: ModelSpec, path: Path) -> Tuning:
             if each.name not in schedules:
                 raise ValueError(f"it has no schedule for {what}")
             schedule = schedules[each.name]
-            if schedule and schedule.split not in matvec.splits_that_fit(each, tokens):
+            if schedule and schedule.split not in matvec.splits_that_fit(each, tokens, target):
                 raise ValueError(f"{what} cannot be split {schedule.split} ways")
     except (UnreadableText, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"{path}: {error}; delete it, or run `headrace tune` again") from error

@@ -65,6 +65,12 @@ struct Mean {
   DEVICE uint2 packed() const { return {pack(value().x, value().y), pack(value().z, value().w)}; }
 };
 
+// Where no other kernel takes shared prefixes, each run reads them here, and L2 should keep them.
+DEVICE void copy_piece(Stored* to, const Stored* from, bool valid) {
+  if (READ_ONCE) copy_16_once(to, from, valid);
+  else copy_16(to, from, valid);
+}
+
 // Tokens from `end` on become zeros.
 DEVICE void fetch(Tile& tile, const Stored* kv, const int* blocks, int kv_head, int first,
                   int end) {
@@ -77,8 +83,8 @@ DEVICE void fetch(Tile& tile, const Stored* kv, const int* blocks, int kv_head, 
       const int at = (i * 32 + lane) * PIECE, row = half + at / WIDTH;
       if (8 * WIDTH % (32 * PIECE) && at >= 8 * WIDTH) break;
       const Stored* from = keys + at + at / WIDTH * (DIM - WIDTH);
-      copy_16_once(&tile[0][row][at % WIDTH], from, first + row < end);
-      copy_16_once(&tile[1][row][at % WIDTH], from + VALUE_OFFSET, first + row < end);
+      copy_piece(&tile[0][row][at % WIDTH], from, first + row < end);
+      copy_piece(&tile[1][row][at % WIDTH], from + VALUE_OFFSET, first + row < end);
     }
   }
 }

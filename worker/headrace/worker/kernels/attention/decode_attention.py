@@ -28,16 +28,18 @@ class DecodeAttention:
         """`least_tokens` is the shortest part that a history is cut into."""
         self._heads, spec, limits = heads, heads.spec, heads.limits
         self._rope, self._least_tokens = heads.rope, least_tokens
-        self.can_share = spec.window is None  # else each run sees other tokens of a prefix
         self._wave = max(1, heads.sm_count // spec.kv_heads)  # items that give each SM one block
-        self._prefixes = ChunkAttention(heads, prefixes=True)
+        self._prefixes = ChunkAttention(heads, prefixes=True) if heads.target.has_wgmma else None
+        self._most_readers = self._prefixes.most_queries if self._prefixes else 0
+        # With a window, each run sees other tokens of a prefix.
+        self.can_share = self._prefixes is not None and spec.window is None
         self._fused, self._unfused = (_compile(heads, fused) for fused in (True, False))
         self._speculative = cache(partial(_compile, heads, True, MAX_DRAFTS))
 
         runs = limits.max_running
         items = runs + 2 * self._wave
         words = 1 + items * DECODE_ITEM_FIELDS + runs * limits.blocks_per_row
-        partials = items + runs + self._wave * self._prefixes.most_queries
+        partials = items + runs + self._wave * self._most_readers
         self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)
         self._tickets = self._work.new_zeros(runs, spec.kv_heads)
         self._means = heads.rope.new_zeros(partials, spec.heads, spec.head_dim)
@@ -45,9 +47,10 @@ class DecodeAttention:
         self._grid = 0
         self._may_share = False
         self._width = 0  # of a speculative batch; 0 for any other
+        self._unfused.load()  # on the portable path no graph has it, so warming up would not
 
     def prepare(self, batch: Batch) -> None:
-        heads, most_readers = self._heads, self._prefixes.most_queries
+        heads, most_readers = self._heads, self._most_readers
         # A graph keeps the grids that it was captured with, so they follow from its shape alone.
         runs = min(batch.tokens, heads.limits.max_running) if batch.graphed else batch.decodes
         self._width = batch.width if batch.kind is Kind.SPECULATIVE else 0
@@ -60,7 +63,7 @@ class DecodeAttention:
             batch, items, self._shortest_part(batch), self._wave, most_readers, heads.spec.window
         )
         heads.device.upload(self._work, own)
-        if self._may_share:
+        if self._prefixes and self._may_share:
             self._prefixes.prepare(shared)
 
     def rotate_store_and_attend(
@@ -72,7 +75,7 @@ class DecodeAttention:
 
     def attend(self, qkv: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """Q is already rotated, and K and V are stored."""
-        if self._may_share:
+        if self._prefixes and self._may_share:
             self._prefixes.attend(qkv, kv, self._means, self._log_masses)
         self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out, sinks=sinks)
 
@@ -97,20 +100,24 @@ class DecodeAttention:
 
 
 def _compile(heads: Heads, fused: bool, drafts: int = 0) -> Kernel:
-    dim = heads.spec.head_dim
+    dim, target = heads.spec.head_dim, heads.target
     slices = ceil_div(dim, _WARP_FEATURES)
     stages, stored_bytes = (5, 1) if heads.spec.fp8_kv else (3, 2)
     # The new vectors, and each warp's ring of keys and values.
     fresh_bytes = (heads.group + 2 + 2 * drafts) * (dim * 2 + 16) + 16
     stage_bytes = 4 * 2 * TILE * (dim // slices * stored_bytes + 16)
-    stages = min(stages, (_HALF_AN_SM_BYTES - fresh_bytes) // stage_bytes)
+    most_bytes = min(_HALF_AN_SM_BYTES, target.shared_bytes)
+    stages = min(stages, (most_bytes - fresh_bytes) // stage_bytes)
     defines = {
         **heads.defines,
         "SLICES": slices,
         "STAGES": stages,
         "FUSED": int(fused),
         "DRAFTS": drafts,
+        "READ_ONCE": int(target.has_wgmma),
         "ITEM_FIELDS": DECODE_ITEM_FIELDS,
     }
     shared_bytes = fresh_bytes + stages * stage_bytes
-    return Kernel("decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes)
+    return Kernel(
+        "decode_attention.cu", "decode_attention", defines, _THREADS, shared_bytes, target
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.worker.base.batch import PLACE_FIELDS, POSITION, SLOT, Limits
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.runtime.nvrtc import Defines
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.rope import rope_table
 from headrace.worker.model.specs import AttentionSpec
 
@@ -21,6 +22,7 @@ class Heads:
     limits: Limits
     device: Device
     sm_count: int
+    target: Target = HOPPER
 
     @property
     def have_kernels(self) -> bool:

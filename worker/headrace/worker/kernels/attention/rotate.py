@@ -13,7 +13,7 @@ class Rotate:
     def __init__(self, heads: Heads) -> None:
         self._rope = heads.rope
         defines = {**heads.defines, "THREADS": _THREADS}
-        self._kernel = Kernel("rotate.cu", "rotate_and_store", defines, _THREADS, 0)
+        self._kernel = Kernel("rotate.cu", "rotate_and_store", defines, _THREADS, 0, heads.target)
 
     def __call__(self, qkv: Tensor, qk_norms: QkNorms, places: Tensor, kv: Tensor) -> None:
         norms = [norm.weight for norm in qk_norms] if qk_norms else [None, None]

@@ -12,6 +12,10 @@
 // out of weights to ask for, the next fills its ring, which keeps memory busy while x changes
 // hands. Sums are added in a fixed order.
 //
+// On the portable target, cp.async fills the ring, and there are no turns. Without clusters SPLIT
+// is 1, and each pass adds to the sums of the one before. A block has its SM to itself, and so
+// twice the registers for x.
+//
 // x times the norm's weights is rounded before it is scaled down, which needs BF16's range: it
 // reaches 15,000 in SmolLM2.
 #include "ptx.cuh"
@@ -31,6 +35,8 @@ constexpr int CELLS = TOKENS * TILE_PAIRS;  // a tile's results, by band, token 
 constexpr int MOST_TILES = ceil_div(ceil_div(PAIRS, CLUSTERS), TILE_PAIRS);
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : INPUTS, GROUPS = ceil_div(INPUTS, GROUP_COLUMNS);
 constexpr int STAGE_GROUPS = GROUP ? STAGE_COLUMNS / GROUP_COLUMNS + 1 : 1;
+constexpr bool COPY_GROUPS = PACKED || !HAS_BULK_COPIES;  // if so, each stage closes one
+static_assert(HAS_CLUSTERS ? KEPT == (SLICES > 1 ? SLICES : 0) : SPLIT == 1 && KEPT >= (PASSES > 1));
 static_assert(LAST_SLICE_UNITS > 0 && (PASSES == 1 || !NORM) && CELLS <= THREADS);
 static_assert(BANDS == 1 || PACKED);
 static_assert(!GROUP || WARPS * UNIT % GROUP_COLUMNS == 0);
@@ -43,8 +49,9 @@ struct Scratch {
     uint4 norm[NORM ? WARP_UNITS * WARPS * 4 : 1];
     float2 by_warp[2][WARPS][CELLS];
   };
+  // A tile keeps KEPT sums here until the last pass is over; with 0, it is finished at once.
   // Block r of a cluster finishes tiles r, r + SPLIT and so on, from what all blocks send here.
-  float2 by_slice[SLICES > 1 ? ceil_div(MOST_TILES, SPLIT) * SLICES : 1][SLICES > 1 ? CELLS : 1];
+  float2 by_slice[KEPT ? ceil_div(MOST_TILES, SPLIT) * KEPT : 1][KEPT ? CELLS : 1];
   float2 squares[SPLIT * WARPS][8];  // of tokens g and g + 8
   u64 received;
 };
@@ -92,6 +99,13 @@ struct Reader {
     if ((tile_pair += TILE_PAIRS) >= end_pair) tile_pair = first_pair, ++pass;
   }
   DEVICE void fetch(Shared& shared, int stage) {
+    if constexpr (HAS_BULK_COPIES) fetch_rows(shared, stage);
+    else fetch_pieces(shared.ring[stage]);
+    if (PACKED) fetch_scales(shared.scales[stage]);
+    if (COPY_GROUPS) close_copy_group();  // even an empty one
+    advance();
+  }
+  DEVICE void fetch_rows(Shared& shared, int stage) const {
     if (pass < PASSES && elected()) {
 #pragma unroll
       for (int band = 0, row = warp; band < BANDS; ++band, row += 8) {
@@ -100,10 +114,13 @@ struct Reader {
         if (bytes(row)) bulk_copy(shared.ring[stage][row], source(row), bytes(row), filled);
       }
     }
-    if (PACKED) fetch_scales(shared.scales[stage]);
-    advance();
   }
-  // Scales are too short for bulk copies. Each stage closes one copy group, even an empty one.
+  DEVICE void fetch_pieces(Stage& to) const {
+#pragma unroll
+    for (int band = 0, row = warp; band < BANDS; ++band, row += 8)
+      copy_row_once<STAGE_COLUMNS * BITS / 8>(to[row], source(row), pass < PASSES ? bytes(row) : 0);
+  }
+  // Scales are too short for bulk copies.
   DEVICE void fetch_scales(Scales& to) const {
     const int row = threadIdx.x % TILE_ROWS;
     const int first = GROUP ? u32(first_column_of(pass) + column) / GROUP_COLUMNS : 0;
@@ -113,7 +130,10 @@ struct Reader {
       if (pass < PASSES && has(row) && i < STAGE_GROUPS && first + i < GROUPS)
         copy_4(&to[i][row], scales + (first + i) * 2 * PAIRS + output_of(row));
     }
-    close_copy_group();
+  }
+  DEVICE void fill(Shared& shared, int first_stage, int end_stage) {
+#pragma unroll 1
+    for (int stage = first_stage; stage < end_stage; ++stage) fetch(shared, stage);
   }
   // Asks for the weights that come after the ring's, into L2.
   DEVICE void prefetch() const {
@@ -194,6 +214,10 @@ DEVICE float2 total(const float2 (*parts)[WIDTH], int at) {
   return sum;
 }
 
+DEVICE void accumulate(float2& kept, float2 sum, int pass) {
+  kept = pass ? float2{kept.x + sum.x, kept.y + sum.y} : sum;
+}
+
 DEVICE float norm_scale(const Scratch& scratch, int token) {
   if (!NORM) return 1;
   const float2 squares = total<SPLIT * WARPS>(scratch.squares, token % 8);
@@ -220,7 +244,7 @@ DEVICE void take_turn(volatile u64* turn, u64 ours) {
 }
 
 // turns: for each multiprocessor, 128 bytes that start with the weights being read there, or 0.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
     KERNEL(const bf16* x, const bf16* norm, const char* weight, const bf16* bias, void* out,
            u64* turns, int tokens, const u32* scales) {
   Shared& shared = *(Shared*)shared_memory();
@@ -235,24 +259,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   volatile u64* turn = turns + multiprocessor_index() % 256 * 16;
   Reader reader = {weight, scales, first_pair, end_pair, rank, warp};
 
-  if (thread < STAGES) barrier_init(&shared.filled[thread], WARPS * BANDS);
+  if (HAS_BULK_COPIES && thread < STAGES) barrier_init(&shared.filled[thread], WARPS * BANDS);
   if (SPLIT > 1 && thread == 0) {
     const int sums = (tiles - rank + SPLIT - 1) / SPLIT * SLICES * CELLS * sizeof(float2);
     barrier_init(&scratch.received, 1);
     barrier_arrive(&scratch.received, sums + NORM * sizeof(scratch.squares));
   }
   if (SPLIT > 1) cluster_barrier();  // now each block can be sent to
-  for (int i = thread; NORM && i < reader.columns_of(0) / 8; i += THREADS)
-    scratch.norm[i] = ((const uint4*)(norm + reader.first_column_of(0)))[i];
-  if (thread == 0) take_turn(turn, u64(weight));
-  __syncthreads();
-  int fetched = 0;
-  for (; fetched < STAGES && reader.pass < PASSES; ++fetched) {
-    // Two stages in flight keep memory busy. More would only queue in front of the loads of x.
-    if (fetched >= 2) barrier_wait(&shared.filled[fetched - 2], 0);
-    reader.fetch(shared, fetched);
+  if constexpr (HAS_BULK_COPIES) {
+    for (int i = thread; NORM && i < reader.columns_of(0) / 8; i += THREADS)
+      scratch.norm[i] = ((const uint4*)(norm + reader.first_column_of(0)))[i];
+    if (thread == 0) take_turn(turn, u64(weight));
+    __syncthreads();
+    int fetched = 0;
+    for (; fetched < STAGES && reader.pass < PASSES; ++fetched) {
+      // Two stages in flight keep memory busy. More would only queue in front of the loads of x.
+      if (fetched >= 2) barrier_wait(&shared.filled[fetched - 2], 0);
+      reader.fetch(shared, fetched);
+    }
+    for (; PACKED && fetched < STAGES; ++fetched) close_copy_group();
+  } else {
+    // The norm lands with the first stage. Half of the ring is asked for before x, and half after.
+    for (int i = thread; NORM && i < INPUTS / 8; i += THREADS)
+      copy_16(&scratch.norm[i], norm + 8 * i, true);
+    reader.fill(shared, 0, STAGES / 2);
   }
-  for (; PACKED && fetched < STAGES; ++fetched) close_copy_group();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -278,14 +309,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       for (int u = 0; u < WARP_UNITS; ++u)
         units[u][e] = load_fresh(from + (holds(u) ? u * WARPS * 4 : -warp * 4));
     }
-    if (pass == 0) reader.prefetch();
-    if (PACKED && pass == 0) wait_for_copy_groups<STAGES - 1>(), __syncthreads();
+    if (HAS_BULK_COPIES && pass == 0) reader.prefetch();
+    if (!HAS_BULK_COPIES && pass == 0) reader.fill(shared, STAGES / 2, STAGES);
+    if (COPY_GROUPS && pass == 0) wait_for_copy_groups<STAGES - 1>(), __syncthreads();
     // Which of a stage's scale groups holds this warp's first unit.
     const int into_groups = reader.first_column_of(pass) % GROUP_COLUMNS + warp * UNIT;
     const int group = GROUP ? into_groups / GROUP_COLUMNS : 0;
 
     if (NORM) {
       // The sums of squares are the diagonal of x x^T. Dividing by their root can wait.
+      // The compiler would hold x twice, before and after the norm's weights. Where that spills,
+      // a barrier parts the two.
+      constexpr bool WIDE = WARP_UNITS * EIGHTS > 24;
       Sums sums[2];
 #pragma unroll
       for (int u = 0; u < WARP_UNITS; ++u) {
@@ -294,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
         for (int e = 0; e < EIGHTS; ++e) {
           sums[e].add(units[u][e], units[u][e]);
-          units[u][e] = multiply(units[u][e], scale);
+          if (!WIDE) units[u][e] = multiply(units[u][e], scale);
         }
       }
       const float2 a = sums[0].value(), b = sums[1].value();
@@ -305,16 +340,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         else *ours = squares;
       }
       __syncthreads();
+      if constexpr (WIDE) {
+#pragma unroll
+        for (int u = 0; u < WARP_UNITS; ++u)
+          for (int e = 0; e < EIGHTS && holds(u); ++e)
+            units[u][e] = multiply(units[u][e], scratch.norm[(u * WARPS + warp) * 4 + t]);
+        __syncthreads();  // the tiles' sums lie over the norm
+      }
     }
 
-    const float scale = SLICES == 1 ? norm_scale(scratch, token) : 0;
+    const float scale = KEPT ? 0 : norm_scale(scratch, token);
     for (int tile = 0; tile < tiles; ++tile, buffer ^= 1) {
       Tile sums;
       auto& by_warp = scratch.by_warp[buffer];
 #pragma unroll
       for (int step = 0; step < STAGES_PER_TILE; ++step) {
-        if (--steps_to_handover == 0 && thread == THREADS - 1) *turn = 0;
-        barrier_wait(&shared.filled[stage], parity);
+        if constexpr (HAS_BULK_COPIES) {
+          if (--steps_to_handover == 0 && thread == THREADS - 1) *turn = 0;
+          barrier_wait(&shared.filled[stage], parity);
+        }
 #pragma unroll
         for (int i = 0, u = step * STAGE_UNITS; i < STAGE_UNITS && u < WARP_UNITS; ++i, ++u) {
           const int groups_on = GROUP ? i * WARPS * UNIT / GROUP_COLUMNS : 0;
@@ -323,7 +367,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             sums.add(units[u], shared.ring[stage], scales, i * WARPS + warp, group + groups_on);
         }
         if (step == STAGES_PER_TILE - 1) sums.store(by_warp[warp]);
-        if (PACKED) wait_for_copy_groups<STAGES - 2>();  // the next stage's scales
+        if (COPY_GROUPS) wait_for_copy_groups<STAGES - 2>();  // the next stage's
         __syncthreads();
         reader.fetch(shared, stage);
         if (++stage == STAGES) stage = 0, parity ^= 1;
@@ -331,17 +375,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       if (warp >= BANDS * EIGHTS) continue;
       const float2 sum = total<WARPS>(by_warp, cell);
       const int at = tile / SPLIT * SLICES + rank * PASSES + pass;
-      if constexpr (SLICES == 1) finish_tile(tile, sum, scale);
+      if constexpr (!KEPT) finish_tile(tile, sum, scale);
+      else if (KEPT < SLICES) accumulate(scratch.by_slice[tile][cell], sum, pass);
       else if (SPLIT == 1) scratch.by_slice[at][cell] = sum;
       else send(tile % SPLIT, &scratch.by_slice[at][cell], sum, &scratch.received);
     }
   }
 
-  if constexpr (SLICES > 1) {
+  if constexpr (KEPT > 0) {
     if (SPLIT > 1) barrier_wait(&scratch.received, 0);
     else __syncthreads();
     for (int own = thread / CELLS; own * SPLIT + rank < tiles; own += THREADS / CELLS) {
-      const float2 sum = total<SLICES>(&scratch.by_slice[own * SLICES], cell);
+      const float2 sum = total<KEPT>(&scratch.by_slice[own * KEPT], cell);
       finish_tile(own * SPLIT + rank, sum, norm_scale(scratch, token));
     }
   }

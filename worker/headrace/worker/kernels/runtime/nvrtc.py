@@ -13,12 +13,12 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from headrace.worker.base.disk_cache import cache_folder, write_atomically
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 
 log = logging.getLogger(__name__)
 
 SOURCES = {path.name: path for path in Path(__file__).parents[1].glob("*/*.cu*")}
 _HEADERS = sorted(name for name in SOURCES if name.endswith(".cuh"))
-_ARCHITECTURE = "sm_90a"
 _BOX_BYTES = 128
 
 
@@ -39,19 +39,28 @@ class Kernel:
     dependent_launch: ClassVar[bool] = True  # off only to measure what it gains
 
     def __init__(
-        self, file: str, name: str, defines: Defines, threads: int, shared_bytes: int
+        self,
+        file: str,
+        name: str,
+        defines: Defines,
+        threads: int,
+        shared_bytes: int,
+        target: Target = HOPPER,
     ) -> None:
+        assert shared_bytes <= target.shared_bytes
         self._name = name
         self._threads = threads
         self._shared_bytes = shared_bytes
-        self._cubin = _cubin(file, {**defines, "KERNEL": name, "SHARED_BYTES": shared_bytes})
+        self._target = target
+        self._defines = {**defines, **target.defines, "KERNEL": name, "SHARED_BYTES": shared_bytes}
+        self._cubin = _cubin(file, self._defines, target.architecture)
 
     def load(self) -> None:
         """Loads the module now. Otherwise the first launch would, and would wait for the card."""
         assert self._function
 
     def launch(self, blocks: int, *arguments: Argument, cluster: int = 1) -> None:
-        """On the current stream, with PDL: it may start before the previous kernel has ended."""
+        """On the current stream, where with PDL it may start before the previous kernel ends."""
         dependent, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         ids = driver.CUlaunchAttributeID
         dependent.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -59,14 +68,15 @@ class Kernel:
         clustered.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = clustered.value.clusterDim
         shape.x, shape.y, shape.z = cluster, 1, 1
-        attributes = [dependent, clustered] if cluster > 1 else [dependent]
+        attributes = [dependent] * self._target.dependent_launch + [clustered] * (cluster > 1)
 
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes = self._shared_bytes
         config.hStream = driver.CUstream(current_stream())
-        config.attrs, config.numAttrs = attributes, len(attributes)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
         values = [as_parameter(each) for each in arguments]
         pointers = (ctypes.c_uint64 * len(values))(*map(ctypes.addressof, values))
@@ -117,9 +127,9 @@ def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> Any:
     return (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
-def _cubin(file: str, defines: Defines) -> bytes:
+def _cubin(file: str, defines: Defines, architecture: str) -> bytes:
     source, *headers = (SOURCES[name].read_bytes() for name in (file, *_HEADERS))
-    options = [f"--gpu-architecture={_ARCHITECTURE}", "--std=c++17", "-default-device"]
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
     options += [f"-D{name}={value}" for name, value in defines.items()]
     key = hashlib.sha256(repr((source, headers, options, nvrtc.nvrtcVersion()[1:])).encode())
     path = cache_folder() / "kernels" / f"{key.hexdigest()}.cubin"

@@ -1,4 +1,6 @@
 // The machine instructions that the kernels use, by name. No toolkit header is needed.
+// Without Hopper's target (target.py), a kernel may call only what Ampere has or what gets a
+// substitute here: no `elected`, bulk copies, barriers in shared memory or clusters.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -38,8 +40,13 @@ DEVICE u32 multiprocessor_index() {
 // matmul.cu wait first, as in effect does any kernel without PDL, so behind a QKV product attention
 // may read `places` and old KV early. The kernels of attention/ can release first.
 // Every kernel must wait before it ends, or the next one's wait would not cover the earlier ones.
+#if HAS_DEPENDENT_LAUNCH
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void let_next_kernel_start() {}
+#endif
 
 // Two BF16 values in a word.
 DEVICE float low(u32 pair) { return __uint_as_float(pair << 16); }
@@ -49,12 +56,13 @@ DEVICE u32 pack(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-DEVICE u32 multiply(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+DEVICE u32 multiply(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 DEVICE u32 subtract(u32 a, u32 b) {
@@ -67,12 +75,21 @@ DEVICE u32 to_fp8(u32 pair) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high(pair)), "f"(low(pair)));
   return bytes;
 }
+// No other thread may add to the same word.
+DEVICE void add_to(u32* target, u32 pair) {
+  asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(target), "r"(pair) : "memory");
+}
+#else
+#include "narrow.cuh"
+constexpr u32 ONES = 0x3f803f80, SIGNS = 0x80008000;
+DEVICE u32 multiply(u32 a, u32 b) { return multiply_add(a, b, SIGNS); }  // adding -0 changes nothing
+DEVICE u32 subtract(u32 a, u32 b) { return multiply_add(b, ONES | SIGNS, a); }
+DEVICE u32 to_fp8(u32 pair) { return narrow(low(pair)) | narrow(high(pair)) << 8; }
+DEVICE void add_to(u32* target, u32 pair) { *target = multiply_add(pair, ONES, *target); }
+#endif
 DEVICE float power_of_two(float x) {  // without exp2f's care for results below 2^-126
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-}
-DEVICE void add_to(u32* target, u32 pair) {
-  asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(target), "r"(pair) : "memory");
 }
 
 // Each digit of `choice` picks one of the 8 bytes of a and b; with 8 added, that byte's sign.
@@ -160,6 +177,21 @@ DEVICE void copy_16_once(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                    shared_address(to)), "l"(from), "r"(valid ? 16 : 0), "l"(read_once_policy())
                : "memory");
+}
+// A whole warp copies `bytes`, which is a multiple of 16, and at most MOST.
+template <int MOST>
+DEVICE void copy_row_once(void* to, const char* from, int bytes) {
+  const int lane = threadIdx.x % 32, first = 16 * lane;
+  // The shuffle changes nothing, but keeps the address out of the uniform registers. With one of
+  // those beside a cache hint, ptxas before 13.4 can emit an illegal instruction.
+  const u32 address = __shfl_sync(~0u, shared_address(to) + first, lane);
+#pragma unroll
+  for (int at = 0; at < MOST; at += 32 * 16)
+    asm volatile("{ .reg .pred p; setp.gt.s32 p, %3, %4;\n"
+                 "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2; }" ::"r"(
+                     address + at), "l"(from + first + at), "l"(read_once_policy()),
+                 "r"(bytes - first), "r"(at)
+                 : "memory");
 }
 DEVICE void copy_4(u32* to, const u32* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
