@@ -2,16 +2,19 @@
 
 python -m tests.soak MODEL [--minutes 10] [--set max_running=8 ...]
 
-It fails unless every call ends as documented, memory stays flat, and the KV pool empties.
+Half of the calls come over HTTP. It fails unless every call ends as documented, memory stays flat,
+and the KV pool empties.
 """
 
 import argparse
 import asyncio
+import json
 import random
 import sys
 import time
 from collections import Counter
 
+import aiohttp
 import grpc
 import psutil
 import pynvml as nvml
@@ -29,6 +32,7 @@ KINDS = {
     "bad": (8, {"INVALID_ARGUMENT"}),
     "stalls": (4, {"OK", "DROPPED"}),
 }
+HTTP_ENDINGS = {400: "INVALID_ARGUMENT", 429: "TURNED_AWAY"}
 WRITE_TIMEOUT_S = 2
 # Caches and allocators settle in the first third.
 MOST_GROWTH_BYTES = 32 << 20
@@ -42,6 +46,7 @@ class Load:
         # A small window, or the transport would absorb a stalled reader's whole answer.
         narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256)]
         self.narrow_stub = InferenceServiceStub(grpc.aio.insecure_channel(server.target, narrow))
+        self.http = aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0))
         self.random = random.Random(0)
         self.prefix = self.ids(self.longest_prompt)
         self.endings = Counter()
@@ -54,6 +59,7 @@ class Load:
         return self.random.choices(range(self.info.vocab_size), k=count)
 
     def request(self, kind):
+        """Its prompt, and its options."""
         draw = self.random
         size = draw.randint(1, self.longest_prompt)
         prompt = self.prefix[:size] + self.ids(4) if draw.random() < 0.3 else self.ids(size)
@@ -68,12 +74,42 @@ class Load:
             options |= draw.choice([{"top_p": float("nan")}, {"stop_token_ids": [-1]}])
         if kind == "stalls":
             options["logprobs"] = 20
-        return build_request(prompt, **options)
+        return prompt, options
 
-    async def call(self, kind):
+    async def call(self, kind, transport="gRPC"):
+        return await (self.call_grpc if transport == "gRPC" else self.call_http)(kind)
+
+    async def call_http(self, kind):
+        prompt, options = self.request(kind)
+        echo = options.pop("prompt_logprobs", False)
+        body = {"prompt": prompt, **options, "echo": echo, "return_token_ids": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        gives_up = {"cancels": "CANCELLED", "hurried": "DEADLINE_EXCEEDED"}.get(kind)
+        try:
+            async with (
+                asyncio.timeout(self.random.uniform(0, 8) if gives_up else 300),
+                self.http.post("/v1/completions", json=body) as response,
+            ):
+                if kind == "stalls" and response.ok:
+                    await asyncio.sleep(10 * WRITE_TIMEOUT_S)
+                data = await response.read()
+        except TimeoutError:
+            return gives_up or "TIMED_OUT"
+        except aiohttp.ClientError:
+            return "DROPPED"
+        if not response.ok:
+            return HTTP_ENDINGS.get(response.status, str(response.status))
+        if not data.endswith(b"data: [DONE]\n\n"):
+            return "INCOMPLETE"
+        *chunks, last = (json.loads(event[6:]) for event in data.split(b"\n\n")[:-2])
+        sent = sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+        return "OK" if sent == last["usage"]["completion_tokens"] else "INCOMPLETE"
+
+    async def call_grpc(self, kind):
         stub = self.narrow_stub if kind == "stalls" else self.stub
         timeout_s = self.random.uniform(0, 8) if kind == "hurried" else 300
-        call = stub.GenerateStream(self.request(kind), timeout=timeout_s)
+        prompt, options = self.request(kind)
+        call = stub.GenerateStream(build_request(prompt, **options), timeout=timeout_s)
         try:
             if kind == "cancels":
                 await asyncio.sleep(self.random.uniform(0, 8))
@@ -105,8 +141,9 @@ class Load:
 
     async def offer(self, rate, seconds):
         async def record(kind):
-            ending = await self.call(kind)
-            self.endings[kind, ending] += 1
+            transport = self.random.choice(["gRPC", "HTTP"])
+            ending = await self.call(kind, transport)
+            self.endings[transport, kind, ending] += 1
 
         due = time.monotonic()
         end = due + seconds
@@ -142,16 +179,17 @@ async def soak(server, seconds):
         await asyncio.sleep(seconds / 30)
         samples.append(await asyncio.to_thread(memory_of, server, load.on_cpu))
     await offering
+    await load.http.close()
     server.wait_until_idle()
     print(
         f"The pool is empty again, after {server.metric('num_preemptions_total'):.0f} preemptions"
     )
 
     faults = [f"an error was logged: {line}" for line in server.logs(level="error")]
-    for (kind, ending), count in sorted(load.endings.items()):
-        print(f"{kind:8} {ending:18} {count:6}")
+    for (transport, kind, ending), count in sorted(load.endings.items()):
+        print(f"{transport} {kind:8} {ending:18} {count:6}")
         if ending not in KINDS[kind][1] | {"TURNED_AWAY"}:
-            faults.append(f"{count} {kind} calls ended {ending}")
+            faults.append(f"{count} {kind} calls over {transport} ended {ending}")
     for name in samples[0]:
         middle, last = (min(each[name] for each in samples[at : at + 5]) for at in (10, 25))
         print(f"{name} memory: {middle >> 20} MiB after a third, {last >> 20} MiB at the end")
@@ -167,7 +205,11 @@ def main():
     parser.add_argument("--set", nargs="+", default=[], metavar="SETTING=VALUE")
     args = parser.parse_args()
     flags = {"device": "auto", "max_waiting": 64, "write_timeout_s": WRITE_TIMEOUT_S}
-    flags |= {"queue_timeout_s": 10, **dict(each.split("=", 1) for each in args.set)}
+    flags |= {
+        "queue_timeout_s": 10,
+        "http_port": 0,
+        **dict(each.split("=", 1) for each in args.set),
+    }
     with Served(args.model, **flags) as server:
         faults = asyncio.run(soak(server, 60 * args.minutes))
     sys.exit("\n".join(faults) or None)

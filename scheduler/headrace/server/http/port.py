@@ -76,7 +76,7 @@ class HttpPort(web.Server):
         self, handler: web.RequestHandler, exc: BaseException | None = None
     ) -> None:
         super().connection_lost(handler, exc)
-        del self._retire_at[handler]
+        self._retire_at.pop(handler, None)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         retire_at = self._retire_at.get(request.protocol, 0)
