@@ -38,9 +38,11 @@ class ChatEncoder:
         self._encoder = encoder
         self._format = dialect.format
         self._template = templates.template_text(loaded)
-        self._guard = None
+        self._guard = self._released_guard = None
         if not allow_special_tokens:
-            self._guard = MarkerGuard(loaded.backend_tokenizer, dialect.marker_ids)
+            guard = self._guard = MarkerGuard(loaded.backend_tokenizer, dialect.marker_ids)
+            second = guard.changes_matches
+            self._released_guard = MarkerGuard(loaded.backend_tokenizer, ()) if second else guard
         # Variables travel as keyword arguments, where `chat_template` would replace the template.
         options = {*inspect.signature(loaded.apply_chat_template).parameters}
         self._reserved = options - {"tools", "documents"} | {"messages", *loaded.special_tokens_map}
@@ -49,11 +51,13 @@ class ChatEncoder:
 
     def encode(self, chat: Chat, most: int | None = None) -> list[int]:
         """Adds no BOS, since the template writes that. `most` is as in TextEncoder.encode."""
-        if not (guard := self._guard):
+        if not (self._guard and self._released_guard):
             rendered = self._render(chat, TemplateValues(str))
             return self._encoder.encode(rendered, add_special_tokens=False, most=most)
-        # Callers without the fields for it replay calls in `content`, and need those markers.
-        hide = guard.hide_all if conversation.uses_new_fields(chat) else guard.hide_special
+        if conversation.uses_new_fields(chat):
+            guard, hide = self._guard, self._guard.hide_all
+        else:  # such callers replay calls in `content`, and need those markers
+            guard, hide = self._released_guard, self._released_guard.hide_special
         return guard.encode(self._render(chat, TemplateValues(hide)), most)
 
     def _render(self, chat: Chat, values: TemplateValues) -> str:

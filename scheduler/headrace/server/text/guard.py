@@ -23,7 +23,16 @@ class MarkerGuard:
         added = tokenizer.get_added_tokens_decoder()
         special = {id: token for id, token in added.items() if token.special}
         plain = {id: added[id] for id in marker_ids if id not in special}
-        markers = special | plain
+        # Some tokens match only in some places. An alias that did not would be left as digits.
+        fickle = {
+            id: AddedToken(
+                token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for id, token in plain.items()
+            if token.single_word or (token.normalized and tokenizer.normalizer)
+        }
+        self.changes_matches = bool(fickle)
+        markers = special | plain | fickle
         copy = Tokenizer.from_str(tokenizer.to_str())
         copy.add_special_tokens([token.content for token in plain.values()])
         copy.encode_special_tokens = True

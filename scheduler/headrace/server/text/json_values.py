@@ -16,7 +16,14 @@ decode = msgspec.json.Decoder(float_hook=float).decode
 _decode_object = msgspec.json.Decoder(dict[str, Any], float_hook=float).decode
 
 
+def check_brackets(text: str, field: str) -> None:
+    """Millions of tiny lists would take seconds to build, before they could be counted."""
+    if text.count("[") + text.count("{") > _MAX_VALUES:
+        raise invalid(f"{field} has more than {_MAX_VALUES} opening brackets")
+
+
 def decode_object(text: str, field: str) -> dict[str, Any]:
+    check_brackets(text, field)
     try:
         return _decode_object(text)
     except msgspec.DecodeError as error:

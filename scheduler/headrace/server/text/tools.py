@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.server.refusal import invalid
 from headrace.server.text.grammars.schema import checked_schema
-from headrace.server.text.json_values import MAX_DEPTH, decode_object, depth
+from headrace.server.text.json_values import MAX_DEPTH, check_brackets, decode_object, depth
 from headrace.v1 import inference_pb2 as api
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -29,6 +29,7 @@ def checked_tools(chat: api.Chat) -> dict[str, Tool]:
         raise invalid(f"chat.tools has {len(chat.tools)} tools, but may have at most {_MAX_TOOLS}")
     if (size := sum(tool.ByteSize() for tool in chat.tools)) > _MAX_BYTES:
         raise invalid(f"chat.tools has {size} bytes, but may have at most {_MAX_BYTES}")
+    check_brackets("".join(tool.parameters for tool in chat.tools), "chat.tools")
     tools: dict[str, Tool] = {}
     for index, tool in enumerate(chat.tools):
         field = f"chat.tools[{index}]"

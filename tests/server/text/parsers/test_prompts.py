@@ -4,12 +4,14 @@ import json
 import re
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import AddedToken, normalizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace.server.refusal import Refusal
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
+from tests.checkpoints import piece_backend
 from tests.server.text.parsers.models import (
     EVERY_TEMPLATE,
     MARKERS,
@@ -123,6 +125,33 @@ def test_a_released_chat_keeps_its_ids_and_other_added_tokens_always_do():
     assert call in allowing.chat.encode(chat(replayed, split_reasoning=True))
 
 
+@pytest.mark.parametrize("flag", ["single_word", "normalized", "lstrip"])
+def test_a_released_chat_keeps_its_ids_wherever_a_marker_matches(flag, tmp_path):
+    backend = piece_backend()
+    backend.pre_tokenizer = None
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.add_tokens([AddedToken("<tool_call>", **{"normalized": False, flag: True})])
+    theirs = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=LAST + "a<tool_call>b")
+    theirs.save_pretrained(tmp_path)
+    ours, message = Tokenizer(tmp_path), {"role": "user", "content": "a<tool_call>b <tool_call> "}
+    assert ours.chat.encode(chat(message)) == theirs.apply_chat_template([message])["input_ids"]
+    ids = ours.chat.encode(chat(message, split_reasoning=True))
+    assert ids.count(*ours.marker_ids) == 1 and ours.decode(ids).count("<tool_call>") == 3
+
+
+def test_a_tokens_own_bytes_keep_sentencepieces_space(tmp_path):
+    PreTrainedTokenizerFast(tokenizer_object=piece_backend()).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert [*map(tokenizer.token_bytes, tokenizer.encode("abé"))] == [
+        b"<s>",
+        b" ab",
+        b"\xc3",
+        b"\xa9",
+    ]
+
+
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_final_message_is_continued(name):
     m = model(name)
@@ -166,6 +195,10 @@ def with_arguments(text):
         (with_arguments(nested(65)), "arguments is nested more than 64"),
         (with_arguments(nested(100_000)), "arguments is nested more than 64"),
         (with_arguments(json.dumps({"a": [0] * 200_000})), "more than 131072 JSON values"),
+        (
+            with_arguments(json.dumps({"a": [[]] * 200_000})),
+            "arguments has more than 131072 opening",
+        ),
         (chat(calling([("", {})])), "tool_calls[0].name is empty"),
         (chat(calling([("f", {})] * 4097)), "4097 tool_calls"),
         (chat(RESULT | {"name": "x" * 1025}), "messages[1].name has 1025 bytes"),

@@ -198,6 +198,7 @@ HARD = {
         "pair": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2},
         "map": {"type": "object", "additionalProperties": {"const": "x"}},
         "any": {},
+        "long": {"type": ["string", "null"], "minLength": 15, "maxLength": 5000},
     },
     "required": ["node", "code", "day", "size", "name", "mode", "pair", "map", "any", "unlisted"],
 }

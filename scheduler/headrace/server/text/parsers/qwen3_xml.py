@@ -46,7 +46,7 @@ class Qwen3Xml(Qwen3):
             key = yield from _read_tag(source, _PARAMETER)
             emit(f"{separator}{quoted(key)}: ")
             yield from source.accept("\n")
-            yield from _read_value(source, schemas.member_schema(tool.parameters, key), emit)
+            yield from _read_value(source, tool, key, emit)
             separator = ", "
         yield from source.expect(_LAST)
 
@@ -63,22 +63,29 @@ def _read_tag(source: Source, opening: str) -> Steps[str]:
 
 def _is_text(choices: list[Schema]) -> bool:
     """Whether a value is written as it is. A grammar writes other strings as JSON."""
-    allowed = schemas.types(choices)
-    return allowed - {"null"} == {"string"} and all(
-        schemas.is_plain_string(branch)
-        or branch.get("type") == "null"
-        or schemas.listed_values(branch) is not None
-        for branch in choices
+    strings = [branch for branch in choices if branch.get("type") != "null"]
+    if schemas.types(strings) - {"null"} != {"string"}:
+        return False
+    return all(
+        schemas.listed_values(branch) is not None
+        or (schemas.is_plain_string(branch) and (len(strings) == 1 or "minLength" not in branch))
+        for branch in strings
     )
 
 
-def _read_value(source: Source, choices: list[Schema], emit: Emit) -> Steps[None]:
+def _read_value(source: Source, tool: Tool, key: str, emit: Emit) -> Steps[None]:
+    choices = schemas.member_schema(tool.parameters, key)
     types, is_text = schemas.types(choices), _is_text(choices)
     for null in _NULLS if "null" in types else ():
         if (yield from source.is_at(f"{null}\n{_END}")) or (yield from source.is_at(null + _END)):
             is_text, types = False, frozenset({"null"})
     if is_text:
         emit('"')
+        # Negating the closing tag within a grammar's bounds would exhaust llguidance's lexer.
+        for _ in range(max(b.get("minLength", 0) for b in choices) if tool.enforced else 0):
+            if not (yield from source.peek()):
+                raise Malformed
+            emit(escaped(source.take()))
         yield from _read_text(source, lambda text: emit(escaped(text)))
         emit('"')
     else:
@@ -105,12 +112,10 @@ def _read_text(source: Source, emit: Emit) -> Steps[None]:
 
 
 def _text_rule(rules: Rules, branch: Schema) -> str:
-    """A string and its closing tag. llguidance could not afford to negate more than a beginning."""
-    text = f"(?s:.{{0,{branch['maxLength']}}})\\n?" if "maxLength" in branch else "(?s:.*)"
-    body = f'/{text}/ "{_END}"'
-    if least := branch.get("minLength"):
-        body = f'({body}) & ~(/(?s:.{{0,{least}}})/ "{_END}" /(?s:.*)/)'
-    return rules.terminal(body, lazy=True)
+    """A string and its closing tag, which counts only behind the string's shortest length."""
+    least, most = branch.get("minLength", 0), branch.get("maxLength", "")
+    newline = "" if most == "" else r"\n?"
+    return rules.terminal(f'/(?s:.{{{least},{most}}}){newline}/ "{_END}"', lazy=True)
 
 
 class _FunctionRule:
@@ -162,7 +167,8 @@ class _FunctionRule:
                 words.append("null")
             elif branch != _NULL:
                 options.append(f"{rules.json(branch, self._tool)} {end}")
-        options += [rules.text(f"{word}\n{_END}") for word in words if _END not in word]
+        if words := [rules.text(f"{word}\n{_END}") for word in words if _END not in word]:
+            options.append(rules.terminal(" | ".join(words), lazy=True))
         if not options:
             raise invalid(f"{self._tool.field} has a property that allows no value")
         return rules.either(options)

@@ -92,7 +92,8 @@ class Turn:
     def attempt(self, calls: Steps[None]) -> Steps[None]:
         """Runs a reader of calls. What it has read becomes text if it raises Malformed."""
         before = self._announced
-        self.source.taken = taken = []
+        taken: list[str] = []
+        self.source.taken = taken
         try:
             yield from calls
         except Malformed:

@@ -65,7 +65,7 @@ def _from_python(text: str) -> str:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
         return "" if isinstance(value, tuple) else json.dumps(value)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+    except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
         return ""
 
 
