@@ -36,7 +36,7 @@ constexpr int MOST_TILES = ceil_div(ceil_div(PAIRS, CLUSTERS), TILE_PAIRS);
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : INPUTS, GROUPS = ceil_div(INPUTS, GROUP_COLUMNS);
 constexpr int STAGE_GROUPS = GROUP ? STAGE_COLUMNS / GROUP_COLUMNS + 1 : 1;
 constexpr bool COPY_GROUPS = PACKED || !HAS_BULK_COPIES;  // if so, each stage closes one
-static_assert(HAS_CLUSTERS ? KEPT == (SLICES > 1 ? SLICES : 0) : SPLIT == 1 && KEPT >= (PASSES > 1));
+static_assert(HAS_CLUSTERS ? KEPT == SLICES * (SLICES > 1) : SPLIT == 1 && KEPT >= (PASSES > 1));
 static_assert(LAST_SLICE_UNITS > 0 && (PASSES == 1 || !NORM) && CELLS <= THREADS);
 static_assert(BANDS == 1 || PACKED);
 static_assert(!GROUP || WARPS * UNIT % GROUP_COLUMNS == 0);

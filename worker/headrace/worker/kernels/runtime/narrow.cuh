@@ -1,4 +1,4 @@
-// Rounds to FP8 (e4m3) without the instruction, which Ampere lacks. `narrow` in fp8.py does the same.
+// Rounds to FP8 (e4m3) without the instruction, which Ampere lacks. So does `narrow` in fp8.py.
 #pragma once
 
 // Saturates, and rounds to the nearest even. NaN stays NaN.

@@ -82,7 +82,7 @@ DEVICE void add_to(u32* target, u32 pair) {
 #else
 #include "narrow.cuh"
 constexpr u32 ONES = 0x3f803f80, SIGNS = 0x80008000;
-DEVICE u32 multiply(u32 a, u32 b) { return multiply_add(a, b, SIGNS); }  // adding -0 changes nothing
+DEVICE u32 multiply(u32 a, u32 b) { return multiply_add(a, b, SIGNS); }  // -0 adds nothing
 DEVICE u32 subtract(u32 a, u32 b) { return multiply_add(b, ONES | SIGNS, a); }
 DEVICE u32 to_fp8(u32 pair) { return narrow(low(pair)) | narrow(high(pair)) << 8; }
 DEVICE void add_to(u32* target, u32 pair) { *target = multiply_add(pair, ONES, *target); }
