@@ -1,5 +1,7 @@
 """Translates between the messages of vLLM's gRPC service and our own."""
 
+from typing import Any
+
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
@@ -39,9 +41,10 @@ def our_request(request: vllm.GenerateRequest) -> api.GenerateRequest:
     given = {field.name: value for field, value in params.ListFields()}
     if "seed" in given:
         given["seed"] %= 1 << 64
+    sampling: dict[str, Any] = _OFF | {k: given[k] for k in given.keys() & _SAMPLING_FIELDS}
     try:
         ours = api.GenerateRequest(
-            sampling=api.Sampling(**_OFF | {k: given[k] for k in given.keys() & _SAMPLING_FIELDS}),
+            sampling=api.Sampling(**sampling),
             stopping=api.Stopping(**{k: given[k] for k in given.keys() & _STOPPING_FIELDS}),
             constraint=_constraint(params),
             n=params.n or None,
