@@ -43,7 +43,9 @@ def test_it_calls_a_tool_and_answers_with_the_result(granite):
     (call,) = first.tool_calls
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
 
-    parts = [part for each in granite.GenerateStream(request(QUESTION)) for part in each.tool_calls]
+    # Left to itself it writes the name last, and arguments wait for that.
+    stream = granite.GenerateStream(request(QUESTION, tool_choice="required"))
+    parts = [part for response in stream for part in response.tool_calls]
     assert len(parts) > 1 and "".join(part.arguments for part in parts) == call.arguments
 
     turn = api.ChatMessage(role="assistant", tool_calls=[call])
