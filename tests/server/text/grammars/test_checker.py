@@ -51,6 +51,7 @@ def test_verdicts_are_remembered(checker):
     [
         ({"type": "string", "minLength": 1, "pattern": "(?!a)"}, "pattern", "look-around"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 1}]}, "oneOf", "might fit two"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum", "Unsatisfiable"),
         ({"type": "text"}, "type", "Invalid type"),
         ({"properties": {"a": {}, "b": {}, "c": {}}, "maxProperties": 2}, "maxProperties", "only"),
     ],
@@ -70,6 +71,13 @@ def test_a_schema_that_nothing_fits_is_refused(checker):
 def test_the_deepest_schema_fits_the_stack(checker):
     trial_of(checker, json_schema='{"properties": {"a":' * 40 + "{}" + "}}" * 40)()
     trial_of(checker, json_schema=chain(40, lambda to: {"properties": {"a": {"$ref": to}}}))()
+
+
+def test_a_thousand_integers_are_not_too_many(checker):
+    properties = {str(key): {"type": "integer", "minimum": 0} for key in range(1000)}
+    trial_of(
+        checker, json_schema=json.dumps({"properties": properties, "required": [*properties]})
+    )()
 
 
 def test_a_chain_that_overflows_the_stack_harms_nothing(checker):

@@ -45,6 +45,8 @@ def tagged(*tags):
         ({"items": [NULL], "additionalItems": False}, "[null]", "[null, null]"),
         ({"type": "array", "additionalItems": NULL, "uniqueItems": False}, "[1, 1]", "1"),
         ({"type": "integer", "maximum": 2**63 - 2}, str(2**62), str(2**63 - 1)),
+        ({"type": ["integer", "null"]}, str(-(2**62)), "1" + "0" * 19),
+        ({"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 9}, "8", "0"),
         ({"type": "number", "minimum": -1.7e308, "format": "double"}, "-1.5", '"1"'),
         ({"anyOf": [{"not": {}}, NULL], "x-label": {"not": 1}}, "null", "1"),
         (record(**{"not": NULL, "$id": NULL}), '{"not": null, "$id": null}', "{}"),

@@ -22,6 +22,7 @@ _PATH_CHARS = 150
 # llguidance holds numbers as doubles, and the bounds of a range as 64-bit integers.
 _EXACT, _LARGEST = 1 << 53, 1 << 63
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "const", "enum")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # One line, spaced as by `json.dumps` and chat templates. A fixed layout cannot run away, and makes
 # all of `", "key": "` forced tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -43,11 +44,13 @@ class Rewritten:
         self._overlaps = Overlaps(document.resolve, min(len(text) // 2, _MAX_COMPARISONS))
         self._escapes: dict[str, Any] = _ANY_ESCAPES
         self._count = 0
+        self._ranges: dict[str, str] = {}  # the names of integers' schemas, by their text
         self._names: dict[tuple[int, bool], str] = {}
         self._targets: list[tuple[Schema, str, bool]] = []  # of references; a name is an index
         root, definitions = self._rewrite(document.root, "#", False, 0), dict[str, Schema]()
         for name, (target, path, merged) in enumerate(self._targets):  # which grows meanwhile
             definitions[str(name)] = self._rewrite(target, path, merged, 0)
+        definitions |= {name: json.loads(text) for text, name in self._ranges.items()}
         root = root if isinstance(root, dict) else {"allOf": [root]}
         self.schema: dict[str, Any] = root | {
             "$defs": definitions,
@@ -69,8 +72,11 @@ class Rewritten:
         if id(source) in self._document.rebased:
             raise self._refusal("$ref", path, "is not supported below an $id of its own")
         self._check_items(node, path)
-        self._check_numbers(node, path)
         merged = merged or _count_parts(node) > 1
+        if is_integer := not merged and _is_plain_integer(node):
+            # Within 64 bits, or a model could repeat a digit for ever.
+            node = {"minimum": -_LARGEST, "maximum": _LARGEST} | node
+        self._check_numbers(node, path)
         if "oneOf" in node and "anyOf" not in node and self._overlaps.are_exclusive(node):
             self._descend(node, path, merged, depth + 1)
             node["anyOf"] = node.pop("oneOf")
@@ -81,6 +87,9 @@ class Rewritten:
         self._settle_keys(node, path, merged)
         self._replace_format(node, path)
         self.parts.append((path, node))
+        if is_integer:  # a range takes half a millisecond to compile, so equal ones are shared
+            name = self._ranges.setdefault(json.dumps(node), f"range{len(self._ranges)}")
+            return {"$ref": f"#/$defs/{name}"}
         return node
 
     def _known_keywords(self, source: dict[str, Any], path: str) -> dict[str, Any]:
@@ -106,7 +115,7 @@ class Rewritten:
         for keyword in ("const", "enum", "multipleOf"):
             if not _is_exact(node.get(keyword)):
                 raise self._refusal(keyword, path, "cannot hold a number beyond 2^53")
-        for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+        for keyword in _BOUNDS:
             if abs(bound := node.get(keyword, 0)) > _EXACT:
                 if (bound > 0) != keyword.endswith("aximum"):
                     raise self._refusal(keyword, path, "cannot demand a number beyond 2^53")
@@ -167,6 +176,13 @@ def _count_parts(node: dict[str, Any]) -> int:
     """How many schemas a value must fit at once here. A `type` alone does not count."""
     own = bool(node.keys() - {"type", *_COMBINATORS})
     return own + sum(len(node[k]) if k == "allOf" else 1 for k in _COMBINATORS if k in node)
+
+
+def _is_plain_integer(node: dict[str, Any]) -> bool:
+    kinds = node.get("type", "")
+    return (
+        "integer" in kinds and "number" not in kinds and node.keys() <= {"type", "format", *_BOUNDS}
+    )
 
 
 def _is_exact(value: Any) -> bool:
