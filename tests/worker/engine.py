@@ -74,7 +74,9 @@ class Engine:
             assert state_slots <= self.capacity.states.blocks
             capacity["states"] = replace(self.capacity.states, blocks=state_slots)
         believed = replace(self.capacity, caches=caches, **capacity)
-        self.scheduler = Scheduler(believed, prefix_cache=self.settings.prefix_cache)
+        self.scheduler = Scheduler(
+            believed, prefix_cache=self.settings.prefix_cache, max_step_ms=self.settings.max_step_ms
+        )
         self.next_id = 0
         if host_pool := self.runner.host_pool:  # the new scheduler numbers its transfers from 1
             while host_pool.transfers_done() < host_pool._started:

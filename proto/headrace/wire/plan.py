@@ -5,6 +5,7 @@ block table for each cache. A plan carries only what changed there, and which to
 """
 
 import enum
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -193,6 +194,48 @@ class DraftCosts(Struct, frozen=True, array_like=True):
         return cost + is_large * self.large_step
 
 
+class AttentionCosts(Struct, frozen=True, array_like=True):
+    """In seconds, for all the layers that have one window."""
+
+    window: int | None
+    per_key: float  # for each token of KV that a run reads
+    per_pair: float  # for each token of a chunk, and each that it attends to
+
+
+class StepCosts(Struct, frozen=True, array_like=True):
+    """A step's seconds are the sum of those of its tokens, its decoding rows and its chunks.
+
+    The first are a table and not a line: reading the weights hides the work of a few tokens, more
+    tokens reach more experts, and packed weights are widened from some size on.
+    """
+
+    sizes: tuple[int, ...]  # the totals of tokens that waste nothing, up to `max_batch_tokens`
+    seconds: tuple[float, ...]  # for each of those, without attention; they never fall
+    per_row: float  # for a decoding row's draw and recurrent state
+    attention: tuple[AttentionCosts, ...]
+    least_chunk: int  # a smaller one would hardly shorten a step
+
+    def of_tokens(self, tokens: int) -> float:
+        return self.seconds[bisect_left(self.sizes, tokens)]
+
+    def of_decoding(self, starts: Sequence[int]) -> float:
+        seconds = len(starts) * self.per_row
+        for each in self.attention:
+            seen = [min(start, each.window) for start in starts] if each.window else starts
+            seconds += each.per_key * sum(seen)
+        return seconds
+
+    def of_chunk(self, start: int, count: int) -> float:
+        seconds, end = 0.0, start + count
+        for each in self.attention:
+            window = each.window or end
+            before = min(start, window)
+            growing = min(end, window) - before  # the tokens that see more than the one before
+            pairs = growing * (before + growing / 2) + (count - growing) * window
+            seconds += each.per_key * before + each.per_pair * pairs
+        return seconds
+
+
 def blocks_behind(window: int, block_size: int) -> int:
     """How many blocks before its own a token's window can reach into."""
     return ceil_div(window - 1, block_size)
@@ -225,6 +268,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     draft_costs: DraftCosts | None = None  # None: its only drafts are forced tokens
     states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
     snapshot_interval: int = SNAPSHOT_INTERVAL
+    step_costs: StepCosts | None = None  # measured only for --max-step-ms
 
     @property
     def pools(self) -> tuple[CacheSpec, ...]:

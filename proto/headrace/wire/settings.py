@@ -37,6 +37,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1 << 16)] | None,
         "most tokens computed in a step (default: 8192 on a GPU, 512 on the CPU)",
     ] = None
+    max_step_ms: Annotated[
+        Annotated[float, Meta(gt=0, le=3_600_000)] | None,
+        "time that prompts may fill a step up to while others decode (default: no limit)",
+    ] = None
     block_size: Annotated[Literal[8, 16, 32], "tokens in a KV block"] = 16
     kv_blocks: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 24)] | None,

@@ -1,17 +1,20 @@
 """The scheduler's core: no I/O, clock or randomness, so a simulation can drive all of it.
 
 It does continuous batching with chunked prefill, and has no phases. Each request has `computed`
-and `known` tokens, and each plan spends one token budget on closing those gaps. Any number of
+and `known` tokens, and each plan spends one budget on closing those gaps. Any number of
 plans may be in flight, as long as their results are committed in order.
 """
 
 from bisect import insort
 from collections import Counter, deque
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import structs
 
+from headrace.scheduler.budget import TokenBudget, step_budget
 from headrace.scheduler.kv.manager import KvManager
+from headrace.scheduler.prompts import Turns
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
@@ -32,9 +35,12 @@ class _Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, *, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, capacity: Capacity, *, prefix_cache: bool = True, max_step_ms: float | None = None
+    ) -> None:
         assert capacity.max_batch_tokens >= capacity.max_running, "every row must fit a step"
         self._capacity = capacity
+        self._max_step_ms = max_step_ms
         self._load = Load()  # each part counts into it
         self._kv = KvManager(capacity, self._load, prefix_cache=prefix_cache)
         self._speculation = Speculation(self._kv, capacity, self._load)
@@ -71,8 +77,12 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         step = _Step(Plan(), [], [], [])
+        if self._in_flight and self._in_flight[-1].plan.most_drafts and self._can_admit():
+            return None  # or the rows with drafts in flight would sit out the prompt's step
         if not self._plan_speculatively(step):
-            self._plan_plainly(step)
+            opened = self._plan_decodes(step)
+            if opened or (self._waiting and self._free_rows):
+                self._plan_prompts(step, opened)
         if not step.requests:
             return None
         self._kv.attach_copies(step.plan)
@@ -133,7 +143,7 @@ class Scheduler:
         # The device remembers the outcome of one step only, and prompts go before drafts.
         if len(self._in_flight) > 1 or not self._speculation.suits(self._running):
             return False
-        if (first := self._next_in_line()) and self._kv.can_admit(first, len(self._running)):
+        if self._can_admit():
             return False
         for request in self._speculation.plan(step.plan, self._running):
             step.requests.append(request)
@@ -142,20 +152,26 @@ class Scheduler:
             self._kv.publish(request)
         return bool(step.requests)
 
-    def _plan_plainly(self, step: _Step) -> None:
-        prompt, unfinished = None, self._plan_decodes(step)
-        budget = self._capacity.max_batch_tokens - len(step.requests)
-        for prompt in unfinished:
-            if not (budget := self._plan_chunk(step, prompt, budget)):
-                return
-        joined_tokens = 0
-        while budget and joined_tokens < MAX_JOIN_TOKENS and self._waiting:
-            if prompt and (prompt.isolated or self._waiting.peek().isolated):
+    def _plan_prompts(self, step: _Step, opened: list[Request]) -> None:
+        joiners = islice(self._waiting, len(self._free_rows))
+        budget = step_budget(self._capacity, self._max_step_ms, step.plan.starts, joiners)
+        turns = Turns(opened, self._waiting, self._kv, budget)
+        join_room = MAX_JOIN_TOKENS
+        while budget.tokens:
+            if request := turns.newcomer() if join_room > 0 and self._free_rows else None:
+                if not self._admit(request, step.plan, bool(opened)):
+                    join_room = 0
+                    continue
+                join_room -= _join_weight(request)
+            elif not (request := turns.next_open()):
                 break
-            if not (prompt := self._admit(step.plan)):
+            if not (count := self._plan_chunk(step, request, budget)):
                 break
-            joined_tokens += _join_weight(prompt)
-            budget = self._plan_chunk(step, prompt, budget)
+            turns.ran(request, count)
+            # Others get nothing while this one lacks budget or blocks.
+            if request.isolated or not (step.plan.samples[-1] or self._kv.is_at_fork(request)):
+                break
+        turns.close()
 
     def _plan_decodes(self, step: _Step) -> list[Request]:
         """Runs every row that lacks one token. Returns the rows that lack more."""
@@ -184,13 +200,12 @@ class Scheduler:
         step.samplers.extend(decoding)
         return unfinished
 
-    def _plan_chunk(self, step: _Step, request: Request, budget: int) -> int:
-        """Runs as much of a request's gap as the budget and the blocks allow, up to a fork.
-
-        Returns the budget for other prompts. They get none while this one lacks tokens or blocks.
-        """
-        wanted = min(request.known - request.computed, budget)
+    def _plan_chunk(self, step: _Step, request: Request, budget: TokenBudget) -> int:
+        """Runs as many tokens as the budget and the blocks allow, up to a fork. Returns those."""
+        if not (wanted := budget.grant(request.computed, request.lacking)):
+            return 0
         count = self._kv.grow_for_chunk(request, wanted, step.plan, self._waiting)
+        budget.spend(request.computed, count)
         step.plan.rows.append(request.row)
         step.plan.starts.append(request.computed)
         step.plan.counts.append(count)
@@ -203,7 +218,7 @@ class Scheduler:
             step.samplers.append(request)
             request.known += 1
         self._kv.publish(request)
-        return budget - count if samples or self._kv.is_at_fork(request) else 0
+        return count
 
     def _clear_the_way(self, request: Request, plan: Plan) -> bool:
         """Lets a request run to the end of a block. False if it had to give way instead."""
@@ -217,19 +232,19 @@ class Scheduler:
         self._kv.snapshot(request)
         return True
 
-    def _next_in_line(self) -> Request | None:
-        """Only the first in the queue may join, or small requests would keep a large one out."""
+    def _can_admit(self) -> bool:
+        """Whether the next in line could join, if no prompt is open."""
         if not self._waiting or not self._free_rows:
-            return None
-        request = self._waiting.peek()
-        return None if request.has_token_in_flight else request  # a join must carry every token
+            return False
+        request = self._kv.restoring or self._waiting.peek()
+        return not request.has_token_in_flight and self._kv.can_admit(request, len(self._running))
 
-    def _admit(self, plan: Plan) -> Request | None:
-        """Gives the first in the queue a row and blocks, if it can run now."""
-        request, others_run = self._next_in_line(), bool(plan.rows or self._in_flight)
-        if not (request and self._kv.admit(request, len(self._running), others_run)):
-            return None
-        self._waiting.pop()
+    def _admit(self, request: Request, plan: Plan, others_are_open: bool) -> bool:
+        """Gives it a row and blocks, if it can run now."""
+        others_run = others_are_open or bool(plan.rows or self._in_flight)
+        if not self._kv.admit(request, len(self._running), others_run):
+            return False
+        self._waiting.take(request)
         request.row = self._free_rows.pop()
         if request.state is State.WAITING:
             self._started[request.id] = request.computed
@@ -238,7 +253,7 @@ class Scheduler:
         blocks = [table.copy() for table in request.blocks[: len(self._capacity.caches)]]
         prompt = request.tokens.tobytes(), request.prompt_len
         plan.joins.append(Join(request.row, *prompt, request.sampling, blocks, request.state_slot))
-        return request
+        return True
 
     def _enqueue(self, request: Request) -> None:
         self._live[request.id] = request

@@ -34,6 +34,7 @@ class Request:
         self.cache_salt = submit.cache_salt
         self.group = submit.group
         self.arrival = arrival
+        self.priority = submit.priority
         self.rank: tuple[float, int] = (submit.priority, arrival)  # lower runs first
         self.state = State.WAITING
         self.live = True  # not ended; quicker to test than `state`
@@ -48,6 +49,7 @@ class Request:
         self.prompt_logprobs: list[float] = []
         self.slack = 0  # drafts in flight; each that is accepted adds to `computed` and `known`
         self.acceptance = Acceptance()
+        self.passes = 0  # steps in a row in which other prompts took its share
 
         self.row = -1  # it has one only while it runs
         self.blocks: list[list[int]] = []  # a block table for each cache, while it holds blocks
@@ -62,6 +64,10 @@ class Request:
         self.rolling_snapshot = 0
         # An isolated request shares no KV and no step's prompt work, and takes no drafts.
         self.isolated = False
+
+    @property
+    def lacking(self) -> int:
+        return self.known - self.computed
 
     @property
     def has_token_in_flight(self) -> bool:

@@ -12,7 +12,7 @@ from headrace.scheduler.request import Request
 MAX_OVERTAKES = 8
 
 by_rank = attrgetter("rank")
-_by_arrival = attrgetter("arrival")
+by_arrival = attrgetter("arrival")
 
 
 class WaitingQueue:
@@ -32,20 +32,20 @@ class WaitingQueue:
 
     def push(self, request: Request) -> None:
         insort(self._ranked, request, key=by_rank)
-        insort(self._oldest_first, request, key=_by_arrival)
+        insort(self._oldest_first, request, key=by_arrival)
 
     def remove(self, request: Request) -> None:
         del self._ranked[bisect_left(self._ranked, request.rank, key=by_rank)]
-        del self._oldest_first[bisect_left(self._oldest_first, request.arrival, key=_by_arrival)]
+        del self._oldest_first[bisect_left(self._oldest_first, request.arrival, key=by_arrival)]
 
-    def pop(self) -> Request:
-        first, oldest = self._ranked[0], self._oldest_first[0]
-        self.remove(first)
-        if first is not oldest:
+    def take(self, request: Request) -> None:
+        """Removes one that is admitted. Only a better rank counts as overtaking."""
+        oldest = self._oldest_first[0]
+        self.remove(request)
+        if request.rank < oldest.rank:
             self._overtakes += 1
             if self._overtakes % MAX_OVERTAKES == 0:
                 self.remove(oldest)
                 # The new rank is for good, or it would be the first to be preempted once it ran.
                 oldest.rank = (-math.inf, oldest.arrival)
                 self.push(oldest)
-        return first

@@ -25,6 +25,7 @@ from headrace.wire.plan import (
     Plan,
     Sampling,
 )
+from tests.scheduler.sim.fairness import Referee, random_costs
 from tests.scheduler.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
 
 SALTS = ["", "tenant"]
@@ -78,13 +79,19 @@ class Simulation:
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
         self.overflow_rate = rng.choice([0, 0, 0.2])
         self.grammar_rate = rng.choice([0, 0, 0.5, 1])
-        self.scheduler = Scheduler(self.capacity, prefix_cache=self.prefix_cache)
+        timing = random.Random(f"timing {seed}")
+        max_step_ms = timing.choice([None, None, 1, 5, 12])
+        self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
+        self.scheduler = Scheduler(
+            self.capacity, prefix_cache=self.prefix_cache, max_step_ms=max_step_ms
+        )
         self.worker = FakeWorker(self.capacity, self.salt_of, self.max_len_of, rng)
         self.callers: list[Caller] = []  # by id
         self.live: dict[int, Caller] = {}
         self.in_flight: deque[Plan] = deque()
         self.last_drafts = 0
         self.seen: Counter[str] = Counter()
+        self.referee = Referee(self.capacity, max_step_ms, self.seen)
 
     def salt_of(self, request_id: int) -> int:
         return SALTS.index(self.callers[request_id].submit.cache_salt)
@@ -132,7 +139,7 @@ class Simulation:
         # Sometimes a result comes back before the scheduler has planned the step after it.
         may_plan = len(self.in_flight) < self.depth and self.random.random() < 0.9
         preemptions, hazards = self.scheduler.load().preemptions, self.hazards()
-        if (may_plan or not self.in_flight) and (plan := self.scheduler.plan()):
+        if (may_plan or not self.in_flight) and (plan := self.referee.plan(self.scheduler)):
             self.in_flight.append(plan)
             self.last_drafts = plan.most_drafts
             if self.scheduler.load().preemptions > preemptions:

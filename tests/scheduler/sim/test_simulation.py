@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from headrace.scheduler import speculation
+from headrace.scheduler import prompts, speculation
+from headrace.scheduler.budget import TimeBudget, TokenBudget
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.kv import caches, keys, manager
 from headrace.scheduler.kv.caches import WindowCache
@@ -16,18 +17,20 @@ from headrace.scheduler.kv.host_cache import HostCache
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.kv.pool import BlockPool
 from headrace.scheduler.kv.states import StateCache
+from headrace.scheduler.prompts import Turns
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
-from headrace.wire.plan import Failure, Plan, Transfer, blocks_behind
+from headrace.wire.plan import Failure, Plan, StepCosts, Transfer, blocks_behind
 from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
 
 
 @pytest.fixture(autouse=True)
-def restore_in_pieces_of_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -> None:
+def shrink_limits_to_the_simulations_size(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(caches, "_RESTORES_AT_ONCE", 2)
+    monkeypatch.setattr(prompts, "MAX_LONG_PROMPTS", 2)
 
 
 def count_seeds_with_each_case(seeds: int, recurrent: bool = False) -> Counter[str]:
@@ -53,6 +56,9 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     rare_cases = [*product(["abort", "preemption"], ["behind drafts", "amid transfers"])]
     rare_cases.append(("overflow", "behind drafts"))
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
+    turns = ["prompt passed", "prompt overdue", "several long prompts"]
+    turns += ["chunk in time", "budget stretched"]
+    assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
 
 
 def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
@@ -185,7 +191,7 @@ def slide_as_if_every_draft_were_accepted(patch: pytest.MonkeyPatch) -> None:
 def free_blocks_that_the_same_plan_reads(patch: pytest.MonkeyPatch) -> None:
     plan_chunk = Scheduler._plan_chunk
 
-    def plan_and_slide(self: Scheduler, step: Any, request: Request, budget: int) -> int:
+    def plan_and_slide(self: Scheduler, step: Any, request: Request, budget: TokenBudget) -> int:
         count = plan_chunk(self, step, request, budget)
         self._kv.slide_windows(request)
         return count
@@ -200,6 +206,33 @@ def hit_without_asking_the_windows(patch: pytest.MonkeyPatch) -> None:
 
 def never_free_what_a_window_has_passed(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(WindowCache, "slide", lambda self, request, length: None)
+
+
+def price_a_chunk_without_its_history(patch: pytest.MonkeyPatch) -> None:
+    of_chunk = StepCosts.of_chunk
+    patch.setattr(StepCosts, "of_chunk", lambda self, start, count: of_chunk(self, 0, count))
+
+
+def give_each_prompt_the_whole_time(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(TimeBudget, "spend", TokenBudget.spend)
+
+
+def grant_no_least_chunk(patch: pytest.MonkeyPatch) -> None:
+    grant = TimeBudget.grant
+
+    def grant_what_fits(self: TimeBudget, start: int, wanted: int) -> int:
+        self._least = 0
+        return grant(self, start, wanted)
+
+    patch.setattr(TimeBudget, "grant", grant_what_fits)
+
+
+def pass_a_prompt_for_ever(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(Turns, "close", lambda self: None)
+
+
+def open_any_number_of_long_prompts(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(Turns, "_is_short_enough", lambda self, request, lacking, rival: True)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +255,11 @@ def never_free_what_a_window_has_passed(patch: pytest.MonkeyPatch) -> None:
         free_blocks_that_the_same_plan_reads,
         hit_without_asking_the_windows,
         never_free_what_a_window_has_passed,
+        price_a_chunk_without_its_history,
+        give_each_prompt_the_whole_time,
+        grant_no_least_chunk,
+        pass_a_prompt_for_ever,
+        open_any_number_of_long_prompts,
     ],
 )
 def test_a_planted_fault_is_caught(

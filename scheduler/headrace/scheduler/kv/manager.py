@@ -1,6 +1,6 @@
 """Lends the blocks of all caches, and caches the full ones. Its callers know only tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from headrace.scheduler.kv.caches import Cache, WindowCache
 from headrace.scheduler.kv.host_cache import TransferGroups
@@ -32,8 +32,8 @@ class KvManager:
         self._choosy: list[Cache] = [*self._windows, *filter(None, [self._states])]
         self._offloading = [each for each in self._caches if each.host.size]
         self._caching = prefix_cache
-        # The first in the queue, while it holds blocks that are coming back from the host.
-        self._restoring: Request | None = None
+        # The next to join, while it holds blocks that are coming back from the host.
+        self.restoring: Request | None = None
 
     def update_gauges(self) -> None:
         load = self._load
@@ -50,6 +50,21 @@ class KvManager:
         self._stop_restoring()
         self._sought_keys(request)  # hashing is better done now than when a plan is due
 
+    def next_key(self, request: Request) -> bytes | None:
+        """That of the block that an open prompt computes next, if others could hit it."""
+        index = request.computed // self._block_size
+        if index < len(request.tokens) // self._block_size and self._is_cached(request):
+            return block_keys(request, self._block_size, index, index + 1)[0]
+        return None
+
+    def foresee_hit(self, request: Request, upcoming: Collection[bytes]) -> int | None:
+        """The most tokens that it would find cached. None if it should wait for upcoming blocks."""
+        if request.blocks:
+            return len(request.blocks[0]) * self._block_size
+        keys = self._sought_keys(request)
+        hit, _ = self._longest_hit(keys)
+        return hit * self._block_size if set(upcoming).isdisjoint(keys[hit:]) else None
+
     def can_admit(self, request: Request, running: int) -> bool:
         return self._match(request, running) is not None
 
@@ -62,9 +77,9 @@ class KvManager:
             return False
         done = self.transfers_done
         if others_run and any(each.awaits_blocks(request, done) for each in self._offloading):
-            self._restoring = request
+            self.restoring = request
             return False
-        self._restoring = None
+        self.restoring = None
         request.published_blocks = hit = len(request.blocks[0])
         request.computed = hit * self._block_size
         is_new = request.state is State.WAITING and request.group in (0, request.id)
@@ -163,7 +178,7 @@ class KvManager:
         for cache in self._offloading:
             needed = cache.host.last_group(cache.touched(plan))
             plan.after_transfers = max(plan.after_transfers, needed)
-            cache.save_ahead(sum(plan.counts) // self._block_size, bool(self._restoring))
+            cache.save_ahead(sum(plan.counts) // self._block_size, bool(self.restoring))
         if self._offloading:
             plan.transfers = self._groups.close()
         if self._states:
@@ -192,22 +207,27 @@ class KvManager:
             return None
         length = ceil_div(request.known, self._block_size)
         # Each running request is left a block to grow into, or it would soon undo this prefill.
-        margin = 0 if request is self._restoring else running
+        margin = 0 if request is self.restoring else running
         for cache, table in zip(self._caches, tables, strict=True):
             if not cache.has_room(table, length, margin):
                 return None
         return tables
 
     def _find_hit(self, request: Request) -> list[list[int]]:
-        """The longest prefix that every cache can go on from. Also notes the request's forks."""
+        """Also notes the request's forks."""
         keys = self._sought_keys(request)
+        hit, seen_before = self._longest_hit(keys)
+        request.forks = hit, seen_before, (request.prompt_len - 1) // self._block_size
+        return [cache.find(keys, hit) for cache in self._caches]
+
+    def _longest_hit(self, keys: list[bytes]) -> tuple[int, int]:
+        """The longest prefix that every cache can go on from, and that the first can."""
         hit = seen_before = self._caches[0].longest_hit(keys, len(keys))
         while self._choosy:  # a hit that one of them shortens may no longer suit another
             longer, hit = hit, min(each.longest_hit(keys, hit) for each in self._choosy)
             if hit == longer:
                 break
-        request.forks = hit, seen_before, (request.prompt_len - 1) // self._block_size
-        return [cache.find(keys, hit) for cache in self._caches]
+        return hit, seen_before
 
     def _take_hit(self, request: Request, running: int, in_pieces: bool) -> bool:
         """False if it does not fit. A hit that loses a block on its way back is sought again."""
@@ -225,11 +245,11 @@ class KvManager:
         for cache in self._caches if request.blocks else ():
             cache.release(request)
         request.blocks = []
-        if request is self._restoring:
-            self._restoring = None
+        if request is self.restoring:
+            self.restoring = None
 
     def _stop_restoring(self) -> bool:
         """False if there was nobody to take blocks from."""
-        if request := self._restoring:
+        if request := self.restoring:
             self.release(request)
         return bool(request)

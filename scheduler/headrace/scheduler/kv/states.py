@@ -131,17 +131,18 @@ class StateCache(Cache):
         """In tokens. A cut costs a step, so it must spare a later prompt at least an interval."""
         size, interval = self._size, self._interval
         least = request.snapshots[-1] * size + interval
-        shared = request.forks[1] * size, self._shared_with(request, waiting)
+        shared = request.forks[1] * size, self._shared_with(request, waiting, least)
         forks = [each for each in shared if each >= least]
         if request.prompt_len > least:
             # Templates drop an earlier turn's reasoning, with the prompt's tokens that open it.
             forks.append((request.prompt_len - 1 - interval // 8) // size * size)
         return forks
 
-    def _shared_with(self, request: Request, waiting: Iterable[Request]) -> int:
-        """The tokens in common with the first that shares the next interval, in whole blocks."""
-        ahead = slice(request.computed, request.computed + self._interval)
-        tokens, size = request.tokens[ahead], self._size
+    def _shared_with(self, request: Request, waiting: Iterable[Request], least: int) -> int:
+        """The tokens in common with the first that shares its next block and `least` tokens."""
+        size = self._size
+        end = max(least, (request.computed // size + 1) * size)
+        tokens = request.tokens[ahead := slice(end - self._interval, end)]
         for other in islice(waiting, _LOOKAHEAD):
             if other.tokens[ahead] == tokens:
                 most = (min(len(request.tokens), len(other.tokens)) - 1) // size

@@ -33,7 +33,9 @@ class Loop:
         self._settings = settings
         self._server = server
         self._workers = workers
-        self._core = Scheduler(capacity, prefix_cache=settings.prefix_cache)
+        self._core = Scheduler(
+            capacity, prefix_cache=settings.prefix_cache, max_step_ms=settings.max_step_ms
+        )
         self._in_flight: deque[Plan] = deque()
         self._step_began = 0.0  # when the worker could begin the oldest plan in flight
         self._busy_s = 0.0  # since the last step was reported

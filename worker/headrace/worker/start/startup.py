@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from headrace.wire.plan import Capacity
 from headrace.wire.settings import EngineSettings
@@ -28,6 +29,7 @@ from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
 from headrace.worker.start import choices, speculation
 from headrace.worker.start.sizing import cache_windows
+from headrace.worker.start.timing import measure_costs
 from headrace.worker.start.warmup import warm_up
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import check_offload
@@ -64,7 +66,7 @@ def start(
     served, *drafts = [_load_model(*each, tables, dtype, settings.kernels) for each in sources]
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
     runner, caches, states, max_running = warm_up(forwards, settings, offered)
-    return runner, Capacity(
+    capacity = Capacity(
         **asdict(replace(offered, max_running=max_running)),
         vocab_size=spec.vocab_size,
         caches=caches,
@@ -77,6 +79,10 @@ def start(
         kv_cache_dtype=str(runner.forward.pools.kv_dtype).removeprefix("torch."),
         draft_costs=speculation.estimate_costs(*forwards) if settings.speculate else None,
     )
+    if settings.max_step_ms:
+        costs = measure_costs(Runner(runner.forward, runner.sampler), capacity)
+        capacity = structs.replace(capacity, step_costs=costs)
+    return runner, capacity
 
 
 def _load_model(

@@ -42,10 +42,10 @@ class Pools:
         self.allocate([0] * len(windows))
         self.block_bytes = [sum(pool.nbytes for pool in pools) for pools in self.by_cache]
         self.state_bytes = self.states.nbytes
-        self._token_bytes: Counter[int | None] = Counter()  # by the layers' own window
+        self.token_bytes: Counter[int | None] = Counter()  # by the layers' own window
         for mixer, pool in zip(mixers, self.by_layer, strict=True):
             if isinstance(mixer, AttentionSpec):
-                self._token_bytes[mixer.window] += pool.nbytes // block_size
+                self.token_bytes[mixer.window] += pool.nbytes // block_size
 
     def allocate(self, blocks: list[int], states: int = 0) -> None:
         """So many for each cache, and the reserved one, which must be zeros as padding reads it."""
@@ -77,7 +77,7 @@ class Pools:
                 return int(np.minimum(lengths, window - 1 + counts).sum())
             return int(lengths.sum()) - shared_tokens
 
-        return sum(size * tokens(window) for window, size in self._token_bytes.items())
+        return sum(size * tokens(window) for window, size in self.token_bytes.items())
 
     def bytes_per_layer(self, rows: int, length: int) -> tuple[int, int]:
         """In a decoding step: attention's mean, and a recurrent layer's, which also writes."""

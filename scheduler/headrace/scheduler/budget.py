@@ -1,0 +1,76 @@
+"""How much of the prompts a step may take: in tokens and, while somebody decodes, in time."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from headrace.scheduler.request import Request
+from headrace.wire.plan import Capacity, StepCosts
+
+# A step may always take this many times what it would with the least chunk. Otherwise, once
+# decoding or reading the weights used up the time, prompts would crawl and the queue only grow.
+STRETCH = 1.5
+# With more prompts than this waiting for their turn, the time grows in proportion. Small steps
+# get less done, and in a burst it is the first tokens that are late.
+CROWD = 8
+
+
+class TokenBudget:
+    """What is left of one step, after its decoding rows."""
+
+    is_timed = False
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+    def grant(self, start: int, wanted: int) -> int:
+        """How many tokens a chunk from this position may have."""
+        return min(wanted, self.tokens)
+
+    def spend(self, start: int, count: int) -> None:
+        self.tokens -= count
+
+
+class TimeBudget(TokenBudget):
+    """A chunk that must be cut ends the step at one of the sizes that the worker runs best."""
+
+    is_timed = True
+
+    def __init__(self, tokens: int, costs: StepCosts, limit_s: float, starts: list[int]) -> None:
+        super().__init__(tokens)
+        self._costs, self._taken = costs, len(starts)
+        self._least = costs.least_chunk
+        decoding_s = costs.of_decoding(starts)
+        least_s = decoding_s + costs.of_tokens(self._taken + min(self._least, tokens))
+        self._left_s = max(limit_s, STRETCH * least_s) - decoding_s
+
+    def grant(self, start: int, wanted: int) -> int:
+        costs, taken, wanted = self._costs, self._taken, min(wanted, self.tokens)
+
+        def seconds(count: int) -> float:
+            return costs.of_tokens(taken + count) + costs.of_chunk(start, count)
+
+        if seconds(wanted) <= self._left_s:
+            return wanted
+        count = bisect_right(range(1, wanted), self._left_s, key=seconds)
+        sizes = costs.sizes[: bisect_right(costs.sizes, taken + count)]
+        if sizes and sizes[-1] - taken >= costs.least_chunk:
+            return sizes[-1] - taken
+        return max(count, min(wanted, self._least))
+
+    def spend(self, start: int, count: int) -> None:
+        super().spend(start, count)
+        self._taken += count
+        self._left_s -= self._costs.of_chunk(start, count)
+        self._least = 0
+
+
+def step_budget(
+    capacity: Capacity, max_step_ms: float | None, starts: list[int], joiners: Iterable[Request]
+) -> TokenBudget:
+    """For a step whose decoding rows are at these positions. `joiners` could have a row."""
+    tokens = capacity.max_batch_tokens - len(starts)
+    if max_step_ms and capacity.step_costs and starts:
+        prompts = sum(each.group in (0, each.id) for each in joiners)  # samples share one
+        limit_s = max_step_ms / 1000 * max(1, prompts / CROWD)
+        return TimeBudget(tokens, capacity.step_costs, limit_s, starts)
+    return TokenBudget(tokens)

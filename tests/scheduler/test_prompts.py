@@ -1,0 +1,150 @@
+"""How prompts share a step: its time, and their turns."""
+
+from itertools import count
+
+import pytest
+
+from headrace.scheduler.budget import CROWD
+from headrace.scheduler.core import Scheduler
+from headrace.scheduler.prompts import MAX_LONG_PROMPTS, MAX_PASSES
+from headrace.wire.plan import AttentionCosts, CacheSpec, DraftCosts, StepCosts
+from tests.scheduler.driving import answer, capacity, submit
+
+SIZES = (4, 8, 16, 32, 64, 128)
+
+
+def timed(max_step_ms, per_key=0.0, per_pair=0.0, window=None, **changes):
+    """A token takes 1 ms, and one request decodes."""
+    attention = (AttentionCosts(window, per_key, per_pair),)
+    costs = StepCosts(SIZES, tuple(size / 1000 for size in SIZES), 0, attention, least_chunk=3)
+    sizes = {"kv_blocks": 2000, "max_batch_tokens": 128, "step_costs": costs, **changes}
+    scheduler = Scheduler(capacity(**sizes), max_step_ms=max_step_ms)
+    scheduler.add(submit(0, [0] * 100, max_tokens=800))
+    assert run(scheduler).counts == [100], "nobody decodes yet, so time is no limit"
+    return scheduler
+
+
+def run(scheduler):
+    plan = scheduler.plan()
+    scheduler.commit(answer(plan))
+    return plan
+
+
+def chunks(scheduler, length):
+    scheduler.add(submit(1, [1] * length, max_tokens=1))
+    counts = []
+    while sum(counts) < length:
+        _, chunk = run(scheduler).counts
+        counts.append(chunk)
+    return counts
+
+
+def first_token_steps(scheduler):
+    steps = {}
+    for step in count(1):
+        if scheduler.idle:
+            return steps
+        steps = dict.fromkeys(scheduler.commit(answer(scheduler.plan())).ids, step) | steps
+
+
+@pytest.mark.parametrize(("ms", "counts"), [(None, [70]), (40, [31, 31, 8]), (65, [63, 7])])
+def test_a_step_ends_at_the_largest_size_that_fits_its_time(ms, counts):
+    assert chunks(timed(ms), 70) == counts
+
+
+def test_chunks_shrink_as_the_history_grows_but_not_below_the_least_or_past_a_window():
+    counts = chunks(timed(40, per_pair=2e-5), 900)[:-1]
+    assert counts == sorted(counts, reverse=True) and (counts[0], counts[-1]) == (15, 3)
+    assert {*chunks(timed(40, per_pair=2e-5, window=8), 900)[:-1]} == {31}
+
+
+def test_the_time_stretches_where_decoding_alone_fills_it():
+    assert chunks(timed(40, per_key=1e-3), 40)[0] == 31
+
+
+@pytest.mark.parametrize(
+    ("waiting", "rows", "group", "tokens"),
+    [(CROWD, 100, 0, 32), (2 * CROWD, 100, 0, 64), (2 * CROWD, 4, 0, 32), (2 * CROWD, 100, 1, 32)],
+)
+def test_the_time_stretches_for_a_crowd_that_has_rows_waiting(waiting, rows, group, tokens):
+    scheduler = timed(40, max_running=rows)
+    for id in range(1, 1 + waiting):
+        scheduler.add(submit(id, [group or id] * 200, group=group))
+    assert sum(run(scheduler).counts) == tokens
+
+
+@pytest.mark.parametrize(
+    ("length", "priority", "passes"),
+    [(4, 0, True), (150, 0, False), (150, -1, True), (4, 1, False)],
+)
+def test_short_and_urgent_prompts_pass_a_long_one(length, priority, passes):
+    scheduler = Scheduler(capacity(kv_blocks=200))
+    scheduler.add(submit(1, [1] * 200, max_tokens=1))
+    run(scheduler)
+    scheduler.add(submit(2, [2] * length, max_tokens=1, priority=priority))
+    steps = first_token_steps(scheduler)
+    assert (steps[2] < steps[1]) == passes
+
+
+def test_a_short_prompt_passes_those_that_wait_for_a_long_one():
+    scheduler = Scheduler(capacity(kv_blocks=400))
+    for id, prompt in enumerate([[0] * 200, [0] * 200, [1] * 200, [2] * 4]):
+        scheduler.add(submit(id, prompt, max_tokens=1))
+    assert first_token_steps(scheduler) == {3: 2, 0: 13, 1: 13, 2: 26}
+
+
+def test_a_prompt_that_is_mostly_cached_counts_as_short():
+    scheduler = Scheduler(capacity(kv_blocks=400))
+    scheduler.add(submit(1, [1] * 300, max_tokens=1))
+    first_token_steps(scheduler)
+    scheduler.add(submit(2, [2] * 200, max_tokens=1))
+    run(scheduler)
+    scheduler.add(submit(3, [1] * 305, max_tokens=1))
+    assert first_token_steps(scheduler)[3] == 1
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_long_prompts_finish_under_an_endless_stream_of_short_ones(priority):
+    scheduler, ids, ended = Scheduler(capacity(kv_blocks=400, max_running=8)), count(3), set()
+    for id in range(3):
+        scheduler.add(submit(id, [id] * 160, max_tokens=1))
+    for _ in range(3 * 10 * (1 + MAX_PASSES) + 10):
+        while scheduler.load().waiting < 10:
+            scheduler.add(submit(id := next(ids), [id] * 4, max_tokens=1, priority=priority))
+        ended |= scheduler.commit(answer(scheduler.plan())).ended.keys()
+    assert {0, 1, 2} <= ended and len(ended) > 100
+
+
+def test_few_long_prompts_are_open_and_a_short_one_still_joins():
+    scheduler = Scheduler(capacity(kv_blocks=2000, max_running=16))
+    for id in range(10):
+        scheduler.add(submit(id, [id] * 400, max_tokens=1, priority=-id))
+        run(scheduler)
+    assert scheduler.load().running == MAX_LONG_PROMPTS
+    scheduler.add(submit(10, [10] * 4, max_tokens=1, priority=-5))
+    assert first_token_steps(scheduler)[10] <= 2
+
+
+@pytest.mark.parametrize("states", [None, CacheSpec(None, 20)])
+def test_an_urgent_prompt_waits_for_the_prefix_that_an_open_one_is_computing(states):
+    scheduler = Scheduler(capacity(kv_blocks=400, states=states, snapshot_interval=8))
+    scheduler.add(submit(1, [0] * 100 + [1] * 100, max_tokens=1))
+    tokens = sum(run(scheduler).counts)
+    scheduler.add(submit(2, [0] * 100 + [2] * 10, max_tokens=1, priority=-1))
+    while scheduler.load().running + scheduler.load().waiting == 2:
+        tokens += sum(run(scheduler).counts)
+    assert tokens < 150, "it passes once they part"
+    while not scheduler.idle:
+        tokens += sum(run(scheduler).counts)
+    assert tokens == 210
+
+
+def test_rows_with_drafts_in_flight_decode_beside_a_new_prompt():
+    scheduler = Scheduler(capacity(draft_costs=DraftCosts(0, 0, 0, 0)))
+    scheduler.add(submit(1, range(3), max_tokens=50))
+    run(scheduler)
+    drafting = scheduler.plan()
+    scheduler.add(submit(2, range(10, 15)))
+    assert drafting.drafts and scheduler.plan() is None
+    scheduler.commit(answer(drafting))
+    assert scheduler.plan().counts == [1, 5]

@@ -1,0 +1,185 @@
+"""Measures what a step costs, for --max-step-ms, by timing a handful of real ones."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import distributed
+
+from headrace.wire.arithmetic import ceil_div
+from headrace.wire.plan import AttentionCosts, Capacity, Join, Plan, Sampling, StepCosts
+from headrace.worker.model.specs import AttentionSpec
+from headrace.worker.step.forward import Forward
+from headrace.worker.step.runner import Runner
+
+log = logging.getLogger(__name__)
+
+Number = TypeVar("Number", int, float)
+
+_LEAST_CHUNK = {"cuda": 64, "cpu": 16}
+# In least chunks. Beyond the first four, the ladder ends with the first slow step.
+_LADDER = (0.25, 1, 4, 8, 16, 32)
+_SLOW_S = 0.02
+# No card is faster, so these stand in where a probe's difference is lost in noise.
+_LEAST_S_PER_BYTE = 1e-13
+_LEAST_S_PER_FLOP = 2e-16
+
+
+class Probe(NamedTuple):
+    """A step of equal runs."""
+
+    rows: int
+    start: int
+    tokens: int  # of each run
+
+
+def measure_costs(forward_only: Runner, capacity: Capacity) -> StepCosts:
+    """All ranks call it together, before any request. The runner has no drafts and no host pool."""
+    began, forward = time.perf_counter(), forward_only.forward
+    # The ranks' cards may differ in room, and their steps must not.
+    blocks, rows = (
+        min(_of_all_ranks(forward, each)) for each in (capacity.kv_blocks, capacity.max_running)
+    )
+    costs = fit_costs(
+        forward,
+        replace(capacity, max_running=min(rows, blocks)),
+        blocks,
+        lambda probe: _time(forward_only, capacity, probe),
+    )
+    for pools in forward.pools.by_cache:
+        for pool in pools:
+            pool.view(torch.uint8).zero_()
+    forward.pools.states.zero_()
+    forward.device.synchronize()
+    log.info("timed steps in %.2f s: %s", time.perf_counter() - began, _describe(costs))
+    return costs
+
+
+def fit_costs(
+    forward: Forward, capacity: Capacity, blocks: int, seconds: Callable[[Probe], float]
+) -> StepCosts:
+    """Each cost of attention is the difference between two probes that are otherwise equal."""
+    least = _LEAST_CHUNK[forward.device.torch.type]
+
+    def longest(rows: int) -> int:
+        return min(capacity.max_model_len - 1, blocks // rows * capacity.block_size)
+
+    ladder: dict[Probe, float] = {}
+    for rung, chunks in enumerate(_LADDER):
+        tokens = min(int(chunks * least), capacity.max_batch_tokens)
+        rows = min(ceil_div(tokens, longest(1)), capacity.max_running)
+        if (probe := Probe(rows, 0, min(tokens // rows, longest(rows)))) not in ladder:
+            ladder[probe] = seconds(probe)
+        if rung >= 3 and ladder[probe] > _SLOW_S:
+            break
+
+    kv_bytes, flops = forward.pools.token_bytes, _flops_per_pair(forward)
+
+    def with_rates(per_byte: float, per_flop: float) -> StepCosts:
+        parts = (AttentionCosts(w, per_byte * kv_bytes[w], per_flop * flops[w]) for w in flops)
+        return StepCosts((), (), 0.0, tuple(parts), least)
+
+    def rate(unit: StepCosts, known: StepCosts, near: Probe, far: Probe, near_s: float) -> float:
+        work, known_s = (_attention(each, far) - _attention(each, near) for each in (unit, known))
+        return (seconds(far) - near_s - known_s) / work if work > 0 else 0.0
+
+    rows = min(capacity.max_running, least)
+    near, far = Probe(rows, 0, 1), Probe(rows, min(longest(rows), 32 * least) - 1, 1)
+    rows_s = seconds(near)
+    per_byte = max(rate(with_rates(1, 0), with_rates(0, 0), near, far, rows_s), _LEAST_S_PER_BYTE)
+    near = [*ladder][:4][-1]
+    far = near._replace(start=min(longest(near.rows), 256 * least) - near.tokens)
+    per_flop = rate(with_rates(0, 1), with_rates(per_byte, 0), near, far, ladder[near])
+    costs = with_rates(per_byte, max(per_flop, _LEAST_S_PER_FLOP))
+
+    sizes = _step_sizes(forward, capacity.max_batch_tokens, least)
+    measured = {
+        probe.rows * probe.tokens: max(total_s - _attention(costs, probe), total_s / 2)
+        for probe, total_s in ladder.items()
+    }
+    costs = replace(costs, sizes=tuple(sizes), seconds=_interpolate(measured, sizes))
+    state_s = 2 * forward.pools.state_bytes * per_byte
+    return replace(costs, per_row=max((rows_s - costs.of_tokens(rows)) / rows, state_s))
+
+
+def _attention(costs: StepCosts, probe: Probe) -> float:
+    if probe.tokens == 1:
+        return costs.of_decoding([probe.start] * probe.rows)
+    return probe.rows * costs.of_chunk(probe.start, probe.tokens)
+
+
+def _flops_per_pair(forward: Forward) -> Counter[int | None]:
+    """By window."""
+    flops: Counter[int | None] = Counter()
+    for layer in forward.decoder.spec.layers:
+        if isinstance(mixer := layer.mixer, AttentionSpec):
+            flops[mixer.window] += 4 * mixer.heads * mixer.head_dim
+    return flops
+
+
+def _step_sizes(forward: Forward, most: int, least: int) -> list[int]:
+    """Those that have a graph, and then multiples of a GEMM tile's height."""
+    graphed, tile = [each for each in forward.graphs.prefill_sizes if each < most], 2 * least
+    return [*graphed, *range((max(graphed, default=0) // tile + 1) * tile, most, tile), most]
+
+
+def _interpolate(measured: dict[int, float], sizes: list[int]) -> tuple[float, ...]:
+    """Noise only adds time. So no step counts as slower than a larger, or far out of proportion."""
+    tokens = sorted(measured)
+    times = np.minimum.accumulate([measured[each] for each in reversed(tokens)])[::-1].tolist()
+    for at in range(1, len(tokens)):
+        times[at] = min(times[at], 1.5 * times[at - 1] * tokens[at] / tokens[at - 1])
+    slope = mean = times[-1] / tokens[-1]
+    if len(tokens) > 1:
+        slope = min(max((times[-1] - times[-2]) / (tokens[-1] - tokens[-2]), mean / 4), mean)
+    beyond = np.maximum(np.array(sizes) - tokens[-1], 0) * slope
+    return tuple((np.interp(sizes, tokens, times) + beyond).tolist())
+
+
+def _time(runner: Runner, capacity: Capacity, probe: Probe) -> float:
+    """The best of a few. Two are in flight, as in serving, which hides the second's launch."""
+    rows, forward = list(range(probe.rows)), runner.forward
+    forward.tables.apply(Plan([_join(capacity, row, probe.start + probe.tokens) for row in rows]))
+    starts, counts = [probe.start] * probe.rows, [probe.tokens] * probe.rows
+    plan, best_s = Plan([], [], rows, starts, counts, [True] * probe.rows), float("inf")
+    for _ in range(2):
+        pair = [runner.run(plan), runner.run(plan)]
+        own_s = min(result().step_s for result in pair)
+        best_s = min(best_s, max(_of_all_ranks(forward, own_s)))
+        if best_s > _SLOW_S / 2:
+            break
+    return best_s
+
+
+def _join(capacity: Capacity, row: int, length: int) -> Join:
+    """Random tokens spread over the experts, and blocks of its own are really read from memory."""
+    tokens = np.random.default_rng(row).integers(capacity.vocab_size, size=length, dtype=np.int32)
+    count = ceil_div(length, capacity.block_size)
+    numbers = range(row * count, (row + 1) * count)
+    tables = [[1 + each % cache.blocks for each in numbers] for cache in capacity.caches]
+    return Join(
+        row, tokens.tobytes(), length, Sampling(), tables, (1 + row) * bool(capacity.states)
+    )
+
+
+def _of_all_ranks(forward: Forward, value: Number) -> list[Number]:
+    values = [value] * forward.decoder.spec.ranks
+    if len(values) > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def _describe(costs: StepCosts) -> str:
+    shown = sorted({min(costs.least_chunk * n, costs.sizes[-1]) for n in (1, 4, 16, 32)})
+    steps = ", ".join(f"{n} tokens {costs.of_tokens(n) * 1e3:.1f} ms" for n in shown)
+    per_key = sum(each.per_key for each in costs.attention)
+    per_pair = sum(each.per_pair for each in costs.attention)
+    return (
+        f"{steps}; a decoding row {costs.per_row * 1e6:.1f} us, "
+        f"a token of KV {per_key * 1e9:.1f} ns, an attended pair {per_pair * 1e9:.2f} ns"
+    )
