@@ -58,8 +58,8 @@ def test_chunks_shrink_as_the_history_grows_but_not_below_the_least_or_past_a_wi
     assert {*chunks(timed(40, per_pair=2e-5, window=8), 900)[:-1]} == {31}
 
 
-def test_the_time_stretches_where_decoding_alone_fills_it():
-    assert chunks(timed(40, per_key=1e-3), 40)[0] == 31
+def test_the_time_stretches_where_decoding_nearly_fills_it():
+    assert chunks(timed(40, per_key=3e-4), 40)[0] == 31
 
 
 @pytest.mark.parametrize(

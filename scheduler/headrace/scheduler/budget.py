@@ -8,7 +8,7 @@ from headrace.wire.plan import Capacity, StepCosts
 
 # A step may always take this many times what it would with the least chunk. Otherwise, once
 # decoding or reading the weights used up the time, prompts would crawl and the queue only grow.
-STRETCH = 1.5
+STRETCH = 2.5
 # With more prompts than this waiting for their turn, the time grows in proportion. Small steps
 # get less done, and in a burst it is the first tokens that are late.
 CROWD = 8

@@ -81,6 +81,13 @@ def test_experts_sinks_post_norms_and_copied_kv_heads(ranks, tmp_path, variant):
     assert_like_one_rank(ranks, folder, arguments, copied=0.05, kv_blocks=8, max_running=2)
 
 
+def test_ranks_time_their_steps_together(ranks, tmp_path):
+    """Each has its own scheduler here, so costs that differed could give plans that do not pair."""
+    folder, prompts = tiny_variant(tmp_path, "qwen3.5"), random_prompts([5, 200], 320)
+    arguments = prompts, 8, None, 2, 1
+    assert_like_one_rank(ranks, folder, arguments, copied=0.05, max_running=2, max_step_ms=0.001)
+
+
 def test_a_hybrid_over_2000_tokens_with_a_hit_preemption_and_drafts(ranks, tmp_path):
     folder = tiny_variant(tmp_path, "qwen3-next", max_position_embeddings=2100)
     long, short = random_prompts([2000, 30], 320)
