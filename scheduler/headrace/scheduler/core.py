@@ -81,7 +81,7 @@ class Scheduler:
             return None  # or the rows with drafts in flight would sit out the prompt's step
         if not self._plan_speculatively(step):
             opened = self._plan_decodes(step)
-            if opened or (self._waiting and self._free_rows):
+            if opened or self._can_admit():
                 self._plan_prompts(step, opened)
         if not step.requests:
             return None

@@ -27,6 +27,15 @@ _NEXT_STATES = {
 class Request:
     """`computed` and `known` count what has been planned, so they run ahead of `tokens`."""
 
+    # With this many attributes, CPython would give each request a dict, and slow every step.
+    __slots__ = (
+        "acceptance", "arrival", "block_keys", "blocks", "cache_salt", "clear_until", "computed",
+        "forks", "group", "id", "isolated", "known", "live", "max_len", "passes", "priority",
+        "prompt_len", "prompt_logprobs", "published_blocks", "rank", "restored_blocks",
+        "rolling_snapshot", "row", "sampling", "slack", "snapshots", "state", "state_slot",
+        "stop_ids", "tokens",
+    )  # fmt: skip
+
     def __init__(self, submit: Submit, arrival: int) -> None:
         self.id = submit.id
         self.sampling = submit.sampling
