@@ -884,10 +884,13 @@ class DetokenizeRequest(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    EACH_TOKEN_FIELD_NUMBER: _builtins.int
     skip_special_tokens: _builtins.bool
     """Leave out special tokens, as Generate does. Default true."""
     model: _builtins.str
     """If not empty, must be the served model's name."""
+    each_token: _builtins.bool
+    """Give `token_bytes` in place of `text`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each from 0 to below `vocab_size`. At most 262,144, or `max_model_len` if that is more."""
@@ -898,13 +901,19 @@ class DetokenizeRequest(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
         model: _builtins.str = ...,
+        each_token: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens", "skip_special_tokens", b"skip_special_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_each_token", b"_each_token", "_skip_special_tokens", b"_skip_special_tokens", "each_token", b"each_token", "skip_special_tokens", b"skip_special_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens", "model", b"model", "skip_special_tokens", b"skip_special_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_each_token", b"_each_token", "_skip_special_tokens", b"_skip_special_tokens", "each_token", b"each_token", "model", b"model", "skip_special_tokens", b"skip_special_tokens", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__each_token: _TypeAlias = _typing.Literal["each_token"]  # noqa: Y015
+    _WhichOneofArgType__each_token: _TypeAlias = _typing.Literal["_each_token", b"_each_token"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__each_token) -> _WhichOneofReturnType__each_token | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
 
 Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
@@ -916,16 +925,24 @@ class DetokenizeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Their text. Bytes that are no character become U+FFFD."""
+    @_builtins.property
+    def token_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With `each_token`: what each id stands for in the midst of a text, which may be a part of a
+        character. Special tokens are spelled out.
+        """
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
+        token_bytes: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "token_bytes", b"token_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1080,6 +1097,7 @@ class GetLoadResponse(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     MAX_WAITING_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    REPLICA_ID_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Requests in the batch."""
     waiting: _builtins.int
@@ -1092,6 +1110,8 @@ class GetLoadResponse(_message.Message):
     """The most requests that may wait; more are refused."""
     draining: _builtins.bool
     """The server is shutting down: send new requests elsewhere."""
+    replica_id: _builtins.str
+    """Random, and new at each start. It tells apart the replicas behind one address."""
     def __init__(
         self,
         *,
@@ -1101,10 +1121,11 @@ class GetLoadResponse(_message.Message):
         max_running: _builtins.int = ...,
         max_waiting: _builtins.int = ...,
         draining: _builtins.bool = ...,
+        replica_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_cache_usage", b"kv_cache_usage", "max_running", b"max_running", "max_waiting", b"max_waiting", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_cache_usage", b"kv_cache_usage", "max_running", b"max_running", "max_waiting", b"max_waiting", "replica_id", b"replica_id", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 
@@ -28,6 +29,7 @@ class Frontend:
         self.ledger = ledger
         self.is_open = self.draining = False
         self._engine = engine
+        self._replica_id = secrets.token_hex(8)
 
     def open(self, gate: Gate) -> None:
         self._most_requests = gate.capacity.max_running + self.settings.max_waiting
@@ -85,6 +87,7 @@ class Frontend:
             max_running=capacity.max_running,
             max_waiting=self.settings.max_waiting,
             draining=self.draining,
+            replica_id=self._replica_id,
         )
 
     async def _admit(

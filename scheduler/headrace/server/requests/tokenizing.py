@@ -24,5 +24,7 @@ def detokenize(gate: Gate, request: api.DetokenizeRequest) -> api.DetokenizeResp
     most = max(_MAX_DETOKENIZE_IDS, gate.capacity.max_model_len)
     check_range("the number of token_ids", len(request.token_ids), 0, most)
     ids = gate.checked_ids("token_ids", request.token_ids).tolist()
+    if request.each_token:
+        return api.DetokenizeResponse(token_bytes=map(gate.tokenizer.token_bytes, ids))
     skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
     return api.DetokenizeResponse(text=gate.tokenizer.decode(ids, skip))
