@@ -19,14 +19,15 @@ class Call(NamedTuple):
 class ScriptedServer(rpc.InferenceServiceServicer):
     """Each call to GenerateStream takes the next of `script`; after those, each is answered."""
 
-    def __init__(self):
+    def __init__(self, port=0):
         self.script = []
+        self.load = pb.GetLoadResponse(max_running=4, max_waiting=4)
         self.calls = []
         self.cancelled = threading.Event()
         self._lock = threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(32))
         rpc.add_InferenceServiceServicer_to_server(self, self._server)
-        self.target = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self.target = f"127.0.0.1:{self._server.add_insecure_port(f'127.0.0.1:{port}')}"
 
     def __enter__(self):
         self._server.start()
@@ -49,6 +50,9 @@ class ScriptedServer(rpc.InferenceServiceServicer):
             whole.MergeFrom(response)
         whole.text = "".join(response.text for response in responses)
         return whole
+
+    def GetLoad(self, request, context):
+        return self.load
 
     def GetModelInfo(self, request, context):
         return pb.GetModelInfoResponse(

@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": ("headrace.cli.serve:serve", "serve a model over gRPC"),
     "generate": ("headrace.cli.talk:generate", "stream the answer to one prompt"),
     "chat": ("headrace.cli.talk:chat", "talk with the served model"),
+    "batch": ("headrace.cli.batch:batch", "answer a file of requests in OpenAI's batch format"),
     "bench": ("headrace.cli.bench:bench", "measure a server's throughput and latency"),
     "perplexity": ("headrace.cli.perplexity:perplexity", "score a text with the served model"),
     "quantize": ("headrace.cli.quantize:quantize", "make a checkpoint of 4, 3 or 2 bits"),

@@ -1,11 +1,21 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Self, TypeVar, Unpack
 
 from headrace.client.chats import Message
 from headrace.client.connection import DEFAULT_TARGET, Connection, ConnectionOptions
 from headrace.client.errors import translate_errors
+from headrace.client.feeder import POLL_TIMEOUT_S, Calls, Outcome
+from headrace.client.many import MAX_AHEAD, Item, Many, as_future, check_prompts
 from headrace.client.requests import (
     ChatOptions,
     GenerateOptions,
@@ -13,6 +23,7 @@ from headrace.client.requests import (
     build_request,
     build_tokenize_request,
 )
+from headrace.client.retrying import PATIENCE_S, Retrying
 from headrace.v1 import inference_pb2 as pb
 from headrace.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -59,6 +70,29 @@ class AsyncClient:
                     yield response
         finally:
             call.cancel()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        max_ahead: int = MAX_AHEAD,
+        patience_s: float = PATIENCE_S,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncGenerator[Outcome, None]:
+        """Yields for each prompt, in order, its answer or the `HeadraceError` that it failed with.
+
+        It takes prompts as the server has room, at most `max_ahead` beyond the last result. It
+        outlasts any overload, and an outage of `patience_s`. Closing it cancels the open calls.
+        """
+        check_prompts(prompts)
+        stub, poll = self._stub, pb.GetLoadRequest()
+        calls = Calls(
+            lambda request: as_future(self._call(stub.Generate, request, timeout_s, metadata)),
+            lambda: as_future(self._call(stub.GetLoad, poll, POLL_TIMEOUT_S, metadata)),
+        )
+        return Many(calls, options, max_ahead, Retrying(patience_s)).async_results(prompts)
 
     async def tokenize(
         self,

@@ -1,11 +1,13 @@
 """The blocking client."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from headrace.client.chats import Message
 from headrace.client.connection import DEFAULT_TARGET, Connection, ConnectionOptions
 from headrace.client.errors import translate_errors
+from headrace.client.feeder import POLL_TIMEOUT_S, Calls, Outcome
+from headrace.client.many import MAX_AHEAD, Item, Many, check_prompts
 from headrace.client.requests import (
     ChatOptions,
     GenerateOptions,
@@ -13,6 +15,7 @@ from headrace.client.requests import (
     build_request,
     build_tokenize_request,
 )
+from headrace.client.retrying import PATIENCE_S, Retrying
 from headrace.v1 import inference_pb2 as pb
 from headrace.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -59,6 +62,25 @@ class Client:
         finally:
             call.cancel()
 
+    def generate_many(
+        self,
+        prompts: Iterable[Item],
+        *,
+        max_ahead: int = MAX_AHEAD,
+        patience_s: float = PATIENCE_S,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Outcome, None, None]:
+        """Yields for each prompt, in order, its answer or the `HeadraceError` that it failed with.
+
+        It takes prompts as the server has room, at most `max_ahead` beyond the last result. It
+        outlasts any overload, and an outage of `patience_s`. Closing it cancels the open calls.
+        """
+        check_prompts(prompts)
+        calls = blocking_calls(self._connection, self._stub, timeout_s, metadata)
+        return Many(calls, options, max_ahead, Retrying(patience_s)).results(prompts)
+
     def tokenize(
         self,
         prompt: str | Sequence[Message],
@@ -99,3 +121,17 @@ class Client:
     def _call(self, method: Callable[..., Response], *arguments: Any) -> Response:
         with translate_errors():
             return self._connection.start(method, *arguments)
+
+
+def blocking_calls(
+    connection: Connection,
+    stub: InferenceServiceStub,
+    timeout_s: float | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Calls:
+    """The calls of a `Feeder` that runs on a thread."""
+    start = connection.start
+    return Calls(
+        lambda request: start(stub.Generate.future, request, timeout_s, metadata),
+        lambda: start(stub.GetLoad.future, pb.GetLoadRequest(), POLL_TIMEOUT_S, metadata),
+    )

@@ -1,20 +1,55 @@
-"""The seam between HTTP and an API: a body becomes a `Job`, whose `Writer` spells the answer."""
+"""The seam between HTTP and an API: a body becomes a `Job`, whose `Writer` spells the answer.
+
+A writer sees the server only through these protocols, so `headrace batch` can run jobs over gRPC.
+"""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from headrace.server.refusal import Refusal
-from headrace.server.requests.answers import Answers
 from headrace.server.requests.lanes import Encoded
-from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 
 encode = msgspec.json.Encoder().encode
+
+
+class Asked(Protocol):
+    """One of a job's requests, as the server has read it."""
+
+    @property
+    def n(self) -> int: ...
+    @property
+    def prompt_ids(self) -> Sequence[int]: ...
+    @property
+    def eos_ids(self) -> Container[int]: ...
+
+
+class Sample(Protocol):
+    @property
+    def request(self) -> Asked: ...
+
+
+class Samples(Protocol):
+    """Those of all of a job's requests: by request, and then by sample."""
+
+    @property
+    def generations(self) -> Sequence[Sample]: ...
+    @property
+    def ended(self) -> bool: ...
+    def usage(self) -> api.Usage: ...
+
+
+class Spelling(Protocol):
+    @property
+    def token_bytes(self) -> Callable[[int], bytes]: ...
+    @property
+    def decode(self) -> Callable[[list[int], bool], str]:
+        """The second argument says whether to skip special tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +58,8 @@ class Run:
 
     key: str  # unique; the answer's id is made of it
     model: str
-    answers: Answers
-    tokenizer: Tokenizer
+    answers: Samples
+    tokenizer: Spelling
     created: int = field(default_factory=lambda: int(time.time()))
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from headrace.server.http.jobs import encode
-from headrace.server.text.tokenizer import Tokenizer
+from headrace.server.http.jobs import Spelling, encode
 from headrace.v1 import inference_pb2 as api
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -17,7 +16,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class Logprobs:
-    def __init__(self, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
+    def __init__(self, tokenizer: Spelling, tokens_as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._tokens_as_ids = tokens_as_ids
 
