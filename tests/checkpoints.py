@@ -114,6 +114,27 @@ def tiny_variant(folder, name, **overrides):
     return tiny_checkpoint(folder, family, **deepcopy(fields) | overrides)
 
 
+def as_embedder(folder, pooling="lasttoken", normalize=True):
+    """Makes a tiny checkpoint what Qwen3-Embedding is: a decoder alone, and a list of modules."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    bare = {name[6:]: each.clone() for name, each in tensors.items() if name.startswith("model.")}
+    save_file(bare, folder / "model.safetensors", {"format": "pt"})
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for at, (kind, path) in enumerate([*paths.items()][: 2 + normalize])
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    modes = "cls_token mean_tokens max_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
+    config = {f"pooling_mode_{mode}": mode == pooling for mode in modes.split()}
+    config |= {"word_embedding_dimension": len(bare["norm.weight"]), "include_prompt": True}
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(config))
+    return folder
+
+
 def randomize(model, deviation=0.1):
     """Norms and scalars of 1, biases of 0 and experts that were left empty would hide faults."""
     import torch

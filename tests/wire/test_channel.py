@@ -20,6 +20,7 @@ from headrace.wire.plan import (
     Plan,
     Result,
     Sampling,
+    Scored,
     WorkerMessage,
 )
 from headrace.wire.settings import EngineSettings
@@ -49,7 +50,12 @@ def highest(setting: str) -> int:
 def test_each_message_of_the_worker_arrives_as_its_own_type(ends: Ends) -> None:
     scheduler, worker = ends
     result = Result(
-        [5], [1], {3: Logprobs(-0.5, [5, 6], [-0.5, -1.5])}, {2: [-1.0]}, 0.004, 1 << 40
+        [5],
+        [1],
+        {3: Logprobs(-0.5, [5, 6], [-0.5, -1.5])},
+        {2: [Scored(-1.0, 4, -0.5)]},
+        0.004,
+        1 << 40,
     )
     for message in (Capacity(100, 64, 4, 16, 8, (CacheSpec(None, 10),)), result, Fatal("why")):
         worker.send(message)

@@ -16,7 +16,7 @@ from headrace.wire.messages import (
     StepStats,
     Submit,
 )
-from headrace.wire.plan import CacheSpec, Capacity, Fatal, Logprobs, Sampling
+from headrace.wire.plan import CacheSpec, Capacity, Fatal, Logprobs, Sampling, Scored
 
 REQUESTS = [
     Submit(1, bytes(range(200)), 5, Sampling(0.7, seed=2**64 - 1, stop_ids=(2,)), -1, "sél"),
@@ -42,7 +42,9 @@ def test_a_message_is_delivered_with_its_last_byte() -> None:
 
 def test_each_message_of_the_scheduler_keeps_its_type_and_values() -> None:
     logprobs = Logprobs(float("-inf"), [4], [-0.1])
-    events = Events({1: 16}, {1: [-2.5]}, [1], [2], [3, 4], {1: logprobs}, {1: Ending.STOP})
+    events = Events(
+        {1: 16}, {1: [Scored(-2.5, 4, -0.5)]}, [1], [2], [3, 4], {1: logprobs}, {1: Ending.STOP}
+    )
     messages = [
         Capacity(100, 64, 4, 16, 8, (CacheSpec(None, 10),), "LlamaForCausalLM", "float32"),
         Report(events, Load(1, 2, 3, 4, 5, 6), StepStats(1, 2, 0.5, 0.25, 1 << 40)),

@@ -23,6 +23,8 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    scored: list | None = None
+    embedding: torch.Tensor | None = None
     cached_tokens: int = 0
     failed: Failure | None = None
     logits: list = field(default_factory=list)  # one row for each token, if the engine keeps them
@@ -125,7 +127,10 @@ class Engine:
         for request, cached in events.started.items():
             answers[request].cached_tokens = cached
         for request, values in events.prompt_logprobs.items():
-            answers[request].prompt_logprobs = values
+            answers[request].scored = values
+            answers[request].prompt_logprobs = [each.logprob for each in values]
+        for request, packed in events.embeddings.items():
+            answers[request].embedding = torch.tensor(array("f", packed))
         owners = [answers[request] for request, count in counts.items() for _ in range(count)]
         for answer, token in zip(owners, events.tokens, strict=True):
             answer.tokens.append(token)

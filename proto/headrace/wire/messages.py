@@ -10,6 +10,7 @@ from headrace.wire.plan import (
     Fatal,
     Logprobs,
     Sampling,
+    Scored,
     Vocabulary,
     VocabularyLoaded,
 )
@@ -42,14 +43,15 @@ class Events(Struct, array_like=True):
     """What happened to requests, by id. Read the fields in order."""
 
     started: dict[int, int] = {}  # left the queue for the first time, with so many cached tokens
-    # They come with the request's first token: one value for each prompt token but the first.
-    prompt_logprobs: dict[int, list[float]] = {}
+    # They come with the request's first token: one for each prompt token from `first_scored` on.
+    prompt_logprobs: dict[int, list[Scored]] = {}
     ids: list[int] = []  # request ids[i] gets the next counts[i] of `tokens`, at least one
     counts: list[int] = []
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
     ended: dict[int, Ending] = {}  # the last of its `tokens` ended it
     failed: dict[int, Failure] = {}
+    embeddings: dict[int, bytes] = {}  # as in `Result`; they too come with the first token
 
 
 class Load(Struct, array_like=True):

@@ -7,6 +7,7 @@ block table for each cache. A plan carries only what changed there, and which to
 import enum
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -56,6 +57,14 @@ class VocabularyLoaded(Struct, tag=True, array_like=True):
     """Each rank's answer to a `Vocabulary`. The scheduler passes it on once it has them all."""
 
 
+class Pooling(enum.IntEnum):
+    """How a prompt's final states, after the final norm, become one vector."""
+
+    LAST_TOKEN = 1
+    MEAN = 2
+    WEIGHTED_MEAN = 3  # the n-th token weighs n
+
+
 class Sampling(Struct, frozen=True, array_like=True):
     """How a request's tokens are drawn. Already validated; the defaults switch each option off."""
 
@@ -73,6 +82,15 @@ class Sampling(Struct, frozen=True, array_like=True):
     prompt_logprobs: bool = False
     logit_bias: tuple[tuple[int, float], ...] = ()  # an id, and what is added to its logit
     grammar: str = ""  # as llguidance serializes it; see wire/grammar.py
+    first_scored: int = 1  # the position from which on `prompt_logprobs` are wanted
+    pooling: Pooling | None = None  # asks for the prompt's embedding
+
+    @property
+    def first_read(self) -> int | None:
+        """The position from which on the prompt's final states are needed, if not only its last."""
+        if self.pooling and self.pooling is not Pooling.LAST_TOKEN:
+            return 0
+        return self.first_scored - 1 if self.prompt_logprobs else None
 
 
 class Join(Struct, array_like=True):
@@ -160,6 +178,14 @@ class Logprobs(Struct, array_like=True):
     top_values: list[float]
 
 
+class Scored(NamedTuple):
+    """A token of a prompt, and the one that the model found likeliest in its place."""
+
+    logprob: float
+    top_id: int
+    top_logprob: float
+
+
 class Result(Struct, tag=True, array_like=True):
     """The outcome of one plan. Results arrive in the order of their plans."""
 
@@ -168,13 +194,15 @@ class Result(Struct, tag=True, array_like=True):
     counts: list[int]  # of tokens, for each such run in the plan's order; all 1 without drafts
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`, for the rows that asked
     # By row, for the rows that asked: of the prompt's tokens at positions start + 1 .. start +
-    # count, as far as the prompt goes.
-    prompt_logprobs: dict[int, list[float]] = {}
+    # count, from `first_scored` on and as far as the prompt goes.
+    prompt_logprobs: dict[int, list[Scored]] = {}
     step_s: float = 0.0  # time on the device
     bytes_read: int = 0  # weights and KV that the step had to read, and states read and written
     catching_up: bool = False  # the draft model was reading histories, and made no real drafts
     transfers_done: int = 0  # transfer groups, since the start
     forced_drafts: int = 0  # for each row, in place of the plan's `drafts`
+    # By row, for the rows that asked and whose prompt ends in this plan: packed native float32.
+    embeddings: dict[int, bytes] = {}
 
 
 class DraftCosts(Struct, frozen=True, array_like=True):
@@ -269,6 +297,8 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
     snapshot_interval: int = SNAPSHOT_INTERVAL
     step_costs: StepCosts | None = None  # measured only for --max-step-ms
+    hidden_size: int = 0
+    has_head: bool = True  # without one, the tokens that it draws mean nothing
 
     @property
     def pools(self) -> tuple[CacheSpec, ...]:

@@ -96,8 +96,8 @@ class Scheduler:
         step = self._in_flight.popleft()
         events = Events(started=self.take_started())
         self._kv.transfers_done = result.transfers_done
-        if result.prompt_logprobs:
-            _collect_prompt_logprobs(step, result)
+        if result.prompt_logprobs or result.embeddings:
+            _collect_readouts(step, result)
         owners = step.samplers
         if drafted := step.plan.most_drafts:
             owners = self._speculation.commit(step.plan, step.samplers, result)
@@ -128,8 +128,8 @@ class Scheduler:
             ids.append(request.id)
             tokens.append(token)
             request.tokens.append(token)
-            if request.sampling.prompt_logprobs:
-                _report_prompt_logprobs(request, events)
+            if request.owes_readout:
+                _report_readout(request, events)
             if token in request.stop_ids:
                 ended[request.id] = Ending.STOP
             elif len(request.tokens) == request.max_len:
@@ -303,15 +303,24 @@ def _join_weight(request: Request) -> int:
     return request.known + 4 * biases + (grammar and max(grammar, _LEAST_GRAMMAR_WEIGHT))
 
 
-def _collect_prompt_logprobs(step: _Step, result: Result) -> None:
+def _collect_readouts(step: _Step, result: Result) -> None:
     for request, row, start in zip(step.requests, step.plan.rows, step.plan.starts, strict=True):
         if row in result.prompt_logprobs:
             # Replaces rather than appends: a preempted prompt starts again.
-            request.prompt_logprobs[start:] = result.prompt_logprobs[row]
+            earlier = max(0, start + 1 - request.sampling.first_scored)
+            request.prompt_logprobs[earlier:] = result.prompt_logprobs[row]
+        if row in result.embeddings:
+            request.embedding = result.embeddings[row]
 
 
-def _report_prompt_logprobs(request: Request, events: Events) -> None:
-    assert len(request.prompt_logprobs) == request.prompt_len - 1, "the whole prompt was computed"
-    events.prompt_logprobs[request.id], request.prompt_logprobs = request.prompt_logprobs, []
+def _report_readout(request: Request, events: Events) -> None:
+    sampling = request.sampling
+    if sampling.prompt_logprobs:
+        scored = request.prompt_len - sampling.first_scored
+        assert len(request.prompt_logprobs) == scored, "all that is scored was computed"
+        events.prompt_logprobs[request.id] = request.prompt_logprobs
+    if sampling.pooling:
+        events.embeddings[request.id] = request.embedding
+    request.owes_readout, request.prompt_logprobs, request.embedding = False, [], b""
     # If it is preempted from now on, it may come back through the cache.
-    request.sampling = structs.replace(request.sampling, prompt_logprobs=False)
+    request.sampling = structs.replace(sampling, prompt_logprobs=False, pooling=None)

@@ -6,7 +6,7 @@ from array import array
 
 from headrace.scheduler.acceptance import Acceptance
 from headrace.wire.messages import Submit
-from headrace.wire.plan import RESERVED_BLOCK, TOKEN_TYPECODE
+from headrace.wire.plan import RESERVED_BLOCK, TOKEN_TYPECODE, Scored
 
 
 class State(enum.Enum):
@@ -30,10 +30,10 @@ class Request:
     # With this many attributes, CPython would give each request a dict, and slow every step.
     __slots__ = (
         "acceptance", "arrival", "block_keys", "blocks", "cache_salt", "clear_until", "computed",
-        "forks", "group", "id", "isolated", "known", "live", "max_len", "passes", "priority",
-        "prompt_len", "prompt_logprobs", "published_blocks", "rank", "restored_blocks",
-        "rolling_snapshot", "row", "sampling", "slack", "snapshots", "state", "state_slot",
-        "stop_ids", "tokens",
+        "context_len", "embedding", "forks", "group", "id", "isolated", "known", "live", "max_len",
+        "owes_readout", "passes", "priority", "prompt_len", "prompt_logprobs", "published_blocks",
+        "rank", "restored_blocks", "rolling_snapshot", "row", "sampling", "slack", "snapshots",
+        "state", "state_slot", "stop_ids", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, arrival: int) -> None:
@@ -50,12 +50,18 @@ class Request:
 
         self.tokens = array(TOKEN_TYPECODE, submit.prompt)  # the prompt, then confirmed output
         self.prompt_len = len(self.tokens)
+        # Of the part that later prompts are likely to repeat, which a scored continuation is not.
+        first_scored = submit.sampling.first_scored
+        self.context_len = first_scored if first_scored > 1 else self.prompt_len
         self.max_len = self.prompt_len + submit.max_tokens
         self.known = self.prompt_len  # tokens in the worker's table
         self.computed = 0  # tokens that have KV
         # Below this position it decodes with no new block and no ending, so nothing is checked.
         self.clear_until = 0
-        self.prompt_logprobs: list[float] = []
+        # What is read out of its prompt is reported with its first token.
+        self.owes_readout = submit.sampling.prompt_logprobs or bool(submit.sampling.pooling)
+        self.prompt_logprobs: list[Scored] = []
+        self.embedding = b""
         self.slack = 0  # drafts in flight; each that is accepted adds to `computed` and `known`
         self.acceptance = Acceptance()
         self.passes = 0  # steps in a row in which other prompts took its share
@@ -77,6 +83,12 @@ class Request:
     @property
     def lacking(self) -> int:
         return self.known - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that a hit may cover. Cached KV gives no final states."""
+        first_read = self.sampling.first_read
+        return len(self.tokens) - 1 if first_read is None else first_read
 
     @property
     def has_token_in_flight(self) -> bool:

@@ -31,8 +31,10 @@ from headrace.wire.plan import (
     Join,
     Logprobs,
     Plan,
+    Pooling,
     Result,
     Sampling,
+    Scored,
     Transfer,
 )
 
@@ -55,6 +57,14 @@ def logprob(slot: Slot) -> float:
     return -float(slot[1] % 1000)
 
 
+def scored(slot: Slot) -> Scored:
+    return Scored(logprob(slot), slot[0], 0.0)
+
+
+def embedding(last: Slot) -> bytes:
+    return repr(last).encode()
+
+
 @dataclass
 class Row:
     history: list[Slot]
@@ -65,6 +75,7 @@ class Row:
     state_slot: int
     drafts: int = 0  # the most that its last step could have had
     accepted: int = 0
+    pooled: int = 0  # the states in its mean so far
 
 
 class FakeWorker:
@@ -270,8 +281,15 @@ class FakeWorker:
             assert seen == own, "a row reads KV that is not its own history"
         assert samples == (row.computed == len(row.history)), "only the last token samples"
         if row.sampling.prompt_logprobs:
-            following = row.history[start + 1 : min(row.computed + 1, row.prompt_len)]
-            result.prompt_logprobs[index] = [logprob(slot) for slot in following]
+            first = max(start + 1, row.sampling.first_scored)
+            if following := row.history[first : min(row.computed + 1, row.prompt_len)]:
+                result.prompt_logprobs[index] = [*map(scored, following)]
+        if row.sampling.pooling and start < row.prompt_len:
+            if row.sampling.pooling is Pooling.MEAN:
+                assert start == row.pooled, "a mean lacks some of its states"
+                row.pooled = row.computed
+            if row.computed == row.prompt_len:
+                result.embeddings[index] = embedding(row.history[row.prompt_len - 1])
         if samples:
             token = draw(row.history[-1], self._capacity.vocab_size)
             if spoiled:

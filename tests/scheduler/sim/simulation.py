@@ -23,10 +23,20 @@ from headrace.wire.plan import (
     Failure,
     Logprobs,
     Plan,
+    Pooling,
     Sampling,
 )
 from tests.scheduler.sim.fairness import Referee, random_costs
-from tests.scheduler.sim.fake_worker import OVERFLOW, FakeWorker, Slot, draw, extend, logprob
+from tests.scheduler.sim.fake_worker import (
+    OVERFLOW,
+    FakeWorker,
+    Slot,
+    draw,
+    embedding,
+    extend,
+    logprob,
+    scored,
+)
 
 SALTS = ["", "tenant"]
 # Far more than the longest honest run needs.
@@ -79,6 +89,7 @@ class Simulation:
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
         self.overflow_rate = rng.choice([0, 0, 0.2])
         self.grammar_rate = rng.choice([0, 0, 0.5, 1])
+        self.readouts = random.Random(f"readouts {seed}")
         timing = random.Random(f"timing {seed}")
         max_step_ms = timing.choice([None, None, 1, 5, 12])
         self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
@@ -214,6 +225,12 @@ class Simulation:
             prompt_logprobs=rng.random() < 0.15,
             grammar=str(len(prompt) + rng.randrange(40)) * (rng.random() < self.grammar_rate),
         )
+        if (kind := self.readouts.random()) < 0.1:
+            first = self.readouts.randint(1, len(prompt))
+            sampling = replace(sampling, prompt_logprobs=True, first_scored=first)
+        elif kind < 0.2:
+            pooling = self.readouts.choice([Pooling.LAST_TOKEN, Pooling.MEAN])
+            sampling = replace(sampling, pooling=pooling)
         packed = array(TOKEN_TYPECODE, prompt).tobytes()
         priority, salt = rng.choice([0, 0, -1, 7]), SALTS[rng.random() < 0.2]
         submit = Submit(request_id, packed, max_tokens, sampling, priority, salt)
@@ -236,7 +253,7 @@ class Simulation:
     def deliver(self, events: Events) -> None:
         named = {*events.started, *events.ids, *events.ended, *events.failed}
         assert named <= self.live.keys(), "an event for a request that has ended"
-        assert {*events.ended, *events.prompt_logprobs} <= {*events.ids}
+        assert {*events.ended, *events.prompt_logprobs, *events.embeddings} <= {*events.ids}
         assert len({*events.ids}) == len(events.ids) and all(events.counts)
         assert {*events.logprobs} <= {*range(len(events.tokens))}
         for request_id, cached_tokens in events.started.items():
@@ -244,6 +261,9 @@ class Simulation:
             assert not caller.started, "a request starts twice"
             assert cached_tokens < (caller.prompt_len if self.prefix_cache else 1)
             caller.started = True
+            self.seen["scored behind a hit"] += bool(
+                cached_tokens and caller.submit.sampling.prompt_logprobs
+            )
         runs = zip(events.ids, events.counts, strict=True)
         owners = [self.live[request_id] for request_id, count in runs for _ in range(count)]
         for index, (caller, token) in enumerate(zip(owners, events.tokens, strict=True)):
@@ -308,8 +328,11 @@ def _receive(caller: Caller, token: int, logprobs: Logprobs | None, events: Even
     else:
         assert logprobs and logprobs.chosen == logprob(caller.history[position])
     if sampling.prompt_logprobs and not caller.received:
-        expected = [logprob(slot) for slot in caller.history[1 : caller.prompt_len]]
+        expected = [*map(scored, caller.history[sampling.first_scored : caller.prompt_len])]
         assert events.prompt_logprobs[request_id] == expected, "wrong prompt logprobs"
     else:
         assert request_id not in events.prompt_logprobs
+    if not caller.received:
+        pooled = embedding(caller.history[caller.prompt_len - 1]) if sampling.pooling else None
+        assert events.embeddings.get(request_id) == pooled, "a wrong embedding"
     caller.received.append(token)

@@ -57,7 +57,7 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     rare_cases.append(("overflow", "behind drafts"))
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
     turns = ["prompt passed", "prompt overdue", "several long prompts"]
-    turns += ["chunk in time", "budget stretched"]
+    turns += ["chunk in time", "budget stretched", "scored behind a hit"]
     assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
 
 

@@ -130,7 +130,7 @@ class Rig:
         id, top = request.id, request.sampling.logprobs
         events = Events(started={id: CACHED})
         if request.sampling.prompt_logprobs:
-            events.prompt_logprobs[id] = [-0.5] * (len(request.prompt) // 4 - 1)
+            events.prompt_logprobs[id] = [(-0.5, 33, -0.125)] * (len(request.prompt) // 4 - 1)
         said, _, trouble = (text or "").partition("\0")
         tokens = self.tokenizer.encode(said) + ([] if trouble else [self.tokenizer.eos_token_id])
         if text is None:

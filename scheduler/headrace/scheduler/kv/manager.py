@@ -190,14 +190,12 @@ class KvManager:
         return shares and not request.isolated
 
     def _may_hit(self, request: Request) -> bool:
-        """Prompt logprobs need every position's logits, which cached KV does not give."""
-        return self._is_cached(request) and not request.sampling.prompt_logprobs
+        return self._is_cached(request) and request.sampling.first_read != 0
 
     def _sought_keys(self, request: Request) -> list[bytes]:
-        """Its last token is always computed, for its logits."""
         if request.group and not self._caching:  # no key is made before this
             request.cache_salt = str(request.group)
-        stop = (len(request.tokens) - 1) // self._block_size if self._may_hit(request) else 0
+        stop = request.reusable // self._block_size if self._is_cached(request) else 0
         return block_keys(request, self._block_size, 0, stop)
 
     def _match(self, request: Request, running: int) -> list[list[int]] | None:
@@ -217,7 +215,7 @@ class KvManager:
         """Also notes the request's forks."""
         keys = self._sought_keys(request)
         hit, seen_before = self._longest_hit(keys)
-        request.forks = hit, seen_before, (request.prompt_len - 1) // self._block_size
+        request.forks = hit, seen_before, (request.context_len - 1) // self._block_size
         return [cache.find(keys, hit) for cache in self._caches]
 
     def _longest_hit(self, keys: list[bytes]) -> tuple[int, int]:

@@ -133,9 +133,9 @@ class StateCache(Cache):
         least = request.snapshots[-1] * size + interval
         shared = request.forks[1] * size, self._shared_with(request, waiting, least)
         forks = [each for each in shared if each >= least]
-        if request.prompt_len > least:
+        if request.context_len > least:
             # Templates drop an earlier turn's reasoning, with the prompt's tokens that open it.
-            forks.append((request.prompt_len - 1 - interval // 8) // size * size)
+            forks.append((request.context_len - 1 - interval // 8) // size * size)
         return forks
 
     def _shared_with(self, request: Request, waiting: Iterable[Request], least: int) -> int:
@@ -145,7 +145,7 @@ class StateCache(Cache):
         tokens = request.tokens[ahead := slice(end - self._interval, end)]
         for other in islice(waiting, _LOOKAHEAD):
             if other.tokens[ahead] == tokens:
-                most = (min(len(request.tokens), len(other.tokens)) - 1) // size
+                most = min(len(request.tokens) - 1, other.reusable) // size
                 keys = (block_keys(each, size, 0, most) for each in (request, other))
                 return size * len([*takewhile(bool, map(eq, *keys))])
         return 0

@@ -12,7 +12,7 @@ from headrace.server.text.stops import StopStrings
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.messages import Ending
-from headrace.wire.plan import Logprobs
+from headrace.wire.plan import Logprobs, Scored
 
 FINISH_REASONS = {
     api.FINISH_REASON_STOP: "stop",
@@ -58,7 +58,7 @@ class Generation:
         self.queue_s: float | None = None  # None until it first runs
         self.first_token_s = self.last_token_s = 0.0
         self.cached_tokens = self.output_tokens = 0
-        self.prompt_logprobs: Sequence[float] = ()
+        self.prompt_logprobs: Sequence[Scored] = ()
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
         self._stream = inbox.stream
@@ -122,7 +122,7 @@ class Generation:
                 )
             del self._logprobs[: len(tokens)]
         if self.prompt_logprobs:
-            response.prompt_logprobs.extend(self.prompt_logprobs)
+            response.prompt_logprobs.extend(each.logprob for each in self.prompt_logprobs)
             self.prompt_logprobs = ()
         if self._tokens:
             self.inbox.ready.append(self.index)

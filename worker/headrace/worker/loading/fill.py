@@ -45,10 +45,12 @@ _UNNEEDED = (
 
 
 def as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
-    """With the products that a quantized checkpoint leaves dense, so that they get dense kernels.
+    """With what only the tensors tell: whether there is a head, and which products are dense.
 
     One dense part makes its whole product dense. Experts are judged by the first.
     """
+    if _lacks_a_head(spec, checkpoint):
+        spec = replace(spec, has_head=False, tied_head=True)
     if not spec.stored:
         return spec
 
@@ -66,6 +68,15 @@ def as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
 
     stacks = layer_parts(spec, names_of(spec, checkpoint.modules))
     return replace(spec, layers=tuple(map(marked, spec.layers, stacks)))
+
+
+def _lacks_a_head(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
+    """Only sentence-transformers' folders may. They keep the config of the model that they were."""
+    if not (checkpoint.folder / "modules.json").exists():
+        return False
+    modules = checkpoint.modules
+    names = names_of(replace(spec, has_head=False), modules)
+    return names.head not in modules and not (names.root and spec.tied_head)
 
 
 def load_weights(

@@ -106,7 +106,10 @@ def names_of(spec: ModelSpec, stored: Container[str] = ()) -> Names:
         places = ((index, name) for index in range(len(spec.layers)) for name in names.of_layer)
         return sum(module.format(0) in stored for at in places for module in names.modules(*at))
 
-    return max(families.find(spec.family).tensor_names(spec), key=matches)
+    spellings = families.find(spec.family).tensor_names(spec)
+    if not spec.has_head:
+        spellings = [*spellings, *(replace(each, root="") for each in spellings)]
+    return max(spellings, key=matches)
 
 
 def layer_parts(spec: ModelSpec, names: Names) -> list[dict[str, list[Part]]]:

@@ -228,6 +228,7 @@ class ModelSpec:
     context_len: int
     longest_context: int  # the most that --max-model-len may ask for
     dtype: str
+    has_head: bool = True  # an embedding model has none, and is served as if it were tied
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
@@ -307,7 +308,7 @@ class ModelSpec:
 class Names:
     """What a checkpoint calls the model's modules, and how it holds their tensors."""
 
-    root: str
+    root: str  # empty where the decoder was saved by itself
     head: str
     # By our name for a product, a norm or a vector. A stacked product has a module for each part,
     # or its first holds several. If each expert has its own, {} stands for its number.
@@ -321,15 +322,15 @@ class Names:
 
     @property
     def embedding(self) -> str:
-        return f"{self.root}.embed_tokens"
+        return f"{self.root}.embed_tokens".removeprefix(".")
 
     @property
     def layers(self) -> str:
-        return f"{self.root}.layers"
+        return f"{self.root}.layers".removeprefix(".")
 
     @property
     def final_norm(self) -> str:
-        return f"{self.root}.norm"
+        return f"{self.root}.norm".removeprefix(".")
 
     def modules(self, layer: int, name: str) -> list[str]:
         return [f"{self.layers}.{layer}.{module}" for module in self.of_layer[name]]

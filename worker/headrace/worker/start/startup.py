@@ -72,6 +72,8 @@ def start(
         caches=caches,
         states=states,
         architecture=spec.architecture,
+        hidden_size=spec.hidden_size,
+        has_head=served.spec.has_head,
         dtype=str(dtype).removeprefix("torch."),
         device=device.name,
         gpu_uuid=device.uuid,

@@ -19,8 +19,9 @@ from headrace.worker.start.sizing import Split, StateSplit
 from headrace.worker.start.speculation import estimate_costs
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
+from headrace.worker.step.readout import PROMPT_TOKENS_AT_ONCE
 from headrace.worker.step.runner import Runner
-from headrace.worker.step.sampler import PROMPT_TOKENS_AT_ONCE, Sampler
+from headrace.worker.step.sampler import Sampler
 
 log = logging.getLogger(__name__)
 

@@ -40,7 +40,7 @@ class Forward:
             # Attention may take a chunk's tokens as runs of their own, but a recurrence cannot.
             batches += [replace(each, kind=batches[0].kind) for each in states]
         runs = batches[0]
-        kind, graphs, sampling = runs.kind, self.graphs, self.tables.sampling
+        kind, graphs = runs.kind, self.graphs
         sizes = graphs.row_sizes if kind.only_decodes else graphs.prefill_sizes
         tokens = round_up(runs.tokens, sizes)
         if graphed := graphs.has(self._launch_graphed, kind, tokens):
@@ -49,7 +49,7 @@ class Forward:
         with self.device.span(kind.value):
             if graphed:
                 graphs.run(self._launch_graphed, kind, tokens)
-            elif kind.only_decodes or any(sampling[row].prompt_logprobs for row in plan.rows):
+            elif kind.only_decodes or self._reads_whole_chunks(plan):
                 self.launch(runs.tokens)
             else:
                 self.launch(runs.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
@@ -90,6 +90,10 @@ class Forward:
         padding = self._for_graph([empty_batch(kind)] * self._batch_count, tokens)
         self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
+
+    def _reads_whole_chunks(self, plan: Plan) -> bool:
+        rows = self.tables.read_out.intersection(plan.rows)
+        return any(self.tables.sampling[row].first_read is not None for row in rows)
 
     def _for_graph(self, batches: list[Batch], tokens: int) -> list[Batch]:
         spare_row, block_size = self.tables.spare_row, self.limits.block_size

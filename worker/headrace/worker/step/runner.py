@@ -7,12 +7,12 @@ from itertools import compress
 from typing import Protocol
 
 import numpy as np
-from msgspec.structs import replace
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import Plan, Result
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
+from headrace.worker.step.readout import Readout
 from headrace.worker.step.sampler import Sampler
 
 
@@ -27,6 +27,9 @@ class Runner:
     sampler: Sampler
     speculator: Speculator | None = None
     host_pool: HostPool | None = None
+
+    def __post_init__(self) -> None:
+        self._readout = Readout(self.forward)
 
     def run(self, plan: Plan) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""
@@ -56,12 +59,16 @@ class Runner:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))
         batch = forward.run(plan)
         read = self.sampler.sample(rows)
-        of_prompts = self.sampler.prompt_logprobs(plan)
-        return lambda: replace(
-            read(),
-            prompt_logprobs={row: each.tolist() for row, each in of_prompts.items()},
-            bytes_read=forward.bytes_read(batch, len(plan.rows)),
-        )
+        complete = self._readout.launch(plan) if forward.tables.read_out else None
+
+        def result() -> Result:
+            outcome = read()
+            outcome.bytes_read = forward.bytes_read(batch, len(plan.rows))
+            if complete:
+                complete(outcome)
+            return outcome
+
+        return result
 
     def _clear_new_blocks(self, plan: Plan) -> None:
         forward, starts = self.forward, dict(zip(plan.rows, plan.starts, strict=True))

@@ -3,16 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from headrace.wire.plan import Logprobs, Plan, Result
 from headrace.worker.base.draws import ALL_EXTRAS, FILTERS, INDEX, LOGPROBS, MASKS, PENALTIES
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
 from headrace.worker.step.masks import Drafts, Masks
-
-# A whole chunk's logits would take gigabytes.
-PROMPT_TOKENS_AT_ONCE = 256
 
 
 class Sampler:
@@ -76,19 +72,3 @@ class Sampler:
         forward.inputs.stage(forward.tables.draws(Plan(), count), [])
         for extras in reversed(mixes):
             forward.graphs.capture(self.launch, count, extras)
-
-    def prompt_logprobs(self, plan: Plan) -> dict[int, Tensor]:
-        """By row, of the token after each computed one. Shapes vary, so they have no graph."""
-        forward, tables, by_row, first = self._forward, self._forward.tables, {}, 0
-        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
-            if tables.sampling[row].prompt_logprobs and start + 1 < tables.prompt_lens[row]:
-                targets = tables.tokens[row, : tables.prompt_lens[row]][start + 1 :][:count].long()
-                states = forward.hidden[first : first + len(targets)]
-                pieces = (each.split(PROMPT_TOKENS_AT_ONCE) for each in (states, targets))
-                by_row[row] = forward.device.download(torch.cat([*map(self._score, *pieces)]))
-            first += count
-        return by_row
-
-    def _score(self, states: Tensor, targets: Tensor) -> Tensor:
-        logprobs = self._forward.decoder.logits(states).log_softmax(dim=1)
-        return logprobs.gather(1, targets[:, None])[:, 0]

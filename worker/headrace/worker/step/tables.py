@@ -44,6 +44,7 @@ class Tables:
         self.sampling = [Sampling()] * rows
         self._extras = [0] * rows
         self.prompt_lens = [0] * rows
+        self.read_out: set[int] = set()  # the rows that asked for prompt logprobs or an embedding
         self._state_slots = np.zeros(rows, np.int32)
         self._token_rows = self.tokens.unbind()
         self._how_to_draw = [fields.how_to_draw(Sampling())] * rows
@@ -141,6 +142,10 @@ class Tables:
             self.device.upload(self.settings[row], np.frombuffer(settings, np.int32))
         self.sampling[row] = join.sampling
         self.prompt_lens[row] = join.prompt_len
+        if join.sampling.prompt_logprobs or join.sampling.pooling:
+            self.read_out.add(row)
+        else:
+            self.read_out.discard(row)
         self._state_slots[row] = join.state_slot
         self._how_to_draw[row] = fields.how_to_draw(join.sampling)
         for tables, blocks in zip(self._blocks, join.blocks, strict=True):
