@@ -652,7 +652,7 @@ class GenerateResponse(_message.Message):
     stop_token_id: _builtins.int
     """An end-of-sequence id, or one of the request's `stop_token_ids`."""
     reasoning: _builtins.str
-    """What the model thought before it answered, if the chat has `tools` or `split_reasoning`."""
+    """What the model thought before it answered, with `tools`, `split_reasoning` or a `constraint`."""
     index: _builtins.int
     """Which of the request's `n` samples this belongs to. Each sample has a last response."""
     @_builtins.property

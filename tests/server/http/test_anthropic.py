@@ -57,8 +57,16 @@ def test_a_broken_call_comes_back_as_text(rig, broken):
 
 def test_what_a_coding_agent_sends(rig):
     cached = {"cache_control": {"type": "ephemeral"}}
+    system = ["x-anthropic-billing-header: cc_version=2.1.0.7a3; cch=0f3a1;", "One.", "Two."]
+    search = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    found = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
     ask = {
-        "system": [{"type": "text", "text": "One."}, {"type": "text", "text": "Two.", **cached}],
+        "system": [{"type": "text", "text": text, **cached} for text in system],
+        "messages": [
+            QUESTION,
+            {"role": "assistant", "content": [search]},
+            {"role": "user", "content": [found | {"tool_use_id": "a"}]},
+        ],
         "tools": [ANTHROPIC_TOOL | cached],
         "metadata": {"user_id": "u"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -68,6 +76,7 @@ def test_what_a_coding_agent_sends(rig):
     _, answer = rig.post(f"{PATH}?beta=true", ASK | ask)
     assert (answer["stop_reason"], answer["stop_sequence"]) == ("stop_sequence", "END")
     assert rig.prompt.startswith("<|im_start|>system\nOne.\nTwo.") and "cache" not in rig.prompt
+    assert "<tool_response>\nweather\n" in rig.prompt
     assert rig.prompt.endswith("</think>\n\n")  # it thinks only when asked to
 
 

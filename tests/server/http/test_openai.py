@@ -8,6 +8,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from headrace.server.http.bodies import ABSENT
+from headrace.server.http.chats import new_chat
 from tests.e2e.agents import CHAT_TOOL, QUESTION, SCHEMA
 from tests.server.http.rig import CACHED, CONTEXT, FAIL
 from tests.server.http.turns import ARGUMENTS, CALLING, CUT, REPLAYED
@@ -227,3 +229,8 @@ def test_both_clients_find_the_model(rig):
         assert [model.id for model in client.models.list()] == ["mill/m"]
         assert client.models.retrieve("mill/m").max_model_len == CONTEXT
     assert rig.post("/v1/models/other", method="GET")[0] == 404
+
+
+def test_an_effort_of_none_reaches_templates_that_read_only_the_effort():
+    variables = json.loads(new_chat(ABSENT, "none").template_variables_json)
+    assert variables == {"enable_thinking": False, "reasoning_effort": "none"}

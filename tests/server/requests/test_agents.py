@@ -101,7 +101,7 @@ def test_a_chat_with_released_fields_is_not_split(qwen):
 def test_a_constraint_begins_after_a_reasoning_of_limited_length(qwen):
     said = qwen.ids(f'{THOUGHT}"<think"{END}')
     constraint = {"json_schema": '{"type": "string"}'}
-    fields = {"chat": chat(split_reasoning=True), "constraint": constraint}
+    fields = {"chat": chat(), "constraint": constraint}
     whole = qwen.answer(said, **fields, stopping={"max_reasoning_tokens": 20})
     assert (whole.reasoning, whole.text) == ("Hm STOP", '"<think"')
     matcher = new_matcher(build_tokenizer(qwen.constraints.vocabulary), qwen.sampling.grammar)
@@ -163,6 +163,13 @@ def test_a_constrained_text_is_the_bytes_that_the_grammar_matched(tmp_path):
     for prompt in prompts:
         assert bench.answer(said, **prompt, constraint={"choices": {"values": [text]}}).text == text
     assert bench.answer(said, chat=chat()).text == text[1:]
+    bench.constraints.close()
+
+
+def test_a_continued_message_keeps_the_space_before_its_next_word(tmp_path):
+    bench = pieces(tmp_path)
+    asked = api.Chat(messages=[{"role": "assistant", "content": "a"}], continue_final_message=True)
+    assert bench.answer(bench.tokenizer.encode("ab", False), chat=asked).text == " ab"
     bench.constraints.close()
 
 

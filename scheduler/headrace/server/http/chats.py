@@ -25,9 +25,7 @@ def new_chat(variables: Raw, effort: Effort | None = None, thinks: bool | None =
     """The template gets `effort` and `thinks` by their usual names. `variables` override them."""
     values: dict[str, object] = {}
     if effort:
-        values["enable_thinking"] = effort != "none"
-    if effort and effort != "none":
-        values["reasoning_effort"] = effort
+        values = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     if thinks is not None:
         values["enable_thinking"] = thinks
     if variables != ABSENT:

@@ -102,10 +102,11 @@ class Gate:
                 raise Refusal(Status.FAILED_PRECONDITION, "this server follows no grammars")
             trial = self._constraints.trial(request, grammar)
             sampling = structs.replace(sampling, grammar=grammar)
+        is_new_text = answer and not request.chat.continue_final_message
         return Admitted(
             prompt=packed,
             prompt_tokens=len(prompt),
-            text_follows=self._mid_text if lark else () if answer else ids,
+            text_follows=self._mid_text if lark else () if is_new_text else ids,
             max_tokens=min(wanted, room),
             sampling=sampling,
             stop_strings=stop_strings,

@@ -64,7 +64,8 @@ def plan_answer(
         rules = Rules(expected, dialect.ids, dialect.prose(eos_ids, not chat.tools), stop_ids)
         lark = rules.lark(dialect.format.turn_rule(rules, dialect.thinking))
         grammar = serialize(lark, answer=constraint) if constraint else serialize(lark)
-    parses = chat.tools or (chat.split_reasoning and dialect.reasons)
+    # Only with its reasoning split off can the text meet a constraint.
+    parses = chat.tools or (dialect.reasons and (chat.split_reasoning or constraint))
     return Answer(grammar, stop_ids, (dialect, expected) if parses else None)
 
 

@@ -12,6 +12,8 @@ from headrace.server.text.encoder import TextEncoder
 from headrace.server.text.guard import MarkerGuard
 from headrace.server.text.json_values import TemplateValues
 from headrace.server.text.parsers.dialect import Dialect
+from headrace.server.text.parsers.format import Message
+from headrace.server.text.roles import Roles
 from headrace.v1.inference_pb2 import Chat
 
 log = logging.getLogger(__name__)
@@ -46,21 +48,23 @@ class ChatEncoder:
         # Variables travel as keyword arguments, where `chat_template` would replace the template.
         options = {*inspect.signature(loaded.apply_chat_template).parameters}
         self._reserved = options - {"tools", "documents"} | {"messages", *loaded.special_tokens_map}
+        self._roles = Roles(lambda messages: self._apply(messages, [], {}))
         self.shows_tools = templates.shows_tools(loaded)
         self.answer = functools.partial(plan_answer, dialect)
 
     def encode(self, chat: Chat, most: int | None = None) -> list[int]:
         """Adds no BOS, since the template writes that. `most` is as in TextEncoder.encode."""
+        is_new = conversation.uses_new_fields(chat)
         if not (self._guard and self._released_guard):
-            rendered = self._render(chat, TemplateValues(str))
+            rendered = self._render(chat, TemplateValues(str), is_new)
             return self._encoder.encode(rendered, add_special_tokens=False, most=most)
-        if conversation.uses_new_fields(chat):
+        if is_new:
             guard, hide = self._guard, self._guard.hide_all
         else:  # such callers replay calls in `content`, and need those markers
             guard, hide = self._released_guard, self._released_guard.hide_special
-        return guard.encode(self._render(chat, TemplateValues(hide)), most)
+        return guard.encode(self._render(chat, TemplateValues(hide), is_new), most)
 
-    def _render(self, chat: Chat, values: TemplateValues) -> str:
+    def _render(self, chat: Chat, values: TemplateValues, is_new: bool) -> str:
         variables = conversation.variables_of(chat, values)
         if reserved := self._reserved & variables.keys():
             field = "" if min(reserved) in chat.template_variables else "_json"
@@ -78,13 +82,18 @@ class ChatEncoder:
             field = f"chat.messages[{callers[0]}].tool_calls"
             raise invalid(f"{field} cannot be used: the model's chat template shows no calls")
         variables |= _ending(chat)
-        messages = self._format.adapt(messages, tools, self._template)
+        messages = self._roles.placed(messages) if is_new else messages
         try:
-            rendered: str = self._loaded.apply_chat_template(messages, tokenize=False, **variables)
+            return self._apply(messages, tools, variables)
         except Exception as error:  # a template is a program: it can raise anything
             self._raise_fault(with_tools=variables.get("tools") is not None)
             raise invalid("the model's template refused this chat", quote=str(error)) from None
-        return rendered
+
+    def _apply(
+        self, messages: list[Message], tools: list[Message], variables: dict[str, Any]
+    ) -> str:
+        messages = self._format.adapt(messages, tools, self._template)
+        return str(self._loaded.apply_chat_template(messages, tokenize=False, **variables))
 
     def _raise_fault(self, with_tools: bool) -> None:
         if fault := templates.fault(self._loaded, [] if with_tools else None):

@@ -8,11 +8,11 @@ from jinja2 import TemplateSyntaxError
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import read_text
 
-_PROBE = "headrace_probe"
+PROBE = "headrace_probe"
 _PARAMETERS = {"type": "object", "properties": {}}
 _TOOL = {
     "type": "function",
-    "function": {"name": _PROBE, "description": "", "parameters": _PARAMETERS},
+    "function": {"name": PROBE, "description": "", "parameters": _PARAMETERS},
 }
 
 
@@ -20,7 +20,7 @@ def replace_template(loaded: Any, file: Path) -> None:
     loaded.chat_template = read_text(file)
     if cause := fault(loaded, tools=None):
         raise StartupError(f"--chat-template {file}: {cause}")
-    if not _shows_probe(loaded, _PROBE, tools=None):
+    if not _shows_probe(loaded, PROBE, tools=None):
         raise StartupError(f"--chat-template {file} is not a Jinja template that shows `messages`")
 
 
@@ -53,7 +53,7 @@ def fault(loaded: Any, tools: list[Any] | None) -> str | None:
 
 def _shows_probe(loaded: Any, content: str, tools: list[Any] | None) -> bool:
     try:
-        return _PROBE in _render(loaded, content, tools)
+        return PROBE in _render(loaded, content, tools)
     except Exception:  # it may well accept other chats than this one
         return tools is None or "tools" in template_text(loaded)
 

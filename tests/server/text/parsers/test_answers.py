@@ -6,6 +6,7 @@ import re
 import pytest
 
 from headrace.server.refusal import Refusal
+from headrace.server.text.parsers import schemas
 from tests.server.text.parsers.models import calling, chat, model, tool
 
 PROPERTIES = {
@@ -299,3 +300,13 @@ def test_a_schema_that_is_not_enforced_may_be_nonsense(part):
     tools = [tool("f", {"properties": {"n": part}})]
     m = model("qwen3_6")
     assert m.parse(m.answer(chat(tools=tools)), xml(n="x")).calls == [("f", {"n": "x"})]
+
+
+def test_a_large_schema_is_not_read_many_times_for_one_argument():
+    large = {"enum": [1], "type": ["string"] * 30}
+    choice = {"anyOf": [{"$ref": "#/$defs/large"}] * 20}
+    assert schemas.branches(choice, {"$defs": {"large": large}}) == [large | {"type": "string"}]
+    few = {"oneOf": [{"const": 1}] * 2}
+    assert schemas.types([few]) == {"number"}
+    for many in ({"oneOf": [few] * 2}, {"oneOf": [{"const": 1}] * 100}):
+        assert schemas.types([many]) == schemas.ANY_TYPE

@@ -270,3 +270,39 @@ def test_a_tokens_own_bytes():
     m = model("qwen3")
     text = "é <tool_call><|im_end|>"
     assert b"".join(map(m.tokenizer.token_bytes, [*m.ids(text), 10**6])) == text.encode()
+
+
+def said(*roles):
+    """A chat in which each message holds its own number."""
+    messages = [{"role": role, "content": f"<{n}>"} for n, role in enumerate(roles)]
+    turns = [calling([("f", {})]) if each["role"] == "calls" else each for each in messages]
+    return api.Chat(messages=turns, split_reasoning=True)
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "qwen3_vl"])
+def test_a_later_system_message_reaches_the_prompt_in_its_place(name):
+    roles = ["system", "system", "user", "system", "assistant", "system", "system", "user"]
+    prompt = model(name).prompt(said(*roles, "calls", "tool", "system"))
+    assert [*map(int, re.findall(r"<(\d+)>", prompt))] == [*range(8), 9, 10]
+
+
+def test_a_system_message_is_moved_only_where_the_template_has_no_place_for_it():
+    asked = said("system", "user", "system", "user")
+    assert model("qwen3").prompt(asked).count("<|im_start|>system") == 2
+    assert "user\n<1>\n\n<2>\n\n<3><|im_end|>" in model("qwen3_6").prompt(asked)
+    asked.ClearField("split_reasoning")  # then it keeps its released ids
+    assert "<2>" not in model("qwen3_vl").prompt(asked)
+
+
+@pytest.mark.parametrize(
+    ("name", "role"), [("qwen3", "function"), ("gptoss", "human"), ("gemma4", "tool")]
+)
+def test_a_message_that_the_template_would_leave_out_is_refused(name, role):
+    with pytest.raises(Refusal, match=r"messages\[4\] cannot be used"):
+        model(name).prompt(said("user", "calls", "tool", "assistant", role))
+
+
+def test_gpt_oss_shows_any_default_of_a_choice():
+    properties = {"a": {"enum": [1, 2], "default": 2}, "b": {"enum": ["x"], "default": None}}
+    prompt = model("gptoss").prompt(chat(tools=[tool("f", {"properties": properties})]))
+    assert re.findall(r"// default: (\w+)", prompt) == ["2", "null"]

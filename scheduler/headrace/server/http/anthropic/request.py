@@ -1,5 +1,6 @@
 """What /v1/messages and /v1/messages/count_tokens take."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Raw, field
@@ -13,6 +14,9 @@ from headrace.server.http.options import Options
 from headrace.server.requests import tokenizing
 from headrace.server.requests.gate import Gate
 from headrace.v1 import inference_pb2 as api
+
+# Claude Code puts this first, for Anthropic's servers. It varies, and so would void the cache.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*")
 
 
 class Cacheable(Part, kw_only=True):
@@ -42,9 +46,19 @@ class ToolUse(Cacheable, tag="tool_use"):
     toolset_name: None = None
 
 
+class ToolReference(Cacheable, tag="tool_reference"):
+    """What a client's own search for tools has found. Their definitions are in the prompt."""
+
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
+
+
 class ToolResult(Cacheable, tag="tool_result"):
     tool_use_id: str
-    content: str | Few[Text] | None = None
+    content: str | Few[Text | ToolReference] | None = None
     is_error: Raw = ABSENT  # templates have no place for it, and the text says what went wrong
     status: Literal["completed", "failed"] | None = None
     toolset_name: None = None
@@ -135,8 +149,8 @@ def count_tokens(gate: Gate, data: bytes) -> dict[str, Any]:
 def _chat(body: MessagesRequest) -> api.Chat:
     thinks = body.thinking.type != "disabled"
     chat, turns = new_chat(body.chat_template_kwargs, body.output_config.effort, thinks), Turns()
-    if body.system:
-        turns.say("system", text_of(body.system, "system"))
+    if system := _system_prompt(body.system):
+        turns.say("system", system)
     for index, message in enumerate(body.messages):
         _add_message(turns, message, f"messages[{index}]")
     turns.add_to(chat)
@@ -154,6 +168,12 @@ def _chat(body: MessagesRequest) -> api.Chat:
         chat.tool_choice = named_tool(choice.name or "") if kind == "tool" else kind
         chat.parallel_tool_calls = not choice.disable_parallel_tool_use
     return chat
+
+
+def _system_prompt(system: str | list[Text] | None) -> str:
+    if isinstance(system, list):
+        system = [block for block in system if not _BILLING_HEADER.fullmatch(block.text)]
+    return text_of(system, "system")
 
 
 def _add_message(turns: Turns, message: Message, path: str) -> None:

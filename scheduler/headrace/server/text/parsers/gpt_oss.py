@@ -7,6 +7,7 @@
 The recipient may also stand before the channel, where the template puts it.
 """
 
+import json
 import re
 
 from headrace.server.text.parsers.format import Format, Message, Thinking
@@ -34,6 +35,7 @@ class GptOss(Format):
         for tool in tools:
             if isinstance(function := tool.get("function"), dict):
                 function["description"] = function.get("description") or ""
+                _spell_defaults(function)
         for message in messages:
             # The template shows either before a call, and refuses both.
             if "tool_calls" in message and "thinking" in message and message["content"]:
@@ -68,13 +70,13 @@ class GptOss(Format):
     def turn_rule(self, rules: Rules, thinking: Thinking | None) -> str:
         expected, text = rules.expected, rules.text
         content = rules.content()
-        json = f'({text(" " + CONSTRAIN + "json")} | " json")? {text(MESSAGE)}'
-        final = f"{text(CHANNEL + 'final')} {json} {content}"
+        body = f'({text(" " + CONSTRAIN + "json")} | " json")? {text(MESSAGE)}'
+        final = f"{text(CHANNEL + 'final')} {body} {content}"
         calls = []
         for tool in expected.tools.values():
             to = f" to=functions.{tool.name}"
             header = f"{text(f'{CHANNEL}commentary{to}')} | {text(f'{to}{CHANNEL}commentary')}"
-            calls.append(f"({header}) {json} {rules.arguments(tool)} {rules.stop()}")
+            calls.append(f"({header}) {body} {rules.arguments(tool)} {rules.stop()}")
         call = rules.either(calls) if calls else ""
         if expected.start is Start.MID_TEXT:
             return f"{text(_NEXT)} {call}" if expected.must_call else content
@@ -87,6 +89,16 @@ class GptOss(Format):
             answer = f"{final} | ({preamble})? {call}"
         analysis = f"{text(f'{CHANNEL}analysis{MESSAGE}')} {rules.reasoning()} {text(_NEXT)}"
         return f"({analysis})? ({answer})"
+
+
+def _spell_defaults(function: Message) -> None:
+    """Beside `enum` or `oneOf`, the template fails on a default that is not a string."""
+    match function:
+        case {"parameters": {"properties": dict(properties)}}:
+            for part in properties.values():
+                is_choice = isinstance(part, dict) and (part.get("enum") or part.get("oneOf"))
+                if is_choice and not isinstance(part.get("default", ""), str):
+                    part["default"] = json.dumps(part["default"], ensure_ascii=False)
 
 
 def _read_body(turn: Turn) -> Steps[None]:

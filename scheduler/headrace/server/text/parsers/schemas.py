@@ -1,6 +1,7 @@
 """Reads a tool's JSON Schema, for formats whose values are not JSON or have lost their types.
 
-A schema that is not enforced has not been checked either, so any part may have any shape.
+A schema that is not enforced has not been checked either, so any part may have any shape. It
+is read on the event loop, for each argument, so the work is bounded.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array"}
 _TYPES |= {dict: "object", type(None): "null"}
 # Every other keyword is an annotation.
-_ASSERTIONS = ENFORCED.keys() | REFUSED.keys() - {"x-guidance"}
+_ASSERTIONS = sorted(ENFORCED.keys() | REFUSED.keys() - {"x-guidance"})
 OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _MOST_VISITS = 64
 
@@ -26,7 +27,7 @@ def type_of(value: Any) -> str | None:
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """Schemas without annotations, such that a value is valid if it meets any one of them."""
     found: list[Schema] = []
-    waiting = [schema]
+    waiting, followed = [schema], set()
     for _ in range(_MOST_VISITS):
         if not waiting:
             return found
@@ -34,19 +35,21 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             continue
         match (part := _assertions(part)), len(part):
             case {"$ref": str(ref)}, 1 if (target := _resolve(ref, root)) is not None:
-                waiting.append(target)
+                waiting += [] if id(target) in followed else [target]
+                followed.add(id(target))
             case {"anyOf": list(choices)}, 1:
                 waiting += reversed(choices)
             case {"allOf": [only]}, 1:
                 waiting.append(only)
             case {"type": list(names)}, _:
-                waiting += [part | {"type": name} for name in reversed(names[:_MOST_VISITS])]
+                named = dict.fromkeys(map(str, names[:_MOST_VISITS]))
+                waiting += [part | {"type": name} for name in reversed(named)]
             case _:
                 found.append(part)
     return [_assertions(schema)]
 
 
-def types(choices: list[Schema]) -> frozenset[str]:
+def types(choices: list[Schema], nested: bool = False) -> frozenset[str]:
     """At least the types that valid values have. Integers count as numbers."""
     found: set[str] = set()
     for branch in choices:
@@ -54,8 +57,10 @@ def types(choices: list[Schema]) -> frozenset[str]:
             found.add("number" if name == "integer" else name)
         elif (values := listed_values(branch)) is not None:
             found.update(filter(None, map(type_of, values)))
-        elif isinstance(parts := branch.get("oneOf"), list):
-            found |= types([_assertions(part) for part in parts])
+        elif not nested and isinstance(parts := branch.get("oneOf"), list):
+            if len(parts) > _MOST_VISITS:
+                return ANY_TYPE
+            found |= types([_assertions(part) for part in parts], nested=True)
         else:
             return ANY_TYPE
     return frozenset(found)
@@ -78,7 +83,7 @@ def is_plain_string(branch: Schema) -> bool:
 
 def objects(root: Schema) -> list[Schema]:
     """The branches of a tool's parameters, whose own `type` says nothing new."""
-    untyped = {key: part for key, part in root.items() if key != "type"}
+    untyped = {key: part for key, part in _assertions(root).items() if key != "type"}
     choices = branches(untyped, root)
     return [each | {"type": "object"} for each in choices if "object" in types([each])]
 
@@ -102,7 +107,7 @@ def members(branch: Schema) -> list[tuple[str, Any, bool]]:
 
 
 def _assertions(part: Any) -> Schema:
-    return {k: v for k, v in part.items() if k in _ASSERTIONS} if isinstance(part, dict) else {}
+    return {key: part[key] for key in _ASSERTIONS if key in part} if isinstance(part, dict) else {}
 
 
 def _resolve(ref: str, root: Schema) -> Any:
