@@ -80,7 +80,7 @@ def test_each_option_reaches_the_engine(rig):
     same = {"temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "min_tokens": 2}
     same |= {"repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 2}
     more = {"seed": -1, "logit_bias": {"70": -100}, "stop_token_ids": [9], "ignore_eos": True}
-    more |= {"priority": -3, "cache_salt": "s", "max_tokens": 9, "max_completion_tokens": 3}
+    more |= {"priority": -3, "cache_salt": "s", "max_tokens": 9, "max_completion_tokens": 3.0}
     _, answer = rig.post(CHAT, ASK | same | more | {"logprobs": True, "top_logprobs": 2})
     request, sampling = rig.submitted[-1], rig.submitted[-1].sampling
     assert {name: getattr(sampling, name) for name in same} == same
@@ -136,6 +136,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"best_of": 2}, "best_of"),
         ({"temprature": 0}, "temprature"),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": "nan"}, "temperature"),
+        ({"max_tokens": 1.5}, "max_tokens"),
         ({"temperature": 1e300}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2**31}, "max_tokens"),

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tests.e2e.agents import QUESTION, RESPONSES_TOOL
 from tests.server.http.rig import CACHED, FAIL
-from tests.server.http.turns import ARGUMENTS, CALLING, CUT, REPLAYED
+from tests.server.http.turns import ARGUMENTS, CALLING, CALLS, CUT, REPLAYED
 
 PATH = "/v1/responses"
 ASK = {"model": "mill/m", "input": [QUESTION], "tools": [RESPONSES_TOOL]}
@@ -56,6 +56,21 @@ def test_instructions_and_the_developers_message_make_one_system_prompt(rig):
     assert answer["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
+def test_a_tool_in_a_namespace_is_called_by_both_names(rig):
+    space = {"type": "namespace", "name": "sky", "description": "Up.", "tools": [RESPONSES_TOOL]}
+    ask = ASK | {"tools": [RESPONSES_TOOL, space]}
+    said = CALLS[0].replace("weather", "sky__weather") + "\n" + CALLS[1]
+    rig.script += [said, said]
+    with rig.openai.responses.stream(**ask) as stream:
+        answers = [stream.get_final_response(), Response.model_validate(rig.post(PATH, ask)[1])]
+    assert '"name": "sky__weather", "description": "Up.\\n\\nTells' in rig.prompt
+    for calls in (answer.output for answer in answers):
+        assert [(c.namespace, c.name) for c in calls] == [("sky", "weather"), (None, "weather")]
+    items = [QUESTION, *(call.model_dump() for call in calls)]
+    assert rig.post(PATH, ask | {"input": items, "max_output_tokens": 1})[0] == 200
+    assert said in rig.prompt
+
+
 def test_a_call_that_is_cut_comes_back_as_text(rig):
     rig.script.append(CUT)
     with rig.openai.responses.stream(**ASK) as stream:
@@ -79,6 +94,7 @@ def test_a_late_failure_raises_in_the_client(rig):
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "namespace", "name": "a" * 129, "tools": []}]}, "tools[0].name"),
         ({"input": [{"id": "a", "type": "item_reference"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

@@ -55,9 +55,9 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
 
 
 def parse(data: bytes | Raw, kind: type[Item], path: str = "") -> Item:
-    """`path` is the place of `data` in the request."""
+    """`path` is the place of `data` in the request. As in vLLM, 5.0 and "5" count as 5."""
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
         fault, found, inner = str(error).rpartition(" - at `$")
         fault, inner = (fault, inner[:-1]) if found else (inner, "")

@@ -35,7 +35,7 @@ class Roles:
         """A later system message that has no place becomes the user's. Moving it up to the first
         would change the prompt's start, and so void the cache, whenever an agent adds one.
         """
-        placed: list[Message] = []
+        placed: list[tuple[Message, list[str]]] = []  # each with the texts that it is to hold
         before, was_moved, index = "", False, 0
         for message, results in with_results(messages):
             role = message["role"]
@@ -45,13 +45,13 @@ class Roles:
                 reason = "in that place, the model's chat template would leave out the role"
                 raise invalid(f"chat.messages[{index}] cannot be used: {reason}", quote=role)
             if (is_moved or was_moved) and role == before:  # some templates demand alternation
-                placed[-1]["content"] += "\n\n" + message["content"]
+                placed[-1][1].append(message["content"])
             else:
-                placed += [message | {"role": role}, *results]
+                placed += [(m, [m["content"]]) for m in (message | {"role": role}, *results)]
             if role != "system" or not before:
                 before = "tool" if results else role if role in ("system", "user") else "assistant"
             was_moved, index = is_moved, index + 1 + len(results)
-        return placed
+        return [message | {"content": "\n\n".join(texts)} for message, texts in placed]
 
     def _probe(self, before: str, role: str) -> bool | None:
         """Whether a message of `role` is shown behind one of `before`. None if it is refused."""

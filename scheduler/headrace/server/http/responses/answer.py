@@ -8,6 +8,7 @@ from msgspec import Raw
 from headrace.server.http.blocks import Block, BlockWriter
 from headrace.server.http.jobs import Run, encode, named_event
 from headrace.server.http.openai.errors import error_body
+from headrace.server.http.responses.tools import Names
 from headrace.server.refusal import Refusal
 from headrace.v1 import inference_pb2 as api
 
@@ -16,9 +17,10 @@ _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, repeated: dict[str, Raw], run: Run) -> None:
+    def __init__(self, repeated: dict[str, Raw], names: Names, run: Run) -> None:
         super().__init__(run)
         self._repeated = repeated
+        self._names = names
         self._sequence = itertools.count()
 
     def whole(self, response: api.GenerateResponse) -> bytes:
@@ -66,7 +68,7 @@ class ResponseWriter(BlockWriter):
         for block in self._blocks:
             if block.kind == "call":
                 if counts:
-                    kind, name = "response.function_call_arguments.done", block.call.name
+                    kind, name = "response.function_call_arguments.done", self._name(block)["name"]
                     events += self._block_event(kind, block, name=name, arguments=block.text)
                 events += self._item_event("done", block, "completed" if counts else "incomplete")
         response = self._finished(last)
@@ -107,12 +109,15 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block, status: str) -> dict[str, Any]:
         item = {"id": self._id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
+            call = {"call_id": block.call.id, **self._name(block), "arguments": block.text}
             return {"type": "function_call", **item, **call}
         content = [] if status == "in_progress" else [_part(block)]
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": content}
         return {"type": "reasoning", **item, "summary": (), "content": content}
+
+    def _name(self, block: Block) -> dict[str, str]:
+        return self._names.get(block.call.name) or {"name": block.call.name}
 
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._run.key}{block.index}"

@@ -21,6 +21,7 @@ from headrace.server.http.openai.messages import Declined
 from headrace.server.http.openai.options import OPENAI_HARMLESS, NamedSchema, schema_of
 from headrace.server.http.options import Options
 from headrace.server.http.responses.answer import ResponseWriter
+from headrace.server.http.responses.tools import Function, Namespace, add_tools, full_name
 
 
 class Text(Part):
@@ -71,7 +72,7 @@ class Thought(Item):
 
 class Calling(Item, kw_only=True):
     call_id: str
-    namespace: None = None
+    namespace: str | None = None
     caller: Raw = ABSENT
 
 
@@ -86,15 +87,6 @@ class FunctionCall(Calling):
 class FunctionOutput(Calling):
     output: Content
     name: Raw = ABSENT
-
-
-class Tool(Part, tag="function"):
-    name: str
-    description: str | None = None
-    parameters: Raw = ABSENT
-    strict: bool | None = None
-    defer_loading: Raw = ABSENT  # each tool is in the prompt from the start
-    output_schema: Raw = ABSENT
 
 
 class NamedChoice(Part, tag="function"):
@@ -132,7 +124,7 @@ class ResponsesRequest(Options, kw_only=True):
 
     input: str | Few[Raw]
     instructions: str | None = None
-    tools: Few[Tool] = field(default_factory=list)
+    tools: Few[Function | Namespace] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Int32 | None = None
@@ -161,19 +153,15 @@ def response_job(data: bytes) -> Job:
     chat = request.chat
     chat.CopyFrom(new_chat(body.chat_template_kwargs, body.reasoning.effort))
     _turns(body).add_to(chat)
-    for tool in body.tools:
-        parameters = json_text(tool.parameters)
-        chat.tools.add(
-            name=tool.name, description=tool.description, parameters=parameters, strict=tool.strict
-        )
+    names = add_tools(chat, body.tools)
     chat.tool_choice = choice if isinstance(choice, str) else named_tool(choice.name)
     chat.parallel_tool_calls = body.parallel_tool_calls
 
     repeated = {name: getattr(body, name) for name in _REPEATED}
     repeated["text"] = {"format": form or {"type": "text"}}
     repeated["reasoning"] = {"effort": body.reasoning.effort, "summary": None}
-    writer = partial(ResponseWriter, {name: _one_line(value) for name, value in repeated.items()})
-    return Job([encoded(request)], body.stream, writer)
+    spelled = {name: _one_line(value) for name, value in repeated.items()}
+    return Job([encoded(request)], body.stream, partial(ResponseWriter, spelled, names))
 
 
 def _turns(body: ResponsesRequest) -> Turns:
@@ -193,7 +181,8 @@ def _turns(body: ResponsesRequest) -> Turns:
                 turns.think(text_of(parse(item, Thought, path).content, "assistant"))
             case "function_call":
                 call = parse(item, FunctionCall, path)
-                turns.call(call.call_id, call.name, arguments_of(call.arguments))
+                name = full_name(call.namespace, call.name)
+                turns.call(call.call_id, name, arguments_of(call.arguments))
             case "function_call_output":
                 result = parse(item, FunctionOutput, path)
                 turns.result(result.call_id, text_of(result.output, "tool"))
