@@ -76,6 +76,12 @@ def test_the_template_sees_the_callers_own_json(rig):
     assert rig.post("/detokenize", {"tokens": tokenized["tokens"]})[1] == {"prompt": rig.prompt}
 
 
+@pytest.mark.parametrize("text", ["null", "5", "true"])
+def test_a_text_that_looks_like_another_value_stays_text(rig, text):
+    rig.post(CHAT, {"messages": [{"role": "user", "content": text}], "max_tokens": "1"})
+    assert f"user\n{text}<|im_end|>" in rig.prompt
+
+
 def test_each_option_reaches_the_engine(rig):
     same = {"temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "min_tokens": 2}
     same |= {"repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 2}

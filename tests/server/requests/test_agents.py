@@ -10,6 +10,7 @@ from tokenizers import decoders
 from headrace.server.refusal import Refusal, Status
 from headrace.server.requests.constraints import Constraints
 from headrace.server.requests.sampling_options import GenerationConfig
+from headrace.server.text.parsers.parser import Parser
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.grammar import build_tokenizer, new_matcher
@@ -108,6 +109,26 @@ def test_a_constraint_begins_after_a_reasoning_of_limited_length(qwen):
     assert matcher.deep_copy().consume_tokens(said)
     for bad in ("<think>" + "x" * 30, THOUGHT + "1", THOUGHT + '"<think>'):
         assert not matcher.deep_copy().consume_tokens(qwen.ids(bad))
+
+
+def test_a_bug_in_a_parser_fails_only_its_own_request(qwen, monkeypatch):
+    monkeypatch.setattr(Parser, "push", lambda *_: 1 / 0)
+
+    async def run():
+        async with opened(qwen.tokenizer) as server:
+            asked = []
+            for prompt in ({"chat": chat(tools=TOOLS)}, {"text": "a"}):
+                asked.append(server.ask(PlainCaller(), **prompt))
+                await server.receive()
+            ended = dict.fromkeys([1, 2], Ending.LENGTH)
+            tokens = qwen.ids("abc")
+            server.report(
+                started={1: 0, 2: 0}, ids=[1, 2], counts=[2, 1], tokens=tokens, ended=ended
+            )
+            return await asyncio.wait_for(asyncio.gather(*asked), 30)
+
+    failed, other = asyncio.run(run())
+    assert (failed.status, other.text) == (Status.INTERNAL, "c")
 
 
 def test_biases_reach_the_engine(qwen):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import cast
@@ -21,6 +22,8 @@ from headrace.wire.messages import (
     Submit,
 )
 from headrace.wire.plan import Capacity, Failure, Fatal, Vocabulary, VocabularyLoaded
+
+log = logging.getLogger(__name__)
 
 _FAILURES = {
     Failure.NOT_FINITE: (
@@ -125,7 +128,12 @@ class Engine(asyncio.Protocol):
             for index in range(end - count, end):
                 ending = events.ended.get(id) if index == end - 1 else None
                 ledger.record_token(generation, now)
-                generation.add(events.tokens[index], events.logprobs.get(index), ending)
+                try:
+                    generation.add(events.tokens[index], events.logprobs.get(index), ending)
+                except Exception:  # it would close the link, and so end every request
+                    log.exception("an answer could not be read")
+                    self.fail(generation.inbox, Refusal(Status.INTERNAL, "see the server's log"))
+                    break
                 delivered += 1
                 if ending:
                     del live[id]

@@ -82,7 +82,10 @@ class ChatEncoder:
             field = f"chat.messages[{callers[0]}].tool_calls"
             raise invalid(f"{field} cannot be used: the model's chat template shows no calls")
         variables |= _ending(chat)
-        messages = self._roles.placed(messages) if is_new else messages
+        if is_new:
+            messages = self._roles.placed(messages)
+        else:
+            self._roles.warn_of_loss(messages)
         try:
             return self._apply(messages, tools, variables)
         except Exception as error:  # a template is a program: it can raise anything

@@ -2,12 +2,16 @@
 
 import copy
 import functools
+import itertools
+import logging
 from collections.abc import Callable
 
 from headrace.server.refusal import invalid
 from headrace.server.text.parsers.format import Message
 from headrace.server.text.parsers.history import with_results
 from headrace.server.text.templates import PROBE
+
+log = logging.getLogger(__name__)
 
 _SYSTEM, _USER, _ASSISTANT = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -28,6 +32,7 @@ class Roles:
     def __init__(self, render: Callable[[list[Message]], str]) -> None:
         self._render = render
         self._shows = functools.lru_cache(256)(self._probe)
+        self._has_warned = False
         # A template that needs a variable refuses every probe, which then says nothing of roles.
         self._can_probe = self._rendered([_USER]) is not None
 
@@ -52,6 +57,16 @@ class Roles:
                 before = "tool" if results else role if role in ("system", "user") else "assistant"
             was_moved, index = is_moved, index + 1 + len(results)
         return [message | {"content": "\n\n".join(texts)} for message, texts in placed]
+
+    def warn_of_loss(self, messages: list[Message]) -> None:
+        """For a chat that keeps its released ids, and so can be neither changed nor refused."""
+        for before, role in itertools.pairwise(["", *(message["role"] for message in messages)]):
+            if self._has_warned or role in ("user", "assistant"):
+                continue
+            before = before if before in ("", "system", "user") else "assistant"
+            if self._shows(before, role) is False:
+                self._has_warned = True
+                log.warning("the chat template has left out a message, for its role or its place")
 
     def _probe(self, before: str, role: str) -> bool | None:
         """Whether a message of `role` is shown behind one of `before`. None if it is refused."""

@@ -290,8 +290,13 @@ def test_a_system_message_is_moved_only_where_the_template_has_no_place_for_it()
     asked = said("system", "user", "system", "user")
     assert model("qwen3").prompt(asked).count("<|im_start|>system") == 2
     assert "user\n<1>\n\n<2>\n\n<3><|im_end|>" in model("qwen3_6").prompt(asked)
-    asked.ClearField("split_reasoning")  # then it keeps its released ids
-    assert "<2>" not in model("qwen3_vl").prompt(asked)
+
+
+def test_a_released_chat_keeps_its_ids_though_it_loses_a_message(caplog):
+    asked = said("system", "user", "system", "user")
+    asked.ClearField("split_reasoning")
+    assert "<2>" in model("qwen3").prompt(asked) and not caplog.text
+    assert "<2>" not in model("qwen3_vl").prompt(asked) and "left out a message" in caplog.text
 
 
 @pytest.mark.parametrize(
