@@ -184,6 +184,15 @@ def test_it_resumes_wherever_a_line_was_cut(files):
         assert len(rest) < first - 1 or files.out.read_bytes().startswith(whole[:first])
 
 
+def test_an_out_of_version_1_is_resumed(files):
+    stored = [
+        {"id": "batch_req_v1_3624766ffc3aaec835608920", "custom_id": "a", "error": None},
+        {"id": "batch_req_v1_028ebdda5fcb9253c5fc0455", "custom_id": None, "error": {}},
+    ]
+    files.out.write_text("\n".join(map(json.dumps, stored)))
+    assert files.run(['{"custom_id": "a"}'] * 2) == 0 and files.results == stored
+
+
 def test_in_may_be_saved_anew_sorted_and_added_to(files):
     assert files.run(map(line, "ab")) == 0
     before = files.out.read_bytes()

@@ -17,6 +17,7 @@ _MAX_LINE_MIB = 64
 _TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA temp_store = FILE;
+    PRAGMA cache_size = -16384; -- KiB
     -- OUT's lines that no line of IN has claimed yet.
     CREATE TABLE results (key TEXT PRIMARY KEY, number INT, custom_id TEXT) WITHOUT ROWID;
     -- How often IN has had each text.

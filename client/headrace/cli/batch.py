@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sqlite3
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from headrace.batch.remote import Remote
 from headrace.cli.parser import CommandError, Parser, UsageError, positive
 from headrace.cli.target import add_target_flags, connect
 from headrace.client.retrying import PATIENCE_S
+
+_SLOW_BYTES = 16 << 20  # reading more takes a second or longer
 
 
 def batch(parser: Parser, argv: Sequence[str]) -> int:
@@ -57,6 +60,8 @@ def _run(args: argparse.Namespace) -> None:
         channel = enter(dataclasses.replace(connection, retries=1).open())
         remote = Remote(connection, channel, info, args.patience_s)
         output, backlog = enter(closing(Output(args.out))), enter(closing(Backlog()))
+        if os.fstat(source.fileno()).st_size > _SLOW_BYTES:
+            print(f"reading {args.source}", file=sys.stderr)
         backlog.read(source, output)
         output.begin()
         progress = enter(closing(Progress(backlog.total, backlog.done, backlog.failed)))
