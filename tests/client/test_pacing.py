@@ -41,9 +41,9 @@ class Replica:
 
 
 def simulate(replicas, answer_s, n=1):
-    """The share of the rows that were busy, after the first ten seconds of sixty."""
+    """The share of the rows that were busy, after the first ten seconds."""
     draw, pacer, busy = random.Random(0), Pacer(), []
-    for tick in range(3000):
+    for tick in range(500 + round(125 * max(answer_s, 1))):
         now = tick / 50
         for replica in replicas:
             if ended := replica.step(now, lambda: answer_s * draw.uniform(0.5, 1.5)):

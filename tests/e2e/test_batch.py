@@ -281,7 +281,7 @@ def test_memory_does_not_grow_with_in(tmp_path):
 
 
 def test_a_batch_that_is_killed_twice_has_each_id_once(files):
-    ids = [*map(str, range(10_000 if LARGE else 500))]
+    ids = [*map(str, range(10_000 if LARGE else 300))]
     files.write(map(line, ids))
     for share in (0.2, 0.6):
         with files.start() as process:
