@@ -18,6 +18,9 @@ def test_smollm2_on_three_ranks_with_preemption_speculation_and_offload(real):
     with Served(real_checkpoint(), tensor_parallel=3, speculate="ngram", **flags) as server:
         calls = [server.stub.Generate.future(request) for request in requests]
         ours = [call.result().token_ids for call in calls]
+        # Whether drafts paid above depends on the order of arrival. For one request they do.
+        alone = build_request(texts[0], temperature=0, max_tokens=10)
+        assert server.stub.Generate(alone).token_ids == ours[0][:10]
         for name in ("num_preemptions", "spec_decode_num_accepted_tokens"):
             assert server.metric(f"{name}_total") > 0
         assert server.metric("host_cache_moved_bytes_total", direction="to_device") > 0

@@ -33,8 +33,6 @@ from headrace.worker.model.specs import AttentionSpec, DeltaNetSpec, Epilogue, M
 _HOPPER = (9, 0)
 _ADA = (8, 9)
 _AMPERE = (8, 0)
-# Not the B200: its memory needs more bytes in flight than the portable rings hold.
-_PORTABLE_MAJORS = (8, 12)
 
 cached_matvec = cache(Matvec)
 _cached_experts = cache(HopperExperts)
@@ -93,9 +91,9 @@ class Assembly:
         return ops, mixers, description
 
     def why_general(self) -> str | None:
-        major, _ = self.device.capability
-        if self.target != HOPPER and self.kernels != "portable" and major not in _PORTABLE_MAJORS:
-            return "our own kernels are for Ampere, Ada, Hopper and the RTX 50 series"
+        # Nobody gets the portable path unasked, since it has not run on a card.
+        if self.target != HOPPER and self.kernels != "portable":
+            return "our own kernels need Hopper, or --kernels portable"
         return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
 
     def _left_to_general(self, tuning: Tuning, mixers: Mixers) -> list[str]:
