@@ -18,9 +18,14 @@ from headrace.client.feeder import POLL_TIMEOUT_S, Calls, Outcome
 from headrace.client.many import MAX_AHEAD, Item, Many, as_future, check_prompts
 from headrace.client.requests import (
     ChatOptions,
+    EmbedOptions,
     GenerateOptions,
+    Plain,
     Prompt,
+    ScoreOptions,
+    build_embed_request,
     build_request,
+    build_score_request,
     build_tokenize_request,
 )
 from headrace.client.retrying import PATIENCE_S, Retrying
@@ -93,6 +98,31 @@ class AsyncClient:
             lambda: as_future(self._call(stub.GetLoad, poll, POLL_TIMEOUT_S, metadata)),
         )
         return Many(calls, options, max_ahead, Retrying(patience_s)).async_results(prompts)
+
+    async def score(
+        self,
+        context: Prompt,
+        continuation: Plain,
+        *,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """The logprob of each token of the continuation, and whether it was the likeliest."""
+        request = build_score_request(context, continuation, options)
+        return await self._call(self._stub.Score, request, timeout_s, metadata)
+
+    async def embed(
+        self,
+        inputs: Iterable[Plain],
+        *,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> pb.EmbedResponse:
+        """A vector for each input, in order."""
+        request = build_embed_request(inputs, options)
+        return await self._call(self._stub.Embed, request, timeout_s, metadata)
 
     async def tokenize(
         self,

@@ -1,5 +1,6 @@
 """Builds request messages from plain Python values. The server checks the ranges."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -8,6 +9,7 @@ from headrace.v1 import inference_pb2 as pb
 
 # Text, token ids, or a conversation.
 Prompt = str | Sequence[int] | Sequence[Message]
+Plain = str | Sequence[int]
 _PROMPT_KINDS = "a prompt is a str, a list of token ids or a list of messages"
 
 
@@ -24,7 +26,14 @@ class ChatOptions(TypedDict, total=False):
     parallel_tool_calls: bool | None
 
 
-class GenerateOptions(ChatOptions, total=False):
+class RequestOptions(TypedDict, total=False):
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
+    model: str | None
+
+
+class GenerateOptions(ChatOptions, RequestOptions, total=False):
     """The request's fields, as inference.proto describes them. None leaves a field unset."""
 
     temperature: float | None
@@ -52,10 +61,14 @@ class GenerateOptions(ChatOptions, total=False):
     n: int | None
     logprobs: int | None
     prompt_logprobs: bool | None
-    priority: int | None
-    cache_salt: str | None
-    request_id: str | None
-    model: str | None
+
+
+class ScoreOptions(ChatOptions, RequestOptions, total=False):
+    pass
+
+
+class EmbedOptions(RequestOptions, total=False):
+    dimensions: int | None
 
 
 def build_request(prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateRequest:
@@ -77,6 +90,28 @@ def build_request(prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.Gene
         stopping=pb.Stopping(**stopping),
         constraint=constraint,
         **fields,
+    )
+
+
+def build_score_request(
+    context: Prompt, continuation: Plain, options: ScoreOptions
+) -> pb.ScoreRequest:
+    fields = _given(options, ScoreOptions.__optional_keys__)
+    chat = {name: fields.pop(name) for name in ChatOptions.__optional_keys__ & fields.keys()}
+    rest = _plain_field(continuation, "a continuation")
+    if "text" in rest:
+        fields["continuation_text"] = rest["text"]
+    else:
+        fields["continuation_ids"] = rest["token_ids"]
+    return pb.ScoreRequest(**_prompt_field(context, chat), **fields)
+
+
+def build_embed_request(inputs: Iterable[Plain], options: EmbedOptions) -> pb.EmbedRequest:
+    if isinstance(inputs, str):
+        raise TypeError("inputs is a list of texts or of lists of token ids, not a str")
+    return pb.EmbedRequest(
+        inputs=[pb.EmbedInput(**_plain_field(each, "an input")) for each in inputs],
+        **_given(options, EmbedOptions.__optional_keys__),
     )
 
 
@@ -118,6 +153,15 @@ def _prompt_field(prompt: Any, chat_fields: dict[str, Any]) -> dict[str, Any]:
     if chat_fields:
         raise TypeError(f"{', '.join(chat_fields)} needs a list of messages as the prompt")
     return field
+
+
+def _plain_field(value: Any, what: str) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"text": value}
+    if not isinstance(value, bytes | Mapping):
+        with contextlib.suppress(TypeError):
+            return {"token_ids": pb.TokenIds(ids=list(value))}
+    raise TypeError(f"{what} is a str or a list of token ids")
 
 
 def _token_ids(items: list[Any]) -> pb.TokenIds:

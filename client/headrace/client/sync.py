@@ -10,9 +10,14 @@ from headrace.client.feeder import POLL_TIMEOUT_S, Calls, Outcome
 from headrace.client.many import MAX_AHEAD, Item, Many, check_prompts
 from headrace.client.requests import (
     ChatOptions,
+    EmbedOptions,
     GenerateOptions,
+    Plain,
     Prompt,
+    ScoreOptions,
+    build_embed_request,
     build_request,
+    build_score_request,
     build_tokenize_request,
 )
 from headrace.client.retrying import PATIENCE_S, Retrying
@@ -80,6 +85,31 @@ class Client:
         check_prompts(prompts)
         calls = blocking_calls(self._connection, self._stub, timeout_s, metadata)
         return Many(calls, options, max_ahead, Retrying(patience_s)).results(prompts)
+
+    def score(
+        self,
+        context: Prompt,
+        continuation: Plain,
+        *,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """The logprob of each token of the continuation, and whether it was the likeliest."""
+        request = build_score_request(context, continuation, options)
+        return self._call(self._stub.Score, request, timeout_s, metadata)
+
+    def embed(
+        self,
+        inputs: Iterable[Plain],
+        *,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> pb.EmbedResponse:
+        """A vector for each input, in order."""
+        request = build_embed_request(inputs, options)
+        return self._call(self._stub.Embed, request, timeout_s, metadata)
 
     def tokenize(
         self,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -34,7 +34,8 @@ class InferenceServiceStub:
     never fit
     NOT_FOUND            `model` is not the served model
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-    constraint to one whose tokenizer grammars cannot use
+    constraint to one whose tokenizer grammars cannot use; or the model has no
+    head to generate or score with, or no pooling to embed with
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -62,6 +63,16 @@ class InferenceServiceStub:
                 request_serializer=headrace_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=headrace_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/headrace.v1.InferenceService/Score',
+                request_serializer=headrace_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=headrace_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/headrace.v1.InferenceService/Embed',
+                request_serializer=headrace_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=headrace_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/headrace.v1.InferenceService/Tokenize',
                 request_serializer=headrace_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -85,7 +96,7 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -93,7 +104,8 @@ class InferenceServiceServicer:
     never fit
     NOT_FOUND            `model` is not the served model
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-    constraint to one whose tokenizer grammars cannot use
+    constraint to one whose tokenizer grammars cannot use; or the model has no
+    head to generate or score with, or no pooling to embed with
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -115,6 +127,20 @@ class InferenceServiceServicer:
     def GenerateStream(self, request, context):
         """Returns the answer as it is made. A response holds every token that was ready: one or more.
         Nothing is sent before the first token, so until then a call is safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Returns the log-probabilities of a given continuation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input, pooled as the checkpoint's modules.json says.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -161,6 +187,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=headrace_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=headrace_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=headrace_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=headrace_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=headrace_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=headrace_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=headrace_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -190,7 +226,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -198,7 +234,8 @@ class InferenceService:
     never fit
     NOT_FOUND            `model` is not the served model
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-    constraint to one whose tokenizer grammars cannot use
+    constraint to one whose tokenizer grammars cannot use; or the model has no
+    head to generate or score with, or no pooling to embed with
     UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -254,6 +291,60 @@ class InferenceService:
             '/headrace.v1.InferenceService/GenerateStream',
             headrace_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             headrace_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.InferenceService/Score',
+            headrace_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            headrace_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.InferenceService/Embed',
+            headrace_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            headrace_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -35,7 +35,8 @@ class InferenceServiceStub:
                            never fit
       NOT_FOUND            `model` is not the served model
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-                           constraint to one whose tokenizer grammars cannot use
+                           constraint to one whose tokenizer grammars cannot use; or the model has no
+                           head to generate or score with, or no pooling to embed with
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -57,6 +58,10 @@ class InferenceServiceStub:
     """Returns the answer as it is made. A response holds every token that was ready: one or more.
     Nothing is sent before the first token, so until then a call is safe to retry.
     """
+    Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
+    """Returns the log-probabilities of a given continuation."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Returns a vector for each input, pooled as the checkpoint's modules.json says."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the ids that Generate would use for a prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -68,7 +73,7 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -76,7 +81,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
                            never fit
       NOT_FOUND            `model` is not the served model
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-                           constraint to one whose tokenizer grammars cannot use
+                           constraint to one whose tokenizer grammars cannot use; or the model has no
+                           head to generate or score with, or no pooling to embed with
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -95,6 +101,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns the answer as it is made. A response holds every token that was ready: one or more.
     Nothing is sent before the first token, so until then a call is safe to retry.
     """
+    Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Returns the log-probabilities of a given continuation."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each input, pooled as the checkpoint's modules.json says."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the ids that Generate would use for a prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -105,7 +115,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Says how busy the server is, for balancers."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text with the one model that a Headrace server holds.
+    """Generates, scores and embeds text with the one model that a Headrace server holds.
 
     A call that fails ends with one of these statuses, and a message that names the cause:
 
@@ -113,7 +123,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
                            never fit
       NOT_FOUND            `model` is not the served model
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
-                           constraint to one whose tokenizer grammars cannot use
+                           constraint to one whose tokenizer grammars cannot use; or the model has no
+                           head to generate or score with, or no pooling to embed with
       UNAUTHENTICATED      the server wants a bearer token, and got none that it knows
       RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
                            `grpc-retry-pushback-ms` trailer); without that trailer, the request is
@@ -142,6 +153,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Returns the answer as it is made. A response holds every token that was ready: one or more.
         Nothing is sent before the first token, so until then a call is safe to retry.
         """
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """Returns the log-probabilities of a given continuation."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Returns a vector for each input, pooled as the checkpoint's modules.json says."""
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -200,7 +200,8 @@ def test_echo_with_logprobs(rig):
             "token_logprobs": [None, -0.5, -0.5, -0.5, -0.25, -0.25],
             "text_offset": [0, 1, 2, 2, 3, 4],
             "top_logprobs": [
-                *(None, {"bytes:\\xc3": -0.5}, {"bytes:\\xa9": -0.5}, {"b": -0.5}),
+                None,
+                *({"B": -0.125, own: -0.5} for own in ("bytes:\\xc3", "bytes:\\xa9", "b")),
                 *[{"!": -1, "x": -0.25}] * 2,
             ],
         }

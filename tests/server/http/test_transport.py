@@ -178,7 +178,7 @@ def test_a_body_of_too_many_parts_is_refused_unparsed_but_text_and_ids_are_no_pa
 
 
 def test_wrong_routes_and_methods_and_broken_http_log_no_error(rig):
-    assert rig.post("/v1/embeddings", SHORT)[1]["error"]["code"] == "unknown_url"
+    assert rig.post("/v1/moderations", SHORT)[1]["error"]["code"] == "unknown_url"
     with rig.send(PATH, method="GET") as response:
         assert (response.status, response.headers["Allow"]) == (405, "POST")
     chunked = f"POST {PATH} HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n"

@@ -37,3 +37,18 @@ def test_the_copies_in_gpt_osss_subfolders_are_not_fetched(tmp_path, monkeypatch
     monkeypatch.setattr(download, "_check_support", lambda *_: None)
     resolve_checkpoint("mill/gpt-oss", None, EngineSettings())
     assert fetched == wanted
+
+
+def test_an_embedding_models_modules_are_fetched(tmp_path, monkeypatch):
+    files = ["config.json", "modules.json", "1_Pooling/config.json", "model.safetensors"]
+
+    def snapshot(name, revision, tqdm_class, **patterns):
+        for file in filter_repo_objects(files, **patterns):
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr(download, "_check_support", lambda *_: None)
+    folder = resolve_checkpoint("mill/embedder", None, EngineSettings())
+    assert all((folder / file).exists() for file in files)

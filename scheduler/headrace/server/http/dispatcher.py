@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -21,12 +21,15 @@ from headrace.server.http.jobs import Job, Run, encode
 from headrace.server.http.openai import errors as openai_errors
 from headrace.server.http.openai.chat import chat_job
 from headrace.server.http.openai.completions import completion_job
+from headrace.server.http.openai.embeddings import embedding_job
 from headrace.server.http.openai.models import describe_model, list_models
 from headrace.server.http.responses.request import response_job
 from headrace.server.http.uploads import Uploads
 from headrace.server.refusal import Refusal, unavailable
 from headrace.server.requests.frontend import Frontend
 from headrace.server.requests.gate import Gate
+
+Read = TypeVar("Read")
 
 _GENERATING: dict[str, Callable[[bytes], Job]] = {
     "/v1/chat/completions": chat_job,
@@ -40,8 +43,9 @@ _TOKENIZING: dict[str, Callable[[Gate, bytes], dict[str, Any]]] = {
     "/detokenize": tokenizing.detokenize,
 }
 _HEALTH, _MODELS, _MODEL = "/health", "/v1/models", "/v1/models/{model}"
+_EMBEDDINGS = "/v1/embeddings"
 _METHODS = {
-    **dict.fromkeys([*_GENERATING, *_TOKENIZING], ("POST",)),
+    **dict.fromkeys([*_GENERATING, _EMBEDDINGS, *_TOKENIZING], ("POST",)),
     **dict.fromkeys([_HEALTH, _MODELS, _MODEL], ("GET", "HEAD")),
 }
 # Translating a body of this size takes less time than handing it to a thread.
@@ -62,11 +66,14 @@ class Dispatcher:
     ) -> web.StreamResponse:
         route = _MODEL if request.path.startswith(f"{_MODELS}/") else request.path
         route = route if route in _METHODS else "unknown"
-        generates = route in _GENERATING and request.method == "POST"
+        generates = (route in _GENERATING or route == _EMBEDDINGS) and request.method == "POST"
         call, body = HttpCall(self.calls, request, route, generates, is_last), b""
         with self._supervisor.watching(call):
             self._check(call)
-            body = await (self._generate(call) if generates else self._answer(call))
+            if route == _EMBEDDINGS:
+                body = await self._embed(call)
+            else:
+                body = await (self._generate(call) if generates else self._answer(call))
         with contextlib.suppress(ConnectionError):
             if call.response.prepared:
                 await call.end_stream()
@@ -107,7 +114,7 @@ class Dispatcher:
         """Returns the body, unless it has streamed the answer."""
         frontend, in_thread = self._frontend, asyncio.get_running_loop().run_in_executor
         tokenizer = frontend.gate.tokenizer
-        job = await self._read_job(call)
+        job = await self._read(call, _GENERATING[call.method])
         async with frontend.generating_all(job.requests, call, job.stream) as answers:
             writer = job.writer(Run(call.key, frontend.settings.model_name, answers, tokenizer))
             call.failure_events = writer.failure
@@ -124,8 +131,15 @@ class Dispatcher:
                     await call.write(data)
         return b""
 
-    async def _read_job(self, call: HttpCall) -> Job:
-        lanes, translate = self._frontend.lanes, _GENERATING[call.method]
+    async def _embed(self, call: HttpCall) -> bytes:
+        frontend, in_thread = self._frontend, asyncio.get_running_loop().run_in_executor
+        frontend.check_open()
+        request, write = await self._read(call, embedding_job)
+        vectors = await frontend.embed(request, call)
+        return await in_thread(self._slow_writing, write, frontend.settings.model_name, vectors)
+
+    async def _read(self, call: HttpCall, translate: Callable[[bytes], Read]) -> Read:
+        lanes = self._frontend.lanes
         data = await self._uploads.read(call.request, lanes)
         call.arrived_at = time.monotonic()
         if len(data) <= _SMALL_BYTES:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _WEIGHTS = "*.safetensors"
 _UNWANTED_FILES = ["*/*", "consolidated*", "adapter_model*"]
+_MODULE_FILES = ["*/config.json"]  # sentence-transformers keeps each module in a subfolder
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _PROGRESS_EVERY_S = 5
 
@@ -35,6 +36,8 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
     else:
         log.info("fetching the checkpoint", extra={"model": model})
         folder = _download(model, revision, _SMALL_FILES)
+        if (folder / "modules.json").exists():
+            _download(model, folder.name, _MODULE_FILES, unwanted=[])
     has_adapter = any((folder / name).exists() for name in _ADAPTER_FILES)
     if not (folder / "config.json").is_file():
         hint = ": it is an adapter, so merge it into its base model" if has_adapter else ""
@@ -81,7 +84,9 @@ def _check_support(folder: Path, settings: EngineSettings) -> None:
         raise StartupError(refusal)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(
+    name: str, revision: str | None, patterns: list[str], unwanted: list[str] = _UNWANTED_FILES
+) -> Path:
     # Imported here because a local folder should not wait for them.
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm
@@ -103,7 +108,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=_UNWANTED_FILES,
+            ignore_patterns=unwanted,
             tqdm_class=None if sys.stderr.isatty() else LoggedProgress,
         )
     except Exception as error:  # the hub's client, its HTTP library and the disk each have theirs

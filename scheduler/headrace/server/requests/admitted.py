@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec import structs
 
 from headrace.server.text.answer import Answer
@@ -31,6 +32,27 @@ class Admitted:
     n: int
     answer: Answer | None  # how a chat's answer is read
     trial: Callable[[], None] | None  # of a new grammar: slow, and due before it is submitted
+    wants_answer: bool = True  # else only its prompt's scores or embedding
+
+    @classmethod
+    def without_answer(
+        cls, prompt: np.ndarray, sampling: Sampling, priority: int, cache_salt: str
+    ) -> "Admitted":
+        return cls(
+            prompt=prompt.tobytes(),
+            prompt_tokens=len(prompt),
+            text_follows=(),
+            max_tokens=1,
+            sampling=sampling,
+            stop_strings=[],
+            eos_ids=frozenset(),
+            priority=priority,
+            cache_salt=cache_salt,
+            n=1,
+            answer=None,
+            trial=None,
+            wants_answer=False,
+        )
 
     @property
     def prompt_ids(self) -> Sequence[int]:

@@ -40,12 +40,17 @@ class Answers:
             self.ended = not self._unfinished
         return response
 
-    async def _take_all(self) -> api.GenerateResponse:
-        inbox, (first, *others) = self._inbox, self.generations
+    async def wait_for_all(self) -> None:
+        """Only for a call that does not stream."""
+        inbox = self._inbox
         while len(inbox.ready) < len(self.generations) and not inbox.failure:
             await inbox.expect()
         if inbox.failure:
             raise inbox.failure
+
+    async def _take_all(self) -> api.GenerateResponse:
+        await self.wait_for_all()
+        first, *others = self.generations
         response = first.take()
         for other in others:
             await asyncio.sleep(0)  # or many long answers would pause every stream

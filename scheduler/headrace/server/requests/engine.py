@@ -120,6 +120,12 @@ class Engine(asyncio.Protocol):
         for id, values in events.prompt_logprobs.items():
             if generation := live.get(id):
                 generation.prompt_logprobs = values
+                if not generation.request.wants_answer:
+                    self._end_without_answer(generation, now)
+        for id, vector in events.embeddings.items():
+            if generation := live.get(id):
+                generation.embedding = vector
+                self._end_without_answer(generation, now)
         delivered = end = 0
         for id, count in zip(events.ids, events.counts, strict=True):
             end += count
@@ -144,6 +150,12 @@ class Engine(asyncio.Protocol):
         for id, failure in events.failed.items():
             if generation := live.get(id):
                 self.fail(generation.inbox, Refusal(*_FAILURES[failure]))
+
+    def _end_without_answer(self, generation: Generation, now: float) -> None:
+        """The engine has ended it by drawing a token, which is dropped and not counted."""
+        del self.live[generation.id]
+        self._ledger.metrics.prompt_tokens.inc(generation.request.prompt_tokens)
+        generation.end_without_answer(now)
 
     def _send(self, messages: Iterable[ServerMessage]) -> None:
         """In one write, so that the scheduler sees a request's samples together."""

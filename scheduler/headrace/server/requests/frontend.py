@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 
 from headrace.server.refusal import Refusal, Status, invalid, overloaded, unavailable
 from headrace.server.requests.accounting import Caller, Ledger
 from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.answers import Answers
+from headrace.server.requests.embedding import Embedder, Vectors
 from headrace.server.requests.engine import Engine
-from headrace.server.requests.gate import MAX_LABEL_BYTES, Gate, sample_count
+from headrace.server.requests.gate import MAX_LABEL_BYTES, Gate, ModelRequest, sample_count
 from headrace.server.requests.generation import Generation, Inbox
 from headrace.server.requests.lanes import Encoded, Lane, Lanes
+from headrace.server.requests.scoring import admit_score, scores_of
 from headrace.server.settings import ServerSettings
 from headrace.v1 import inference_pb2 as api
 
@@ -32,6 +35,7 @@ class Frontend:
         self._replica_id = secrets.token_hex(8)
 
     def open(self, gate: Gate) -> None:
+        self.embedder = Embedder(gate)
         self._most_requests = gate.capacity.max_running + self.settings.max_waiting
         limits = self._most_requests, self.settings.queue_timeout_s
         self.lanes = Lanes(*limits)
@@ -42,9 +46,12 @@ class Frontend:
 
     @property
     def gate(self) -> Gate:
+        self.check_open()
+        return self._gate
+
+    def check_open(self) -> None:
         if not self.is_open:
             raise unavailable("the model is loading")
-        return self._gate
 
     def generating(
         self, request: Encoded[api.GenerateRequest], caller: Caller, stream: bool
@@ -57,7 +64,45 @@ class Frontend:
         self, requests: Sequence[Encoded[api.GenerateRequest]], caller: Caller, stream: bool
     ) -> AsyncIterator[Answers]:
         """The same for one or more requests, which are admitted all or none."""
-        admitted = await self._admit(requests, caller)
+        with self._running(await self._admit(requests, caller), caller, stream) as answers:
+            yield answers
+
+    async def score(self, request: Encoded[api.ScoreRequest], caller: Caller) -> api.ScoreResponse:
+        self._describe(request.parse(), caller)
+        self._check_head()
+        self._check_room(1)
+        admitted = await self.lanes.run(partial(admit_score, self.gate), request)
+        return scores_of(await self._read_out([admitted], caller))
+
+    async def embed(self, request: Encoded[api.EmbedRequest], caller: Caller) -> Vectors:
+        self._describe(parsed := request.parse(), caller)
+        self.gate.check_labels(parsed)
+        dimensions = self.embedder.check(parsed)
+        self._check_room(len(parsed.inputs))
+        del parsed
+        answers = await self._read_out(await self.lanes.run(self.embedder.admit, request), caller)
+        return await asyncio.to_thread(self.embedder.vectors, answers, dimensions)
+
+    def load(self) -> api.GetLoadResponse:
+        capacity, load = self.gate.capacity, self._engine.load
+        return api.GetLoadResponse(
+            running=load.running,
+            waiting=load.waiting,
+            kv_cache_usage=load.kv_usage,
+            max_running=capacity.max_running,
+            max_waiting=self.settings.max_waiting,
+            draining=self.draining,
+            replica_id=self._replica_id,
+        )
+
+    async def _read_out(self, admitted: list[Admitted], caller: Caller) -> Answers:
+        self._check_start(len(admitted), caller)
+        with self._running(admitted, caller, stream=False) as answers:
+            await answers.wait_for_all()
+        return answers
+
+    @contextlib.contextmanager
+    def _running(self, admitted: list[Admitted], caller: Caller, stream: bool) -> Iterator[Answers]:
         engine, tokenizer = self._engine, self.gate.tokenizer
         # This comes first, so that the engine works while we prepare.
         ids = [id for request in admitted for id in engine.submit(request)]
@@ -78,18 +123,6 @@ class Frontend:
             engine.release(ids)
             self.ledger.summarize(answers, caller)
 
-    def load(self) -> api.GetLoadResponse:
-        capacity, load = self.gate.capacity, self._engine.load
-        return api.GetLoadResponse(
-            running=load.running,
-            waiting=load.waiting,
-            kv_cache_usage=load.kv_usage,
-            max_running=capacity.max_running,
-            max_waiting=self.settings.max_waiting,
-            draining=self.draining,
-            replica_id=self._replica_id,
-        )
-
     async def _admit(
         self, requests: Sequence[Encoded[api.GenerateRequest]], caller: Caller
     ) -> list[Admitted]:
@@ -99,6 +132,7 @@ class Frontend:
             parsed = request.parse()
             if not admitted:
                 self._describe(parsed, caller)
+                self._check_head()
             gate = self.gate
             samples += sample_count(parsed) - 1
             self._check_room(samples)  # first, so that shedding load costs no tokenizing
@@ -110,12 +144,20 @@ class Frontend:
                 await self._trials.run(
                     trial, len(request.data) + len(admitted[-1].sampling.grammar)
                 )
+        self._check_start(samples, caller)
+        return admitted
+
+    def _check_head(self) -> None:
+        if not self.gate.capacity.has_head:
+            reason = "this model has no head, so it neither generates nor scores: it only embeds"
+            raise Refusal(Status.FAILED_PRECONDITION, reason)
+
+    def _check_start(self, samples: int, caller: Caller) -> None:
         if caller.expires_within(0):
             raise Refusal(Status.DEADLINE_EXCEEDED, "the deadline passed before the start")
         self._check_room(samples)
-        return admitted
 
-    def _describe(self, request: api.GenerateRequest, caller: Caller) -> None:
+    def _describe(self, request: ModelRequest, caller: Caller) -> None:
         if request.request_id:
             caller.fields["request_id"] = request.request_id[:MAX_LABEL_BYTES]
         if self.settings.log_prompts:
@@ -142,8 +184,11 @@ class Frontend:
             self._engine.fail(generations[0].inbox, overloaded(reason))
 
 
-def _prompt_for_log(request: api.GenerateRequest) -> str:
+def _prompt_for_log(request: ModelRequest) -> str:
     most = _LOGGED_PROMPT_CHARS
+    if isinstance(request, api.EmbedRequest):
+        first = next(iter(request.inputs), api.EmbedInput())
+        return (first.text or " ".join(map(str, first.token_ids.ids[:most])))[:most]
     turns = (f"{turn.role}: {turn.content[:most]}" for turn in request.chat.messages[:most])
     ids = map(str, request.token_ids.ids[:most])
     return (request.text or "\n".join(turns) or " ".join(ids))[:most]

@@ -35,6 +35,8 @@ _MAX_MESSAGES = 4096
 _MAX_VARIABLES_BYTES = 256 << 10
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
+ModelRequest = api.GenerateRequest | api.ScoreRequest | api.EmbedRequest
+
 
 class Gate:
     """Raises a Refusal for whatever is wrong. Safe to call from any thread."""
@@ -68,12 +70,15 @@ class Gate:
             reason = f"this server has only {self._settings.model_name!r}, not the model asked for"
             raise Refusal(Status.NOT_FOUND, reason, quote=name)
 
-    def admit(self, request: api.GenerateRequest) -> Admitted:
-        # The prompt comes last, so that a mistake elsewhere costs no tokenizing.
+    def check_labels(self, request: ModelRequest) -> None:
         self.check_model(request.model)
         for field in ("cache_salt", "request_id"):
             size = len(getattr(request, field).encode())
             check_range(f"the length of {field} in bytes", size, 0, MAX_LABEL_BYTES)
+
+    def admit(self, request: api.GenerateRequest) -> Admitted:
+        # The prompt comes last, so that a mistake elsewhere costs no tokenizing.
+        self.check_labels(request)
         stopping = request.stopping
         if stopping.HasField("max_tokens") and stopping.max_tokens < 1:
             raise invalid(f"stopping.max_tokens must be at least 1, not {stopping.max_tokens}")
@@ -82,7 +87,7 @@ class Gate:
         lark = constraint_lark(request.constraint) if request.HasField("constraint") else None
         if stopping.HasField("max_reasoning_tokens") and not request.HasField("chat"):
             raise invalid("stopping.max_reasoning_tokens needs a chat as the prompt")
-        prompt = self._prompt(request)
+        prompt = self.prompt(request)
 
         room = self.capacity.max_sequence_len - len(prompt)
         wanted = stopping.max_tokens or room
@@ -196,7 +201,7 @@ class Gate:
             check_range(f"the length of stopping.stop[{index}] in bytes", size, 1, longest)
         return list(stopping.stop)
 
-    def _prompt(self, request: api.GenerateRequest) -> np.ndarray:
+    def prompt(self, request: api.GenerateRequest | api.ScoreRequest) -> np.ndarray:
         if not (field := request.WhichOneof("prompt")):
             raise invalid("a prompt is required: set text, token_ids or chat")
         most = self.capacity.max_sequence_len - 1
@@ -207,18 +212,21 @@ class Gate:
             elif text := request.text:
                 ids = self.tokenizer.encode(text, most=most)
         except TooManyTokens:
-            raise self._too_long(field, f"more than {most}") from None
+            raise self.too_long(field, f"more than {most}") from None
+        return self.checked_prompt(field, ids)
+
+    def checked_prompt(self, field: str, ids: Sequence[int]) -> np.ndarray:
         if not ids:
             raise invalid(f"the prompt in {field} is empty")
-        if len(ids) > most:
-            raise self._too_long(field, str(len(ids)))
+        if len(ids) >= self.capacity.max_sequence_len:
+            raise self.too_long(field, str(len(ids)))
         prompt = self.checked_ids(field, ids)
         if kind := self.tokenizer.media.find(prompt):
             reason = f"the prompt in {field} holds {kind}, but only text is served"
             raise Refusal(Status.UNIMPLEMENTED, reason)
         return prompt
 
-    def _too_long(self, field: str, count: str) -> Refusal:
+    def too_long(self, field: str, count: str) -> Refusal:
         capacity = self.capacity
         limit = "context" if capacity.max_sequence_len == capacity.max_model_len else "KV pool"
         return PromptTooLong(

@@ -59,6 +59,7 @@ class Generation:
         self.first_token_s = self.last_token_s = 0.0
         self.cached_tokens = self.output_tokens = 0
         self.prompt_logprobs: Sequence[Scored] = ()
+        self.embedding = b""
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
         self._stream = inbox.stream
@@ -100,6 +101,11 @@ class Generation:
         if logprobs:
             self._logprobs.append(logprobs)
 
+    def end_without_answer(self, now: float) -> None:
+        self.finish_reason, self.last_token_s = api.FINISH_REASON_STOP, now - self.arrived_at
+        self.inbox.ready.append(self.index)
+        self.inbox.wake()
+
     def take(self) -> api.GenerateResponse:
         """Returns what is new. Call this once for each time that it was ready in the inbox."""
         tokens, texts, most = self._tokens, self._texts, _MAX_TOKENS_IN_CHUNK
@@ -122,7 +128,10 @@ class Generation:
                 )
             del self._logprobs[: len(tokens)]
         if self.prompt_logprobs:
-            response.prompt_logprobs.extend(each.logprob for each in self.prompt_logprobs)
+            logprobs, top_ids, top_logprobs = zip(*self.prompt_logprobs, strict=True)
+            response.prompt_logprobs.extend(logprobs)
+            response.prompt_top_token_ids.extend(top_ids)
+            response.prompt_top_logprobs.extend(top_logprobs)
             self.prompt_logprobs = ()
         if self._tokens:
             self.inbox.ready.append(self.index)

@@ -1,12 +1,13 @@
 """The methods of InferenceService."""
 
+import asyncio
 from functools import partial
 
 from google.protobuf.message import Message
 
 from headrace.server.requests import tokenizing
+from headrace.server.requests.embedding import Vectors
 from headrace.server.requests.frontend import Frontend
-from headrace.server.requests.gate import Gate
 from headrace.server.requests.lanes import Encoded
 from headrace.server.rpc.calls import SERVICE, Call
 from headrace.v1 import inference_pb2 as api
@@ -17,7 +18,7 @@ _VERSION = installed_version()
 
 class InferenceService:
     descriptor = SERVICE
-    generating: tuple[str, ...] = ("Generate", "GenerateStream")
+    generating: tuple[str, ...] = ("Generate", "GenerateStream", "Score", "Embed")
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -32,6 +33,12 @@ class InferenceService:
                 response = await answers.take()
                 await call.write(response, last=answers.ended)
 
+    async def Score(self, request: Encoded[api.ScoreRequest], call: Call) -> Message:
+        return await self._frontend.score(request, call)
+
+    async def Embed(self, request: Encoded[api.EmbedRequest], call: Call) -> Message:
+        return await asyncio.to_thread(_embeddings, await self._frontend.embed(request, call))
+
     async def Tokenize(self, request: Encoded[api.TokenizeRequest], call: Call) -> Message:
         work = partial(tokenizing.tokenize, self._frontend.gate)
         return await self._frontend.lanes.run(work, request)
@@ -42,16 +49,23 @@ class InferenceService:
 
     async def GetModelInfo(self, request: Encoded[api.GetModelInfoRequest], call: Call) -> Message:
         self._frontend.gate.check_model(request.parse().model)
-        return _describe(self._frontend.gate, self._frontend.settings.model_name)
+        return _describe(self._frontend)
 
     async def GetLoad(self, request: object, call: Call) -> Message:
         return self._frontend.load()
 
 
-def _describe(gate: Gate, name: str) -> api.GetModelInfoResponse:
-    capacity = gate.capacity
+def _embeddings(vectors: Vectors) -> api.EmbedResponse:
+    response = api.EmbedResponse(usage=vectors.usage)
+    for vector in vectors.rows:
+        response.embeddings.add(values=vector.tolist())
+    return response
+
+
+def _describe(frontend: Frontend) -> api.GetModelInfoResponse:
+    gate, capacity = frontend.gate, frontend.gate.capacity
     return api.GetModelInfoResponse(
-        model=name,
+        model=frontend.settings.model_name,
         architecture=capacity.architecture,
         dtype=capacity.dtype,
         device=capacity.device,
@@ -70,4 +84,6 @@ def _describe(gate: Gate, name: str) -> api.GetModelInfoResponse:
         quantization=capacity.quantization,
         kv_cache_dtype=capacity.kv_cache_dtype,
         tool_format=gate.tool_format,
+        embedding_dimensions=frontend.embedder.dimensions,
+        embeds_only=not capacity.has_head,
     )

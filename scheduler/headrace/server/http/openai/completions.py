@@ -44,7 +44,7 @@ class Echo:
 
 def completion_job(data: bytes) -> Job:
     body = parse_body(data, CompletionRequest)
-    prompts, logprobs = _prompts(body.prompt), body.logprobs is not None
+    prompts, logprobs = parse_prompts(body.prompt, "prompt"), body.logprobs is not None
     echo, most = None, _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     if body.echo:
         echo = Echo([each if isinstance(each, str) else None for each in prompts], not most)
@@ -60,22 +60,22 @@ def completion_job(data: bytes) -> Job:
     return Job(requests, body.stream, partial(CompletionWriter, echo, Wanted.of(body, logprobs)))
 
 
-def _prompts(value: Raw) -> list[str] | list[list[int]]:
+def parse_prompts(value: Raw, field: str) -> list[str] | list[list[int]]:
     """A text, a list of ids, or a list of either."""
     data = bytes(value)
     opening = found[0] if (found := _OPENING.match(data)) else b""
-    too_many = BadField("prompt", f"prompt may have at most {_MAX_PROMPTS} entries")
+    too_many = BadField(field, f"{field} may have at most {_MAX_PROMPTS} entries")
     if opening == b'"':
-        return [parse(data, str, "prompt")]
+        return [parse(data, str, field)]
     if opening.endswith(b'"'):
-        if len(texts := parse(data, list[str], "prompt")) > _MAX_PROMPTS:
+        if len(texts := parse(data, list[str], field)) > _MAX_PROMPTS:
             raise too_many
         return texts
     if opening.count(b"[") < 2:
-        return [parse(data, list[Int32], "prompt")]
+        return [parse(data, list[Int32], field)]
     if data.count(b"[") - 1 > _MAX_PROMPTS:  # counted first, since lists are costly to make
         raise too_many
-    return parse(data, list[list[Int32]], "prompt")
+    return parse(data, list[list[Int32]], field)
 
 
 def _with_prompt(
@@ -83,13 +83,25 @@ def _with_prompt(
 ) -> Encoded[api.GenerateRequest]:
     request = api.GenerateRequest()
     request.CopyFrom(options)
+    set_prompt(request, prompt)
+    return encoded(request)
+
+
+def set_prompt(request: api.GenerateRequest | api.EmbedInput, prompt: str | list[int]) -> None:
     if isinstance(prompt, str):
         request.text = prompt
     else:
         request.token_ids.SetInParent()
         for start in range(0, len(prompt), _IDS_AT_ONCE):
             request.token_ids.ids.extend(prompt[start : start + _IDS_AT_ONCE])
-    return encoded(request)
+
+
+def _prompt_positions(response: api.GenerateResponse) -> list[api.TokenLogprobs]:
+    tops = response.prompt_top_token_ids, response.prompt_top_logprobs
+    return [
+        api.TokenLogprobs(logprob=logprob, top_token_ids=[id], top_logprobs=[top])
+        for logprob, id, top in zip(response.prompt_logprobs, *tops, strict=True)
+    ]
 
 
 class CompletionWriter(ChoiceWriter):
@@ -100,7 +112,7 @@ class CompletionWriter(ChoiceWriter):
         super().__init__(wanted, run)
         self._echo = echo
         self._offsets: dict[int, int] = {}  # by choice: where its next token's text begins
-        self._prompt_logprobs: list[float] = []  # only a prompt's first sample brings them
+        self._prompt_logprobs: list[api.TokenLogprobs] = []  # a prompt's first sample brings them
 
     def is_slow(self, response: api.GenerateResponse) -> bool:
         echoes = self._echo is not None and response.index not in self._begun
@@ -149,8 +161,8 @@ class CompletionWriter(ChoiceWriter):
         if not self._wanted.logprobs:
             return text, None
         if not sample:
-            self._prompt_logprobs = [*response.prompt_logprobs]
-        positions = [None, *(api.TokenLogprobs(logprob=each) for each in self._prompt_logprobs)]
+            self._prompt_logprobs = _prompt_positions(response)
+        positions = [None, *self._prompt_logprobs]
         # What the tokenizer put before the text, such as a BOS, has no place in it.
         offset = min(len(text) - self._logprobs.chars(ids), 0)
         return text, self._logprobs.of_completion(ids, positions, offset)
