@@ -18,7 +18,7 @@ from headrace.wire.settings import EngineSettings
 def tune(parser: Parser, argv: Sequence[str]) -> int:
     parser.add_argument("--quantization", choices=["fp8", "int8"], help="as it will be served")
     parser.add_argument("--random-weights", action="store_true", help="do not read the weights")
-    parser.add_argument("--kernels", choices=["auto", "portable"], default="auto", help="which path")
+    parser.add_argument("--kernels", choices=["auto", "portable"], default="auto", help="the path")
     args = parse_with_model(parser, argv)
     settings = EngineSettings(
         quantization=args.quantization, kernels=args.kernels, random_weights=args.random_weights
