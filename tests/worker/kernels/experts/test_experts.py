@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.plain.ops import PlainOps, route
 from headrace.worker.base.batch import PLACE_FIELDS, ROW
 from headrace.worker.base.packed import MXFP4, Packing, round_to_nearest
+from headrace.worker.kernels.experts import grouped_matmul
 from headrace.worker.kernels.experts.ends import Route
 from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, Tiling
 from headrace.worker.kernels.experts.routing import Routing
@@ -184,6 +186,19 @@ def test_the_compiler_lets_products_overlap(inputs, tmp_path, monkeypatch, caplo
     spec = ExpertsSpec(count=4, chosen=2, each=MlpSpec(128), held=range(4))
     GroupedMatmul(replace(spec.products(inputs)[1], packing=MXFP4), {0: Tiling(2, 1, 8, 2)}, 132)
     assert not caplog.messages
+
+
+def test_the_first_batch_loads_the_kernels_of_every_size(monkeypatch):
+    """Loading waits for the card, and warming up skips the sizes just beyond the graphs'."""
+    small, large = kernels = Mock(), Mock()
+    tilings = {8: Tiling(1, 1, 8, 1), 2304: Tiling(2, 2, 96, 1)}
+    compiled = dict(zip(tilings.values(), kernels, strict=True))
+    monkeypatch.setattr(grouped_matmul, "_compile", lambda _, tiling: compiled[tiling])
+    spec = ExpertsSpec(count=4, chosen=2, each=MlpSpec(128), held=range(4))
+    product = GroupedMatmul(spec.products(64)[1], tilings, 132)
+    assert not large.load.called  # the thread that builds it has no CUDA context
+    product(torch.zeros(1, 64), Mock(), Mock(picks=torch.zeros(1, 2)), just_routed=True)
+    assert small.launch.called and large.load.called and not large.launch.called
 
 
 @pytest.mark.needs_gpu

@@ -1,7 +1,7 @@
 """Specializes grouped_matmul.cu to one product of the experts, with tiles for each batch size."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -56,12 +56,18 @@ class GroupedMatmul:
         tokens, halves = len(routing.picks), 2 if self.product.epilogue is Epilogue.GLU else 1
         most = next(most for most in self._tilings if tokens <= most)
         out = x.new_empty(routing.picks.numel(), self.product.outputs // halves)
-        self._kernels[most].launch(
+        self._loaded[most].launch(
             self._tilings[most].blocks * self._sm_count,
             *(x, linear.dense, linear.bias, routing.counts, routing.members, routing.starts),
             *(out, tokens, int(just_routed)),
         )
         return out
+
+    @cached_property
+    def _loaded(self) -> dict[int, Kernel]:
+        for kernel in self._kernels.values():  # warming up may not meet them all
+            kernel.load()
+        return self._kernels
 
 
 def _compile(product: Product, tiling: Tiling) -> Kernel:
