@@ -5,7 +5,7 @@ MINUTES ?= 10
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 
-.PHONY: run check test test-servers test-kernels lint resolve soak client-wheel
+.PHONY: run check test test-servers test-background lint resolve soak client-wheel
 
 # The greeter is the server's child, and leaves if the server does.
 run: export HEADRACE_HTTP_PORT ?= 8000
@@ -13,8 +13,9 @@ run: .venv/serving
 	@$(BIN)/python deploy/greet.py & exec $(BIN)/headrace serve "$(MODEL)"
 
 # These mostly compute. The others watch servers and clocks, so they run one at a time, and beside
-# them only the kernels' tests, at the lowest priority.
-COMPUTING := tests/gpu tests/scheduler/sim tests/worker
+# them only BACKGROUND, at the lowest priority.
+COMPUTING := tests/gpu tests/worker
+BACKGROUND := tests/worker/kernels tests/scheduler/sim
 
 # The emulator and real servers take most of the whole suite's time.
 SLOW := tests/deploy tests/e2e tests/gpu tests/promises tests/worker/kernels
@@ -24,14 +25,14 @@ check: lint
 		$(addprefix --ignore ,$(SLOW))
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING) --ignore tests/worker/kernels
-	$(MAKE) --jobs 2 --output-sync --keep-going test-servers test-kernels
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(COMPUTING) $(addprefix --ignore ,$(BACKGROUND))
+	$(MAKE) --jobs 2 --output-sync --keep-going test-servers test-background
 
 test-servers: .venv/testing
-	$(BIN)/pytest $(addprefix --ignore ,$(COMPUTING))
+	$(BIN)/pytest $(addprefix --ignore ,$(COMPUTING) $(BACKGROUND))
 
-test-kernels: .venv/testing
-	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest tests/worker/kernels
+test-background: .venv/testing
+	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest $(BACKGROUND)
 
 lint: .venv/testing
 	$(BIN)/ruff check

@@ -23,6 +23,7 @@ QUESTION = [{"role": "user", "content": "Name three rivers in Europe."}]
 @contextlib.contextmanager
 def fleet(**flags):
     flags |= {"vllm_api": True, "served_model_name": "smol", "wait": False}
+    flags["env"] = {"OMP_NUM_THREADS": "1"}  # or two workers' threads spin for each other's cores
     port, metrics_port = free_ports(2)
     with Served(real_checkpoint(), **flags) as first, Served(real_checkpoint(), **flags) as second:
         for replica in (first, second):
