@@ -9,8 +9,8 @@ import numpy as np
 from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
 from headrace.worker.base.batch import Kind
 from headrace.worker.base.draws import FILTERS
+from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.placing import Placer
-from headrace.worker.speculation.verifier import Drafter
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.sampler import Sampler
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.worker.base.batch import POSITION, ROW
-from headrace.worker.speculation.verifier import Drafter
+from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.step.tables import Tables
 
 _COMPARED = 6  # tokens

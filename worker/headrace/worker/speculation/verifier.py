@@ -10,37 +10,18 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from headrace.wire import plan as wire
 from headrace.wire.plan import Plan, Result
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.base.draws import MASKS
+from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.forced import ForcedDrafts
 from headrace.worker.speculation.placing import Placer
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.masks import Drafts
+from headrace.worker.step.runner import Pending
 from headrace.worker.step.sampler import Sampler
-
-
-class Drafter:
-    """Writes drafts into the token table behind each row's last token, in either of two hooks.
-
-    This one writes none, and serves a worker whose only drafts are forced tokens.
-    """
-
-    needs_positions = False  # the true ones, on the host
-    keeps_kv = False  # then it needs them after a step that took other drafts, to catch up
-
-    def capture_all(self) -> None:
-        """Its own graphs, if it has any."""
-
-    def before_step(self, plan: Plan) -> bool:
-        """Sees every plan. False if it cannot draft yet: what the table holds then stands in."""
-        return True
-
-    def inside_graph(self, places: Tensor, table: Tensor) -> None:
-        """`places` is [rows, 1 + drafts, PLACE_FIELDS]."""
 
 
 class Verifier:
@@ -53,19 +34,21 @@ class Verifier:
         self._drafted = sampler.drawn.new_zeros(wire.MAX_SPECULATIVE_TOKENS)
         self._accepted = forward.tables.rejected.new_zeros(wire.MAX_SPECULATIVE_ROWS)
 
-    def compute(self, plan: Plan) -> Callable[[], Result] | None:
+    def compute(self, plan: Plan, plainly: Callable[[Plan], Pending]) -> Pending:
         if not plan.slacks:
             self.drafter.before_step(plan)
-            return None
+            pending = plainly(plan)
+            self.drafter.after_step(plan, 0)
+            return pending
         forced = self.forced.stage(plan) if plan.max_forced else 0
         slacks = [min(slack, self._last_drafts) for slack in plan.slacks]  # it may have had fewer
         plan = replace(plan, slacks=slacks, drafts=0 if forced else plan.drafts)
         if any(slacks) and self._needs_positions(plan):
             plan = self._wait_for_positions(plan)
-        ready = self.drafter.before_step(plan)
         self._last_drafts, self._last_was_forced = forced or plan.drafts, bool(forced)
         if plan.max_forced and not (self._last_drafts or any(slacks)):
-            return None  # nothing is forced, so a plain step will do
+            return self.compute(replace(plan, slacks=[]), plainly)  # nothing is forced
+        ready = self.drafter.before_step(plan)
         forward, rows, width = self._forward, len(plan.rows), 1 + self._last_drafts
         self._placer.stage(plan, 0, width, drawing=width)
         with forward.device.span("verify"):
@@ -76,6 +59,7 @@ class Verifier:
             read = self._sampler.sample(plan.rows, width, drafts)
             forward.graphs.run(self._accept, rows, width)
         accepted = forward.device.download(self._accepted[:rows])
+        self.drafter.after_step(plan, width)
 
         def result() -> Result:
             drawn, counts = read(), [1 + count for count in accepted.tolist()]
@@ -161,3 +145,5 @@ class Verifier:
             accepted.clamp_(max=(-1 - places[::width, POSITION].long()) % wire.SNAPSHOT_INTERVAL)
             forward.decoder.keep_accepted(places, forward.pools.by_layer, accepted)
         forward.tables.rejected[places[::width, ROW]] = width - 1 - accepted
+        first = forward.inputs.places(tokens)[0]
+        self.drafter.inside_accept(first.view(rows, width, -1), accepted)

@@ -11,9 +11,10 @@ from headrace.wire.settings import EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.device import Device
 from headrace.worker.speculation.draft_model import ModelDrafter
+from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.forced import ForcedDrafts
 from headrace.worker.speculation.ngram import NgramDrafter
-from headrace.worker.speculation.verifier import Drafter, Verifier
+from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start import choices
 from headrace.worker.start.sizing import Split, StateSplit
 from headrace.worker.start.speculation import estimate_costs

@@ -15,10 +15,12 @@ from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.readout import Readout
 from headrace.worker.step.sampler import Sampler
 
+Pending = Callable[[], Result]  # gives a step's result, once the device is done
+
 
 class Speculator(Protocol):
-    def compute(self, plan: Plan) -> Callable[[], Result] | None:
-        """Sees every plan, and launches the speculative ones."""
+    def compute(self, plan: Plan, plainly: Callable[[Plan], Pending]) -> Pending:
+        """Sees every plan. It launches the speculative ones, and has `plainly` launch the rest."""
 
 
 @dataclass
@@ -43,7 +45,8 @@ class Runner:
             for each in plan.state_copies:
                 states = forward.pools.states
                 forward.device.copy(states[:, each.target], states[:, each.source])
-            read = (self.speculator and self.speculator.compute(plan)) or self._compute(plan)
+            speculator, plainly = self.speculator, self._compute
+            read = speculator.compute(plan, plainly) if speculator else plainly(plan)
         wait = timer.stop()
         read = self.sampler.masks.expect(read)
 
