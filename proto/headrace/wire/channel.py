@@ -17,6 +17,7 @@ Received = TypeVar("Received")
 
 # At most two plans are unanswered, so two buffers suffice: each is read before its reuse.
 _BUFFERS = 2
+_PULSE_BYTES = 4096  # a third buffer, behind those
 # This is far above the largest plan or vocabulary. Pages that are never written take no memory.
 _BUFFER_BYTES = 256 << 20
 _DOORBELL = struct.Struct("II")  # offset, length
@@ -35,7 +36,7 @@ def create_channel() -> tuple[ChannelEnd, ChannelEnd]:
     left, right = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     forth, back = os.memfd_create("headrace"), os.memfd_create("headrace")
     for box in (forth, back):
-        os.ftruncate(box, _BUFFERS * _BUFFER_BYTES)
+        os.ftruncate(box, _BUFFERS * _BUFFER_BYTES + _PULSE_BYTES)
     return (
         ChannelEnd(left.detach(), forth, back),
         ChannelEnd(right.detach(), os.dup(back), os.dup(forth)),
@@ -60,15 +61,12 @@ class Channel(Generic[Sent, Received]):
         return self._doorbell.fileno()
 
     def send(self, message: Sent) -> None:
-        data = self._encoder.encode(message)
-        assert len(data) <= _BUFFER_BYTES, "a message outgrew its buffer"
-        offset = self._sent % _BUFFERS * _BUFFER_BYTES
-        self._outbox[offset : offset + len(data)] = data
+        self._put(message, self._sent % _BUFFERS * _BUFFER_BYTES)
         self._sent += 1
-        try:
-            self._doorbell.send(_DOORBELL.pack(offset, len(data)))
-        except ConnectionError:
-            raise EOFError from None
+
+    def pulse(self, message: Sent) -> None:
+        """Sends a small message that is always the same, so that any number may lie unread."""
+        self._put(message, _BUFFERS * _BUFFER_BYTES)
 
     def receive(self) -> Received:
         try:
@@ -82,3 +80,12 @@ class Channel(Generic[Sent, Received]):
 
     def close(self) -> None:
         self._doorbell.close()
+
+    def _put(self, message: Sent, offset: int) -> None:
+        data = self._encoder.encode(message)
+        assert len(data) <= _BUFFER_BYTES, "a message outgrew its buffer"
+        self._outbox[offset : offset + len(data)] = data
+        try:
+            self._doorbell.send(_DOORBELL.pack(offset, len(data)))
+        except ConnectionError:
+            raise EOFError from None

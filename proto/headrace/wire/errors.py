@@ -3,3 +3,7 @@
 
 class StartupError(Exception):
     """A mistake in the settings, the checkpoint or the machine, explained in one line."""
+
+
+class Spoiled(StartupError):
+    """A fault in new weights that was found after some of the old ones had been overwritten."""

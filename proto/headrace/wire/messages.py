@@ -4,6 +4,8 @@ import enum
 
 from msgspec import Struct
 
+from headrace.wire.adapters import Adapter
+from headrace.wire.commands import Command, Outcome, Working
 from headrace.wire.plan import (
     Capacity,
     Failure,
@@ -26,6 +28,7 @@ class Submit(Struct, tag=True, array_like=True):
     priority: int = 0  # lower runs first
     cache_salt: str = ""
     group: int = 0  # if its prompt has several samples, the id of the first
+    adapter: Adapter | None = None
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -91,5 +94,5 @@ class Report(Struct, tag=True, array_like=True):
     step: StepStats | None = None
 
 
-ServerMessage = Vocabulary | Submit | Abort
-SchedulerMessage = Capacity | VocabularyLoaded | Report | Fatal
+ServerMessage = Vocabulary | Submit | Abort | Command
+SchedulerMessage = Capacity | VocabularyLoaded | Report | Working | Outcome | Fatal

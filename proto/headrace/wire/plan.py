@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.commands import Obeyed, WorkerCommand, Working
 
 # Padding writes its KV here, so this block is never lent. Requests get 1..CacheSpec.blocks.
 RESERVED_BLOCK = 0
@@ -328,5 +329,5 @@ class Fatal(Struct, tag=True, array_like=True):
     reason: str
 
 
-WorkerOrder = Vocabulary | Plan
-WorkerMessage = Capacity | VocabularyLoaded | Result | Fatal
+WorkerOrder = Vocabulary | Plan | WorkerCommand
+WorkerMessage = Capacity | VocabularyLoaded | Result | Working | Obeyed | Fatal

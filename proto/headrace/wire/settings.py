@@ -77,3 +77,4 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     step_timeout_s: Annotated[
         float, Meta(gt=0, le=86400), "a step that takes longer means a stuck worker"
     ] = 60.0
+    admin: Annotated[bool, "also serve AdminService: pause, new weights, sleep, adapters"] = False

@@ -74,6 +74,13 @@ class Scheduler:
             self._started.pop(request_id, None)
             self._end(request)
 
+    def clear_cache(self) -> None:
+        """Forgets all that was computed. Running requests keep their tokens, and queue again."""
+        assert not self._in_flight, "a plan in flight would publish its blocks afterwards"
+        for request in self._running.copy():
+            self._preempt(request)
+        self._kv.clear()
+
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         step = _Step(Plan(), [], [], [])

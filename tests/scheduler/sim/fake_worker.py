@@ -41,6 +41,7 @@ from headrace.wire.plan import (
 Slot = tuple[int, int]  # token, digest of the history up to it
 REJECTED = (-1, -1)
 SPOILED = (-2, -2)
+STALE = (-3, -3)
 OVERFLOW = 99
 
 
@@ -127,6 +128,13 @@ class FakeWorker:
     @property
     def has_transfers_in_flight(self) -> bool:
         return bool(self._groups)
+
+    def change_weights(self) -> None:
+        """Whatever was computed before is wrong from now on."""
+        self._transfer(at_least_to=self._transfers_done + len(self._groups))
+        for blocks in [*self._pools, self._host]:
+            for block in blocks.values():
+                block[:] = [STALE] * len(block)
 
     def _transfer(self, at_least_to: int) -> None:
         while self._transfers_done < at_least_to or (

@@ -90,6 +90,8 @@ class Simulation:
         self.overflow_rate = rng.choice([0, 0, 0.2])
         self.grammar_rate = rng.choice([0, 0, 0.5, 1])
         self.readouts = random.Random(f"readouts {seed}")
+        self.commands = random.Random(f"commands {seed}")
+        self.command_rate = self.commands.choice([0, 0, 0, 0.02])
         timing = random.Random(f"timing {seed}")
         max_step_ms = timing.choice([None, None, 1, 5, 12])
         self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
@@ -134,6 +136,8 @@ class Simulation:
                 arrivals -= 1
             if self.callers and self.random.random() < self.abort_rate:
                 self.abort()
+            if self.commands.random() < self.command_rate:
+                self.pause()
             self.advance()
             load = self.scheduler.load()
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
@@ -145,10 +149,23 @@ class Simulation:
                 return
         raise AssertionError("the requests never finish")
 
-    def advance(self) -> None:
+    def pause(self) -> None:
+        """As for a command: the plans in flight end. The weights may change before the next."""
+        while self.in_flight:
+            self.advance(may_plan=False)
+        self.seen["pause"] += 1
+        if self.commands.random() < 0.7:
+            self.seen["update in an answer"] += any(each.received for each in self.live.values())
+            self.seen.update(f"update {hazard}" for hazard in self.hazards())
+            self.scheduler.clear_cache()
+            load = self.scheduler.load()
+            assert not (load.running or load.kv_usage), "blocks are held over an update"
+            self.worker.change_weights()
+
+    def advance(self, may_plan: bool = True) -> None:
         """Plans or commits once, so that arrivals and aborts fall between any two of those."""
         # Sometimes a result comes back before the scheduler has planned the step after it.
-        may_plan = len(self.in_flight) < self.depth and self.random.random() < 0.9
+        may_plan &= len(self.in_flight) < self.depth and self.random.random() < 0.9
         preemptions, hazards = self.scheduler.load().preemptions, self.hazards()
         if (may_plan or not self.in_flight) and (plan := self.referee.plan(self.scheduler)):
             self.in_flight.append(plan)

@@ -58,6 +58,7 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     assert [case for case in rare_cases if seeds_with[" ".join(case)] < SEEDS / 100] == []
     turns = ["prompt passed", "prompt overdue", "several long prompts"]
     turns += ["chunk in time", "budget stretched", "scored behind a hit"]
+    turns += ["update in an answer", "update behind drafts", "update amid transfers"]
     assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
 
 
@@ -235,6 +236,14 @@ def open_any_number_of_long_prompts(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Turns, "_is_short_enough", lambda self, request, lacking, rival: True)
 
 
+def keep_the_devices_cache_over_an_update(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(BlockPool, "clear", lambda self: None)
+
+
+def keep_the_hosts_cache_over_an_update(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(HostCache, "clear", lambda self: None)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -260,6 +269,8 @@ def open_any_number_of_long_prompts(patch: pytest.MonkeyPatch) -> None:
         grant_no_least_chunk,
         pass_a_prompt_for_ever,
         open_any_number_of_long_prompts,
+        keep_the_devices_cache_over_an_update,
+        keep_the_hosts_cache_over_an_update,
     ],
 )
 def test_a_planted_fault_is_caught(

@@ -6,15 +6,25 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
 
 from headrace.wire.channel import Channel
 from headrace.wire.child import Launch, become_child
+from headrace.wire.commands import Working
 from headrace.wire.errors import StartupError
 from headrace.wire.logs import configure_logging
-from headrace.wire.plan import Fatal, Plan, Result, VocabularyLoaded, WorkerMessage, WorkerOrder
+from headrace.wire.plan import (
+    Fatal,
+    Plan,
+    Result,
+    Vocabulary,
+    VocabularyLoaded,
+    WorkerMessage,
+    WorkerOrder,
+)
 
 log = logging.getLogger("headrace.worker")
 
@@ -29,7 +39,7 @@ class Worker:
             launch.channels[0], WorkerOrder
         )
         self._sending = threading.Lock()
-        self._pending: SimpleQueue[Callable[[], Result]] = SimpleQueue()
+        self._pending: SimpleQueue[Callable[[], Result] | threading.Event] = SimpleQueue()
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._until_failure, args=[self._report], daemon=True).start()
@@ -38,6 +48,7 @@ class Worker:
     def _launch_plans(self) -> NoReturn:
         # Importing torch takes seconds, in which a signal must already be ignored.
         from headrace.worker.start.startup import start
+        from headrace.worker.step.commands import heartbeat, obey
 
         gc.disable()
         launch = self._launch
@@ -50,19 +61,33 @@ class Worker:
         while True:
             if isinstance(order := self._channel.receive(), Plan):
                 self._pending.put(runner.run(order))
-            else:
+            elif isinstance(order, Vocabulary):
                 runner.sampler.masks.load(order)
                 self._send(VocabularyLoaded())
+            else:
+                # The scheduler has waited only for the first rank's results.
+                self._pending.put(all_read := threading.Event())
+                all_read.wait()
+                with heartbeat(self._beat, launch.settings.step_timeout_s):
+                    answer = obey(runner, order)
+                self._send(answer)
 
     def _report(self) -> NoReturn:
         while True:
-            result = self._pending.get()()
+            if isinstance(pending := self._pending.get(), threading.Event):
+                pending.set()
+                continue
+            result = pending()
             if self._launch.rank == 0:  # every rank draws the same tokens
                 self._send(result)
 
     def _send(self, message: WorkerMessage) -> None:
         with self._sending:
             self._channel.send(message)
+
+    def _beat(self) -> None:
+        with self._sending, suppress(EOFError):  # the main thread will meet that too
+            self._channel.pulse(Working())
 
     def _until_failure(self, loop: Callable[[], NoReturn]) -> NoReturn:
         """Exits without Python's shutdown, which could wait for a stuck device."""

@@ -63,6 +63,9 @@ class HostCache:
     def forget(self, keys: list[bytes]) -> None:
         self._spare += [self._by_key.pop(key) for key in keys if key in self._by_key]
 
+    def clear(self) -> None:
+        self.forget([*self._by_key])
+
     def last_group(self, blocks: list[int]) -> int:
         """The transfer group that must be done before any of these blocks is used."""
         return max(map(self._last_group_of.__getitem__, blocks), default=0)

@@ -173,6 +173,13 @@ class KvManager:
             cache.pool.forget(request.block_keys)
             cache.host.forget(request.block_keys)
 
+    def clear(self) -> None:
+        """Empties the caches, on the device and on the host. No request may be running."""
+        self._stop_restoring()
+        for cache in self._caches:
+            cache.pool.clear()
+            cache.host.clear()
+
     def attach_copies(self, plan: Plan) -> None:
         """Completes a plan with its transfers and its copies of states."""
         for cache in self._offloading:

@@ -102,6 +102,9 @@ class BlockPool:
                 self._unqueue(block)
                 self._blank.append(block)
 
+    def clear(self) -> None:
+        self.forget([*self._block_by_key])
+
     def forget_long_shots(self, keys: list[bytes]) -> None:
         """Those that someone has asked for since they were cached are none, and stay."""
         self.forget([key for key in keys if self._block_by_key.get(key) in self._long_shots])

@@ -8,8 +8,10 @@ from typing import TypeVar
 from msgspec import structs
 
 from headrace.scheduler.core import Scheduler
+from headrace.scheduler.process.commands import Commands
 from headrace.scheduler.process.server_link import ServerLink
 from headrace.scheduler.process.workers import WorkerFailed, Workers
+from headrace.wire.commands import Obeyed, Working
 from headrace.wire.messages import Abort, Events, Load, Report, StepStats, Submit
 from headrace.wire.plan import Capacity, Plan, Result, Vocabulary, VocabularyLoaded
 from headrace.wire.settings import EngineSettings
@@ -36,10 +38,12 @@ class Loop:
         self._core = Scheduler(
             capacity, prefix_cache=settings.prefix_cache, max_step_ms=settings.max_step_ms
         )
+        self._commands = Commands(self._core, server, workers)
         self._in_flight: deque[Plan] = deque()
         self._step_began = 0.0  # when the worker could begin the oldest plan in flight
         self._busy_s = 0.0  # since the last step was reported
         self._reported_load = Load()
+        self._must_look = False  # a command may have left work that no message will announce
 
     def turn(self) -> None:
         """Waits for something to happen, keeps the worker fed, and then tells the server."""
@@ -48,10 +52,14 @@ class Loop:
         if self._server.fileno() in readable:
             self._read_server()
         events, step = Events(), None
-        for result in self._workers.receive(readable):
-            assert isinstance(result, Result), "a worker states its capacity once"
-            events, step = self._commit(result)
-        self._feed_worker()
+        for descriptor, message in self._workers.receive(readable).items():
+            if isinstance(message, Result):
+                events, step = self._commit(message)
+            else:
+                assert isinstance(message, Working | Obeyed), "a worker states its capacity once"
+                self._commands.hear(descriptor, message)
+        if self._commands.allow_plans:
+            self._feed_worker()
         events.started.update(self._core.take_started())
         self._busy_s += time.monotonic() - woke
         if step:
@@ -62,9 +70,18 @@ class Loop:
             self._reported_load = load
         elif self._server.has_unsent:
             self._server.flush()
+        # Only now, so that the server hears of every earlier token before a command's outcome.
+        if self._commands.is_due and not self._in_flight:
+            self._commands.advance()
+            self._must_look = True
 
     def _wait(self) -> set[int]:
         """The descriptors of those who have something to say."""
+        if self._must_look:
+            self._must_look = False
+            return set()
+        if self._commands.heard_at:
+            return self._wait_in_command(self._commands.heard_at)
         limit_s = self._settings.step_timeout_s
         left_s = self._step_began + limit_s - time.monotonic() if self._in_flight else None
         readable = _wait_readable(self._server, self._workers, left_s)
@@ -74,14 +91,25 @@ class Loop:
             raise WorkerFailed(f"the worker is stuck: a step has taken more than {limit_s:g} s")
         return readable
 
+    def _wait_in_command(self, heard_at: dict[int, float]) -> set[int]:
+        """A command may take long, but no rank may fall silent in it."""
+        limit_s, quietest = self._settings.step_timeout_s, min(heard_at, key=heard_at.__getitem__)
+        left_s = heard_at[quietest] + limit_s - time.monotonic()
+        readable = _wait_readable(self._server, self._workers, left_s)
+        if quietest not in readable and left_s <= 0:
+            raise WorkerFailed(f"the worker is stuck: it has said nothing for {limit_s:g} s")
+        return readable
+
     def _read_server(self) -> None:
         for message in self._server.receive_all():
             if isinstance(message, Submit):
                 self._core.add(message)
             elif isinstance(message, Abort):
                 self._core.abort(message.id)
-            else:
+            elif isinstance(message, Vocabulary):
                 self._share(message)
+            else:
+                self._commands.add(message)
 
     def _share(self, vocabulary: Vocabulary) -> None:
         """Waits for every rank, since a plan could overwrite a message that is still unread."""
@@ -121,7 +149,7 @@ def _await_ranks(server: ServerLink, workers: Workers, kind: type[Answer]) -> li
     answers: list[Answer] = []
     while len(answers) < len(workers.descriptors):
         readable = _wait_readable(server, workers, None)
-        for answer in workers.receive(readable):
+        for answer in workers.receive(readable).values():
             assert isinstance(answer, kind), f"a worker owes its {kind.__name__}"
             answers.append(answer)
         early = server.receive_all()

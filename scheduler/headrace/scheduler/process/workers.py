@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from headrace.wire.channel import Channel, ChannelEnd
-from headrace.wire.plan import Capacity, Fatal, Result, VocabularyLoaded, WorkerMessage, WorkerOrder
+from headrace.wire.plan import Fatal, WorkerMessage, WorkerOrder
 
 WorkerChannel = Channel[WorkerOrder, WorkerMessage]
 
@@ -24,12 +24,12 @@ class Workers:
             except EOFError:
                 raise WorkerFailed(_last_words(channel)) from None
 
-    def receive(self, readable: set[int]) -> list[Capacity | VocabularyLoaded | Result]:
-        """One message from each rank whose descriptor is readable."""
-        return [_receive(each) for each in self._channels if each.fileno() in readable]
+    def receive(self, readable: set[int]) -> dict[int, WorkerMessage]:
+        """One message from each rank whose descriptor is readable, by that descriptor."""
+        return {fd: _receive(each) for each in self._channels if (fd := each.fileno()) in readable}
 
 
-def _receive(channel: WorkerChannel) -> Capacity | VocabularyLoaded | Result:
+def _receive(channel: WorkerChannel) -> WorkerMessage:
     try:
         message = channel.receive()
     except EOFError:

@@ -177,12 +177,12 @@ class Server:
         log.info("ready", extra=facts)
 
     async def _watch_scheduler(self) -> None:
-        """The watchdog: fails the server if the scheduler stays silent while it has requests."""
+        """The watchdog: fails the server if the scheduler stays silent while it has work."""
         engine = self._engine
         # Counting polls, not clock time, forgives a pause of the server itself.
         while engine.silent_s <= self._engine_settings.step_timeout_s + _SCHEDULER_GRACE_S:
             await asyncio.sleep(_WATCH_EVERY_S)
-            if engine.live:
+            if engine.live or engine.commands:
                 engine.silent_s += _WATCH_EVERY_S
         self._end(f"the scheduler is stuck: it has said nothing for {engine.silent_s:g} s")
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import cast
 
@@ -11,6 +12,7 @@ from headrace.server.refusal import Refusal, Status, unavailable
 from headrace.server.requests.accounting import Ledger
 from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.generation import Generation, Inbox
+from headrace.wire.commands import Command, Obeyed, Outcome, Working
 from headrace.wire.framing import FrameReader, frame
 from headrace.wire.messages import (
     Abort,
@@ -42,6 +44,14 @@ _FAILURES = {
 }
 
 
+class CommandRefused(Exception):
+    def __init__(self, ranks: list[Obeyed]) -> None:
+        self.reason = next(each.refusal for each in ranks if each.refusal)
+        self.spoiled = any(each.spoiled for each in ranks)  # weights are partly overwritten
+        self.partly = not all(each.refusal for each in ranks)  # some ranks carried it out
+        super().__init__(self.reason)
+
+
 class Engine(asyncio.Protocol):
     def __init__(self, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
         self.capacity: asyncio.Future[Capacity] = asyncio.get_running_loop().create_future()
@@ -49,6 +59,7 @@ class Engine(asyncio.Protocol):
         self.live: dict[int, Generation] = {}
         self.silent_s = 0.0  # a watchdog adds to this, and each message resets it
         self.closed_because: str | None = None
+        self.commands: deque[asyncio.Future[Outcome]] = deque()  # those that are unanswered
         self._vocabulary_loaded = asyncio.Event()
         self._ids = itertools.count(1)
         self._ledger = ledger
@@ -60,6 +71,16 @@ class Engine(asyncio.Protocol):
         if vocabulary:
             self._send([vocabulary])
             await self._vocabulary_loaded.wait()
+
+    async def command(self, command: Command) -> None:
+        """Commands are carried out in order, even if their callers are cancelled meanwhile."""
+        if self.closed_because:
+            raise unavailable(self.closed_because)
+        self.commands.append(outcome := asyncio.get_running_loop().create_future())
+        self._send([command])
+        ranks = (await outcome).ranks
+        if any(each.refusal for each in ranks):
+            raise CommandRefused(ranks)
 
     def submit(self, request: Admitted) -> list[int]:
         """Returns its samples' ids. Put them in `live` before any await, and `release` them later.
@@ -88,6 +109,9 @@ class Engine(asyncio.Protocol):
         self.closed_because = reason
         for inbox in {generation.inbox for generation in self.live.values()}:
             self.fail(inbox, unavailable(reason))
+        for outcome in self.commands:
+            if not outcome.done():
+                outcome.set_exception(unavailable(reason))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -103,6 +127,11 @@ class Engine(asyncio.Protocol):
                     self.load = message.load
                     self._deliver(message.events)
                     self._ledger.metrics.record_report(message)
+                case Outcome():
+                    if not (outcome := self.commands.popleft()).done():
+                        outcome.set_result(message)
+                case Working():
+                    pass
                 case Capacity():
                     self.capacity.set_result(message)
                 case VocabularyLoaded():

@@ -63,6 +63,11 @@ class HostPool:
             del self._copies[self._done]
         return self._done
 
+    def finish(self) -> None:
+        """Waits for every transfer."""
+        for copies in self._copies.values():
+            copies.result().synchronize()
+
     def _start(self, transfers: list[Transfer], earlier_plans: Mark) -> None:
         self._started += 1
         self._copies[self._started] = self._copier.submit(self._queue, transfers, earlier_plans)

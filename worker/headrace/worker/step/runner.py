@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Runner:
     sampler: Sampler
     speculator: Speculator | None = None
     host_pool: HostPool | None = None
+    # By the type of the command. One refuses by raising StartupError.
+    handlers: dict[type, Callable[[Any], None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._readout = Readout(self.forward)
