@@ -1,5 +1,6 @@
 """The decoder of every family, written once against the backends' seam."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,22 +26,26 @@ class Decoder:
         places_by_layer: list[Tensor],
         caches: list[Tensor],
         wanted: Tensor | None = None,
+        taps: Mapping[int, Tensor] | None = None,
     ) -> None:
         """Takes embeddings [tokens, hidden_size] through every layer, in place.
 
         If only the states at `wanted` will be read, the others stop once their last KV is stored.
+        `taps` get a copy of the states after those layers, of which the last cannot be one.
         """
         layers = zip(self.weights.layers, places_by_layer, caches, strict=True)
         *earlier, (last, places, last_cache) = layers
         updates = _zeroed_updates(last, hidden)
-        for layer, own, cache in earlier:
+        for index, (layer, own, cache) in enumerate(earlier):
             self.apply_layer(layer, hidden, own, cache, updates)
-        mixed = self._mix(last, hidden, places, last_cache)
+            if taps and index in taps:
+                taps[index][: len(hidden)] = hidden
+        mixed = self.mix(last, hidden, places, last_cache)
         if wanted is None:
-            self._update(last, mixed, places, hidden, updates)
+            self.update(last, mixed, places, hidden, updates)
         else:
             states = hidden[wanted]
-            self._update(last, mixed[wanted], places[wanted], states, _zeroed_updates(last, states))
+            self.update(last, mixed[wanted], places[wanted], states)
             hidden[wanted] = states
 
     def apply_layer(
@@ -51,8 +56,8 @@ class Decoder:
         cache: Tensor,
         updates: list[Tensor] | None = None,
     ) -> None:
-        mixed = self._mix(layer, hidden, places, cache)
-        self._update(layer, mixed, places, hidden, updates or _zeroed_updates(layer, hidden))
+        mixed = self.mix(layer, hidden, places, cache)
+        self.update(layer, mixed, places, hidden, updates)
 
     def keep_accepted(self, places: Tensor, caches: list[Tensor], accepted: Tensor) -> None:
         """After a speculative `forward`, takes the states past the tokens that were confirmed."""
@@ -64,7 +69,8 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.weights.final_norm, self.weights.head)
 
-    def _mix(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> Tensor:
+    def mix(self, layer: Layer, hidden: Tensor, places: Tensor, cache: Tensor) -> Tensor:
+        """A layer's first half, up to the mixer's result. It leaves `hidden` as it is."""
         mixer, spec = layer.mixer, layer.spec.mixer
         if isinstance(mixer, DeltaNetWeights):
             assert self.mixers.recurrence
@@ -75,9 +81,16 @@ class Decoder:
         qkv = self.ops.norm_linear(hidden, mixer.norm, mixer.qkv)
         return self.mixers[spec].attend(qkv, mixer.heads, places, cache)
 
-    def _update(
-        self, layer: Layer, mixed: Tensor, places: Tensor, hidden: Tensor, updates: list[Tensor]
+    def update(
+        self,
+        layer: Layer,
+        mixed: Tensor,
+        places: Tensor,
+        hidden: Tensor,
+        updates: list[Tensor] | None = None,
     ) -> None:
+        """A layer's second half, which works on each token alone."""
+        updates = updates or _zeroed_updates(layer, hidden)
         ops, post_norms = self.ops, layer.post_norms
         ops.linear_add(mixed, layer.mixer.out, updates[0])
         if post_norms:

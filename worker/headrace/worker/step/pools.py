@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from headrace.worker.base.batch import KEEP_ALL, Ints, Windows, cache_index
 from headrace.worker.base.packed import FP8
-from headrace.worker.model.specs import AttentionSpec, ModelSpec
+from headrace.worker.model.specs import AttentionSpec, LayerSpec, ModelSpec
 
 _SLACK = 128  # FlashInfer reads past a head whose size it lacks
 
@@ -25,8 +26,11 @@ class Pools:
         dtype: torch.dtype,
         device: torch.device,
         windows: Windows = KEEP_ALL,
+        head_layers: tuple[LayerSpec, ...] = (),
     ) -> None:
-        mixers = [layer.mixer for layer in spec.layers]
+        """A draft head's layers lie in the model's blocks, so its KV goes wherever those go."""
+        mixers = [layer.mixer for layer in spec.layers + head_layers]
+        self._layers = len(spec.layers)
         self._kinds = [  # None for a recurrent layer
             (cache_index(windows, each.window), each.cache)
             if isinstance(each, AttentionSpec)
@@ -34,7 +38,9 @@ class Pools:
             for each in mixers
         ]
         # The states count as one more cache.
-        self.cache_of_layer = [kind[0] if kind else len(windows) for kind in self._kinds]
+        caches = [kind[0] if kind else len(windows) for kind in self._kinds]
+        self.cache_of_layer = caches[: self._layers]
+        self.cache_of_head_layer = caches[self._layers :]
         self._block_size, self._dtype, self._device = block_size, dtype, device
         self._layer_state_bytes = (
             spec.recurrent.state_bytes(dtype.itemsize) if spec.recurrent else 0
@@ -43,23 +49,27 @@ class Pools:
         self.block_bytes = [sum(pool.nbytes for pool in pools) for pools in self.by_cache]
         self.state_bytes = self.states.nbytes
         self.token_bytes: Counter[int | None] = Counter()  # by the layers' own window
-        for mixer, pool in zip(mixers, self.by_layer, strict=True):
+        for mixer, pool in zip(mixers, self.by_layer, strict=False):
             if isinstance(mixer, AttentionSpec):
                 self.token_bytes[mixer.window] += pool.nbytes // block_size
 
-    def allocate(self, blocks: list[int], states: int = 0) -> None:
+    def allocate(
+        self, blocks: list[int], states: int = 0, zeros: Callable[..., Tensor] | None = None
+    ) -> None:
         """So many for each cache, and the reserved one, which must be zeros as padding reads it."""
+        zeros = zeros or partial(torch.zeros, device=self._device)
         self.by_cache: list[list[Tensor]] = [[] for _ in blocks]
         slots = self._kinds.count(None), states + 1, self._layer_state_bytes
-        self.states = torch.zeros(slots, dtype=torch.uint8, device=self._device)
+        self.states = zeros(slots, dtype=torch.uint8)
         unassigned: dict[object, Iterator[Tensor]] = {None: iter(self.states)}
         for (cache, kv), layers in Counter(filter(None, self._kinds)).items():
             shape = layers, blocks[cache] + 1, 2, kv.heads, self._block_size, kv.head_dim
             size, dtype = math.prod(shape), FP8 if kv.fp8 else self._dtype
-            cells = torch.zeros(size + _SLACK, dtype=dtype, device=self._device)
+            cells = zeros((size + _SLACK,), dtype=dtype)
             self.by_cache[cache].append(pool := cells[:size].view(shape))
             unassigned[cache, kv] = iter(pool)
-        self.by_layer: list[Tensor] = [next(unassigned[kind]) for kind in self._kinds]
+        pools = [next(unassigned[kind]) for kind in self._kinds]
+        self.by_layer, self.by_head_layer = pools[: self._layers], pools[self._layers :]
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -82,4 +92,5 @@ class Pools:
     def bytes_per_layer(self, rows: int, length: int) -> tuple[int, int]:
         """In a decoding step: attention's mean, and a recurrent layer's, which also writes."""
         kv_bytes = self.bytes_read(np.full(rows, length, np.int32))
-        return kv_bytes // sum(map(bool, self._kinds)), 2 * rows * self._layer_state_bytes
+        attending = sum(map(bool, self._kinds[: self._layers]))
+        return kv_bytes // attending, 2 * rows * self._layer_state_bytes
