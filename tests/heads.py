@@ -69,15 +69,16 @@ class MtpHead(Head):
         causal = joined.new_full((1, 1, length, length), -torch.inf).triu(1)
         return self.norm(self.layers[0](joined, position_embeddings=angles, attention_mask=causal))
 
-    def logits(self, model, history, states, count):
+    def logits(self, model, history, states, count, choose=lambda logits, _: logits.argmax()):
+        """`choose` takes a draft's logits and its position, and gives the token to go on from."""
         next_tokens, logits = history[:, 1:], []
-        for _ in range(count):
+        for position in range(history.shape[1], history.shape[1] + count):
             # The head's own output stands in for the state that the model has yet to compute.
             guessed = self(model, states, next_tokens)[:, -1:]
-            logits.append(model.lm_head(guessed))
+            logits.append(model.lm_head(guessed[0, 0]))
             states = torch.cat([states, guessed], dim=1)
-            next_tokens = torch.cat([next_tokens, logits[-1].argmax(dim=-1)], dim=1)
-        return torch.cat(logits, dim=1)[0]
+            next_tokens = F.pad(next_tokens, (0, 1), value=int(choose(logits[-1], position)))
+        return torch.stack(logits)
 
     def save(self, folder):
         """Adds the head to the model's own checkpoint, which must be of one file."""
@@ -97,7 +98,7 @@ class DFlashHead(Head):
     """Qwen3's layers, which fill in a block of masks after the newest token in one pass.
 
     Each layer's keys and values for the history come from the model's states, not from the layer
-    below. A block attends to those and to all of itself.
+    below. A block attends to those and to all of itself, but a layer with a window is causal.
     """
 
     def __init__(self, config):
@@ -141,15 +142,18 @@ class DFlashHead(Head):
 
         past = torch.arange(context.shape[1], device=device).expand(len(context), -1)
         ahead = (anchors[..., None] + torch.arange(size, device=device)).flatten(1)
-        angles = self.rotary(hidden, torch.cat([past, ahead], dim=1))
+        positions = torch.cat([past, ahead], dim=1)
+        angles, behind = self.rotary(hidden, positions), ahead[..., None] - positions[:, None]
         block = torch.arange(ahead.shape[1], device=device) // size
         sees_past = past[:, None] < anchors[:, block, None]
         sees_own = (block[:, None] == block).expand(len(context), -1, -1)
-        sees = torch.cat([sees_past, sees_own], dim=-1)[:, None]
+        sees = torch.cat([sees_past, sees_own], dim=-1)
 
-        for layer in self.layers:
-            normed = layer.input_layernorm(hidden)
-            hidden = hidden + _attend(layer.self_attn, context, normed, angles, sees)
+        for layer, kind in zip(self.layers, self.config.layer_types, strict=True):
+            normed, mask = layer.input_layernorm(hidden), sees
+            if kind == "sliding_attention":
+                mask = sees & (behind >= 0) & (behind < self.config.sliding_window)
+            hidden = hidden + _attend(layer.self_attn, context, normed, angles, mask[:, None])
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         return self.norm(hidden.unflatten(1, (-1, size))[:, :, 1:])
 
