@@ -14,6 +14,19 @@ REQUESTS = [
     "What are the pros and cons of being {}?",
     "Give me some advice for my first day as {}.",
 ]
+# These are outside the family, and show how little a head that has seen only it carries over.
+OTHERS = [
+    "Why is the sky blue?",
+    "How does a water mill work?",
+    "What should I think about before I get a dog?",
+    "Suggest a dinner that I can cook in half an hour.",
+    "What is the difference between weather and climate?",
+    "Write a Python function that reverses a string.",
+    "Why did the Roman Empire fall?",
+    "Plan a weekend in Lisbon.",
+    "Explain what a prime number is.",
+    "Write a poem about autumn.",
+]
 _OCCUPATIONS = """
 accountant actor actuary acrobat agronomist analyst animator anthropologist appraiser archaeologist
 architect archivist artist astronaut astronomer athlete auctioneer auditor babysitter baker banker
