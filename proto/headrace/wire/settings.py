@@ -73,6 +73,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "portable", "general"],
         "portable uses our kernels for Ampere and Ada; general only cuBLAS, Triton and FlashInfer",
     ] = "auto"
+    deterministic: Annotated[
+        bool, "give a request the same tokens and logprobs, bit for bit, whatever else runs"
+    ] = False
     cuda_graphs: Annotated[bool, "replay steps from CUDA graphs"] = True
     step_timeout_s: Annotated[
         float, Meta(gt=0, le=86400), "a step that takes longer means a stuck worker"

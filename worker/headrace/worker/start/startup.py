@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
+from headrace.wire.errors import StartupError
 from headrace.wire.plan import Capacity
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.parallel.group import join_ranks
 from headrace.worker.backends.parallel.ops import ParallelOps
 from headrace.worker.backends.plain.attention import plain_mixers
+from headrace.worker.backends.plain.deterministic import DeterministicOps, deterministic_mixers
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.device import Device
 from headrace.worker.loading.allocate import check_weights_fit
@@ -47,6 +49,11 @@ def start(
     """With tensor parallelism, the ranks find each other through the file `rendezvous`."""
     if settings.kv_offload_gib:
         check_offload(settings)
+    if settings.deterministic and settings.tensor_parallel > 1:
+        raise StartupError(
+            "--deterministic does not work with --tensor-parallel: "
+            "an all-reduce adds in an order that depends on the batch"
+        )
     spec = choices.served_spec(folder, settings)
     models = [(folder, spec), *speculation.draft_model(settings, spec)]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
@@ -62,8 +69,10 @@ def start(
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
     tables = Tables(device, limits, cache_windows(spec, has_draft_model=len(models) > 1))
-    sources = zip(loaders, shards, strict=True)
-    served, *drafts = [_load_model(*each, tables, dtype, settings.kernels) for each in sources]
+    own, *others = zip(loaders, shards, strict=True)
+    served = _load_model(*own, tables, dtype, settings.kernels, settings.deterministic)
+    # Drafts change no answer, so their model need not be deterministic.
+    drafts = [_load_model(*each, tables, dtype, settings.kernels, False) for each in others]
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
     runner, caches, states, max_running = warm_up(forwards, settings, offered)
     capacity = Capacity(
@@ -88,7 +97,12 @@ def start(
 
 
 def _load_model(
-    load: _Loader, spec: ModelSpec, tables: Tables, dtype: torch.dtype, kernels: str
+    load: _Loader,
+    spec: ModelSpec,
+    tables: Tables,
+    dtype: torch.dtype,
+    kernels: str,
+    deterministic: bool,
 ) -> Decoder:
     device, limits = tables.device, tables.limits
     check_weights_fit(spec, device, dtype)
@@ -96,15 +110,20 @@ def _load_model(
     # Importing and compiling kernels takes about as long as copying weights, so they overlap.
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load, spec, device, dtype)
-        if device.torch.type == "cpu":
-            ops: Ops = PlainOps()
+        if device.torch.type == "cpu" and deterministic:
+            ops: Ops = DeterministicOps()
+            mixers = deterministic_mixers(spec, limits, device)
+            description = "deterministic PyTorch on the CPU"
+        elif device.torch.type == "cpu":
+            ops = PlainOps()
             mixers, description = plain_mixers(spec, limits, device), "plain PyTorch on the CPU"
         else:
             from headrace.worker.backends.cuda.assembly import Assembly
             from headrace.worker.backends.cuda.device import CudaDevice
 
             assert isinstance(device, CudaDevice)
-            ops, mixers, description = Assembly(spec, limits, device, dtype, kernels).backend()
+            assembly = Assembly(spec, limits, device, dtype, kernels, deterministic)
+            ops, mixers, description = assembly.backend()
             ops.arrange(loading.result())
             device.finish_loading()
         weights = loading.result()

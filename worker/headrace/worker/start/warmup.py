@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from typing import NamedTuple
 
 from headrace.wire.arithmetic import ceil_div
@@ -42,7 +43,8 @@ def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) 
     longest = served.limits.max_model_len - 1
     if device.torch.type == "cpu":
         longest = min(longest, offered.block_size)
-    runners = [Runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
+    new_runner = partial(Runner, deterministic=settings.deterministic)
+    runners = [new_runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
     for runner in runners:
         run_worst_case(runner, settings.max_logprobs, longest)
     for rows in reversed(served.graphs.row_sizes):  # now, so that the pools leave room for them
@@ -71,7 +73,7 @@ def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) 
     )
     of_all_ranks = [size * settings.tensor_parallel for size in served.pools.block_bytes]
     caches = tuple(map(CacheSpec, served.windows, blocks, on_host, of_all_ranks))
-    runner = Runner(served, sampler, verifier, host_pool)
+    runner = new_runner(served, sampler, verifier, host_pool)
     if not slots:
         return Warm(runner, caches, None, offered.max_running)
     of_states = CacheSpec(None, slots, on_host[-1], state_bytes * settings.tensor_parallel)

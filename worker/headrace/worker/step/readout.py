@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import Plan, Pooling, Result, Scored
 from headrace.worker.step.forward import Forward
+from headrace.worker.step.scores import ScoreAsSampled, score_by_softmax
 
 # A whole chunk's logits would take gigabytes.
 PROMPT_TOKENS_AT_ONCE = 256
@@ -26,8 +27,9 @@ class _Run(NamedTuple):
 
 
 class Readout:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, deterministic: bool) -> None:
         self._forward = forward
+        self._scores = ScoreAsSampled(forward) if deterministic else score_by_softmax
         self._at_once = min(PROMPT_TOKENS_AT_ONCE, forward.limits.max_model_len)
         self._sums: dict[int, Tensor] = {}  # by row, over the chunks of a prompt so far
 
@@ -73,10 +75,8 @@ class Readout:
 
     def _score_piece(self, places: Tensor) -> Tensor:
         forward, (indices, rows, positions) = self._forward, places.unbind(dim=1)
-        logprobs = forward.decoder.logits(forward.hidden[indices]).log_softmax(dim=1)
-        own = logprobs.gather(1, forward.tables.tokens[rows, positions].long()[:, None])[:, 0]
-        top, top_ids = logprobs.max(dim=1)
-        return torch.stack([own, top_ids.float(), top], dim=1)
+        logits = forward.decoder.logits(forward.hidden[indices])
+        return self._scores(logits, forward.tables.tokens[rows, positions])
 
     def _pool(self, runs: list[_Run]) -> Callable[[], dict[int, bytes]]:
         forward, tables = self._forward, self._forward.tables

@@ -31,9 +31,10 @@ class Runner:
     host_pool: HostPool | None = None
     # By the type of the command. One refuses by raising StartupError.
     handlers: dict[type, Callable[[Any], None]] = field(default_factory=dict)
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
-        self._readout = Readout(self.forward)
+        self._readout = Readout(self.forward, self.deterministic)
 
     def run(self, plan: Plan) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""

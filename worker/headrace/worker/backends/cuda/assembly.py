@@ -51,6 +51,7 @@ class Assembly:
     device: CudaDevice
     dtype: torch.dtype
     kernels: str = "auto"  # the flag
+    deterministic: bool = False
 
     @property
     def target(self) -> Target:
@@ -67,6 +68,8 @@ class Assembly:
                     f"head size {size} does not run on a GPU; "
                     f"multiples of 16 up to {LARGEST_HEAD} do"
                 )
+        if self.deterministic:
+            raise StartupError("--deterministic runs only with --device cpu")
         general, target = self.kernels == "general", self.target
         if reason := "--kernels general" if general else self.why_general():
             version: Version = "fa2" if general else self._flash_attention

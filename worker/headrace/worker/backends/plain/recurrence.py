@@ -95,5 +95,8 @@ class PlainRecurrence:
         for run, own in zip(runs, places.split(self._counts), strict=True):
             slot, start = int(own[0, SLOT]), int(own[0, POSITION])
             state = State.of(states[slot] if keeps else states[slot].clone(), self._spec, run.dtype)
-            results.append(advance(self._spec, heads, run, start, state))
+            results.append(self._advance_run(heads, run, start, state))
         return results
+
+    def _advance_run(self, heads: DeltaWeights, run: Tensor, start: int, state: State) -> Tensor:
+        return advance(self._spec, heads, run, start, state)
