@@ -84,6 +84,16 @@ class Batch(Struct, frozen=True):
     def tokens(self) -> int:
         return len(self.places)
 
+    def without_causal_mask(self) -> "Batch":
+        """Each run of a speculative batch attends to all that its row's last run does."""
+        last = np.arange(len(self.counts)) // self.width * self.width + self.width - 1
+        sizes = np.diff(self.block_offsets)[last]
+        run, index = expand(sizes)
+        blocks = self.blocks[self.block_offsets[last[run]] + index]
+        return replace(
+            self, lengths=self.lengths[last], block_offsets=offsets(sizes), blocks=blocks
+        )
+
     def for_graph(self, tokens: int, spare_row: int, block_size: int) -> "Batch":
         """Padded to `tokens` with runs of the spare row, which write to the reserved block."""
         if not (extra := tokens - self.tokens):

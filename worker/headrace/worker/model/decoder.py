@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.worker.model.seam import Mixers, Ops
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
-from headrace.worker.model.weights import DeltaNetWeights, Layer, Weights
+from headrace.worker.model.weights import AttentionWeights, DeltaNetWeights, Layer, Norm, Weights
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,13 @@ class Decoder:
         assert isinstance(spec, AttentionSpec)
         qkv = self.ops.norm_linear(hidden, mixer.norm, mixer.qkv)
         return self.mixers[spec].attend(qkv, mixer.heads, places, cache)
+
+    def store(self, layer: Layer, x: Tensor, norm: Norm, places: Tensor, cache: Tensor) -> None:
+        """Gives a layer the keys and values of states that did not come through those below it."""
+        mixer, spec = layer.mixer, layer.spec.mixer
+        assert isinstance(mixer, AttentionWeights) and isinstance(spec, AttentionSpec)
+        qkv = self.ops.norm_linear(x, norm, mixer.qkv)
+        self.mixers[spec].store(qkv, mixer.heads, places, cache)
 
     def update(
         self,

@@ -78,6 +78,9 @@ class Attention(Protocol):
         `kv` is one layer's pool: [blocks, 2, kv_heads, block_size, head_dim].
         """
 
+    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        """As `attend`, but it stops once K and V are stored, and needs no `prepare`."""
+
 
 class Recurrence(Protocol):
     """A layer's `states` are uint8 [slots, state_bytes]. Only a backend knows what is in a slot.

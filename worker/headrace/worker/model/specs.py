@@ -92,6 +92,7 @@ class AttentionSpec:
     rope: Rope
     rotary_dim: int | None = None  # if set, RoPE turns only a head's first features
     window: int | None = None  # a token attends to this many, itself included
+    causal: bool = True  # if not, a speculative batch's tokens see all of their row's; no window
     qk_norm_eps: float | None = None  # if set, each head of Q and K gets an RMSNorm
     v_norm: bool = False  # so does V, with the same eps and no weights
     v_from_k: bool = False  # checkpoints have no matrix for V, so its rows repeat K's

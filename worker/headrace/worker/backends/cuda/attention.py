@@ -61,6 +61,7 @@ class GeneralAttention:
         self._planned: list[Planned] = []
 
     def prepare(self, batch: Batch) -> None:
+        batch = batch if self._heads.spec.causal else batch.without_causal_mask()
         decodes = _decodes_apart(batch)
         parts = (self._decode, slice(0, decodes)), (self._chunks, slice(decodes, len(batch.counts)))
         self._planned = [each for paged, runs in parts for each in paged.plan(batch, runs)]
@@ -73,6 +74,9 @@ class GeneralAttention:
         if self._heads.spec.gated:
             general_gate(qkv, out.flatten(1))
         return out.flatten(1)
+
+    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        _general_rotate(self._heads, qkv, heads, places, kv)
 
 
 class PortableAttention:
@@ -115,6 +119,9 @@ class PortableAttention:
             general_gate(qkv, out)
         return out
 
+    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        _general_rotate(self._heads, qkv, heads, places, kv)
+
 
 class HopperAttention:
     follows_places = True
@@ -154,6 +161,9 @@ class HopperAttention:
         if self._gate:
             self._gate(qkv, out)
         return out
+
+    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        self._rotate(qkv, heads.qk_norms, places, kv)
 
     def _store_then_attend(
         self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor, out: Tensor

@@ -60,19 +60,23 @@ class PlainAttention:
         self._rope = rope_table(spec.rope, turned, limits.max_model_len, device.torch)
         # Token indices [runs, count], block tables [runs, blocks], and which keys each token sees.
         self._buckets: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._speculative = False
+        self._speculative, self._width = False, 1
 
     def prepare(self, batch: Batch) -> None:
+        batch = batch if self._spec.causal else batch.without_causal_mask()
         _, octaves = np.frexp(np.diff(batch.block_offsets)[: batch.decodes])
         buckets = [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
         buckets += [np.array([run]) for run in range(batch.decodes, len(batch.counts))]
         self._buckets = [self._describe(batch, runs) for runs in buckets]
-        self._speculative = batch.kind is Kind.SPECULATIVE
+        self._speculative, self._width = batch.kind is Kind.SPECULATIVE, batch.width
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         if self._speculative:
+            newest, width = places[:, POSITION], self._width
+            if not self._spec.causal:
+                newest = newest[width - 1 :: width].repeat_interleave(width)
             self._buckets = [
-                (tokens, tables, self._visible(places[tokens, POSITION], tables))
+                (tokens, tables, self._visible(newest[tokens], tables))
                 for tokens, tables, _ in self._buckets
             ]
         spec = self._spec
@@ -80,6 +84,11 @@ class PlainAttention:
         q = rotate_and_store(qkv, heads.qk_norms, self._rope, places, kv, spec.v_norm)
         attended = self.read(q, kv, heads.sinks)
         return (attended * gates.float().sigmoid()).to(q.dtype) if spec.gated else attended
+
+    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        spec = self._spec
+        ungated = qkv[:, : (spec.heads + 2 * spec.kv_heads) * spec.head_dim]
+        rotate_and_store(ungated, heads.qk_norms, self._rope, places, kv, spec.v_norm)
 
     def read(self, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
         attended = q.new_empty(q.shape)
