@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
+from headrace.worker.base.memory import Memory
 
 Work = Callable[[], None]  # launches kernels, and does not wait for them
 
@@ -69,6 +70,9 @@ class Device(Protocol):
         """Memory that the worker may still take."""
 
     def default_pool_bytes(self, bytes_per_row: int, rows: int) -> int: ...
+
+    @property
+    def memory(self) -> Memory: ...
 
     @property
     def torch(self) -> torch.device: ...

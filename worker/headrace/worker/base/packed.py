@@ -148,9 +148,24 @@ class Packed:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
+    def rows(self, which: slice) -> "Packed":
+        """A view."""
+        return Packed(self.packing, self.codes[which], self.scales[:, which], self.order)
+
     @cached_property
     def block_scales(self) -> Tensor | None:
         """An FP8 matrix's scale for each block, if it has such. Ones if rows have one scale."""
+        return self._block_scales()
+
+    def refresh(self) -> bool:
+        """After `scales` has changed. False if kernels read blocks that are no longer there."""
+        if (in_use := vars(self).get("block_scales")) is None:
+            return True
+        if (blocks := self._block_scales()) is not None:
+            in_use.copy_(blocks)
+        return blocks is not None
+
+    def _block_scales(self) -> Tensor | None:
         (outputs, inputs), scales = self.shape, self.scales.view(torch.float32)
         if outputs % BLOCK or inputs % BLOCK or self.packing.group not in (None, BLOCK):
             return None

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -45,13 +46,17 @@ class Span(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: Mapping[Path, Any] | None = None) -> None:
+        """With `shards`, which answer as open safetensors files do, paths only serve messages."""
         self.folder = folder
         self._homes: dict[str, tuple[Path, Any]] = {}
-        for path in _shard_paths(folder):
-            shard = _open(path)
+        shards = shards or {path: open_shard(path) for path in _shard_paths(folder)}
+        for path, shard in shards.items():
             self._homes |= dict.fromkeys(shard.keys(), (path, shard))
         self.unread = set(self._homes)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
@@ -95,6 +100,14 @@ class Checkpoint:
     def equal(self, one: str, other: str) -> bool:
         pairs = zip(self.pieces(one, rows=4096), self.pieces(other, rows=4096), strict=True)
         return self.shape(one) == self.shape(other) and all(a.equal(b.to(a)) for a, b in pairs)
+
+    def check(self, name: str, shape: tuple[int, ...], formats: Collection[str]) -> None:
+        if (found := self.shape(name)) != shape:
+            raise self.fault(
+                name, f"has shape {list(found)!r:.200}, but config.json implies {list(shape)}"
+            )
+        if (stored_as := self.stored_as(name)) not in formats:
+            raise self.fault(name, f"is stored as {stored_as}, not {' or '.join(formats)}")
 
     def fault(self, name: str, what: str) -> StartupError:
         return StartupError(f"{self._homes[name][0]}: {name} {what}")
@@ -141,12 +154,8 @@ class Reader:
         self._watch(target, [name])
 
     def _copy(self, target: Tensor, name: str, shape: tuple[int, ...], *spans: Span) -> None:
-        checkpoint, allowed = self.checkpoint, _EXACT.get(target.dtype, FLOATS)
-        if (found := checkpoint.shape(name)) != shape:
-            implied = f"config.json implies {list(shape)}"
-            raise checkpoint.fault(name, f"has shape {list(found)}, but {implied}")
-        if (stored_as := checkpoint.stored_as(name)) not in allowed:
-            raise checkpoint.fault(name, f"is stored as {stored_as}, not {' or '.join(allowed)}")
+        checkpoint = self.checkpoint
+        checkpoint.check(name, shape, _EXACT.get(target.dtype, FLOATS))
         if not spans and math.prod(shape) <= _PIECE_ELEMENTS:
             # Slicing would take longer than the copy, for each of thousands of experts.
             self.device.load(target, checkpoint.whole(name))
@@ -187,7 +196,7 @@ def _is_finite(tensor: Tensor) -> Tensor:
 def _shard_paths(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
-        return [single]
+        return [single, *_companions(single, index)]
     if not index.exists():
         # AutoGPTQ names its one file after its settings.
         if len(files := list(folder.glob("gptq_model*.safetensors"))) == 1:
@@ -204,7 +213,17 @@ def _shard_paths(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _open(path: Path) -> Any:
+def _companions(single: Path, index: Path) -> list[Path]:
+    """Quantizers put an MTP head into a second file. An index that lacks the first is stale."""
+    with suppress(StartupError, KeyError, AttributeError):
+        names = {str(name) for name in read_json(index)["weight_map"].values()}
+        if single.name in names:
+            files = sorted(single.parent.glob("*.safetensors"))
+            return [each for each in files if each.name in names and each != single]
+    return []
+
+
+def open_shard(path: Path) -> Any:
     if not path.exists():
         raise StartupError(f"{path} is missing")
     try:

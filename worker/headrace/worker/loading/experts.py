@@ -5,7 +5,7 @@ converted at once: launches are then few, and temporaries small.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,10 +14,19 @@ from headrace.worker.base.packed import Packed, Quantized, round_to_nearest
 from headrace.worker.loading.checkpoint import FLOATS, Reader, Span
 from headrace.worker.loading.layouts import StoredExperts
 from headrace.worker.loading.sharding import Part
-from headrace.worker.model.specs import ExpertsSpec, ModelSpec, Names
+from headrace.worker.model.specs import LayerSpec, ModelSpec, Names, Product
 from headrace.worker.model.weights import ExpertsWeights, Linear
 
 _BATCH_ELEMENTS = 32 << 20
+
+
+@dataclass(frozen=True)
+class ArrangedExperts(ExpertsWeights):
+    """A backend has laid its two matrices out anew, and no other code can read them."""
+
+    def arrange(self, matrices: Tensor | Packed, product: Product) -> Tensor:
+        """Some experts' matrices in that layout, whose first axis is for the experts."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -26,22 +35,38 @@ class ExpertsFiller:
     model: ModelSpec
     names: Names
 
-    def fill(self, experts: ExpertsWeights, gate_up: list[Part], down: list[Part]) -> None:
-        """The parts are those of one expert."""
-        self._fill(experts.spec, experts.gate_up, gate_up, self.names.interleaved_experts)
-        self._fill(experts.spec, experts.down, down, interleaved=False)
+    def fill(self, layer: LayerSpec, experts: ExpertsWeights, parts: dict[str, list[Part]]) -> None:
+        """The parts are those of one expert, by the product's name."""
+        gate_up, down = (each for each in self.model.products(layer) if each.experts)
+        interleaved = self.names.interleaved_experts
+        self._fill(experts, experts.gate_up, gate_up, parts[gate_up.name], interleaved)
+        self._fill(experts, experts.down, down, parts[down.name], interleaved=False)
 
-    def _fill(self, of: ExpertsSpec, linear: Linear, parts: list[Part], interleaved: bool) -> None:
-        held, (outputs, inputs) = of.held, parts[0].shape
+    def _fill(
+        self,
+        experts: ExpertsWeights,
+        linear: Linear,
+        product: Product,
+        parts: list[Part],
+        interleaved: bool,
+    ) -> None:
+        held, weight, (outputs, inputs) = experts.spec.held, linear.weight, parts[0].shape
         at_once = max(1, _BATCH_ELEMENTS // (outputs * inputs))
         for first in range(0, len(held), at_once):
-            batch = Span(held[first], min(at_once, len(held) - first), of.count)
+            batch = Span(held[first], min(at_once, len(held) - first), experts.spec.count)
+            rows = slice(first * product.outputs, (first + batch.size) * product.outputs)
+            if isinstance(experts, ArrangedExperts):
+                matrices = _empty(replace(product, experts=batch.size), like=experts.norm.weight)
+            else:
+                matrices = weight.rows(rows) if isinstance(weight, Packed) else weight[rows]
+            bias = None if linear.bias is None else linear.bias[rows]
             for index, part in enumerate(parts):
-                for target, source in self._copies(linear, part, batch):
-                    by_part = target.unflatten(0, (len(held), len(parts), outputs))
-                    own = by_part[first : first + batch.size, index]
+                for target, source in self._copies(Linear(matrices, bias), part, batch):
+                    own = target.unflatten(0, (batch.size, len(parts), outputs))[:, index]
                     own = own.unflatten(1, (2, -1)).transpose(1, 2) if interleaved else own
                     own.copy_(source.reshape(own.shape))
+            if isinstance(experts, ArrangedExperts):
+                linear.dense[first : first + batch.size] = experts.arrange(matrices, product)
 
     def _copies(self, linear: Linear, part: Part, batch: Span) -> Iterator[tuple[Tensor, Tensor]]:
         """Each tensor of `linear`, with the batch's values. Their first axis is for the rows."""
@@ -72,3 +97,9 @@ class ExpertsFiller:
         stack = self.reader.stack(part.module, "weight", shape, dtype, batch)
         rows = (stack.mT if self.names.transposed_experts else stack).flatten(0, 1)
         return round_to_nearest(rows, packing) if packing and not stored else rows
+
+
+def _empty(product: Product, like: Tensor) -> Tensor | Packed:
+    if product.packing:
+        return Packed.empty(product.packing, product.rows, product.inputs, like.device)
+    return like.new_empty(product.rows, product.inputs)

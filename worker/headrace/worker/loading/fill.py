@@ -14,6 +14,7 @@ from headrace.worker.loading.checkpoint import FLOATS, Checkpoint, Reader, Span
 from headrace.worker.loading.experts import ExpertsFiller
 from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
 from headrace.worker.loading.interleaving import Interleaving
+from headrace.worker.loading.inventory import is_in_decoder, is_optional, stored_tables
 from headrace.worker.loading.layouts import StoredMatrix
 from headrace.worker.loading.sharding import (
     Part,
@@ -34,14 +35,6 @@ from headrace.worker.model.weights import (
 )
 
 log = logging.getLogger(__name__)
-
-_UNNEEDED = (
-    *(".inv_freq", ".weight_shape"),  # they follow from the config
-    ".weight_zero_point",  # of FP8, where it is 0
-    # For rounding activations, which are kept in 16 bits or scaled as they come, and FP8 KV.
-    *(".input_scale", ".input_zero_point", ".output_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
-)
 
 
 def as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
@@ -85,6 +78,7 @@ def load_weights(
     filler = Filler(Reader(checkpoint, device), spec)
     weights = allocate(spec, device, dtype, filler.departures())
     filler.fill(weights)
+    device.finish_loading()
     return weights
 
 
@@ -93,10 +87,7 @@ class Filler:
         self._reader, self._checkpoint, self._spec = reader, reader.checkpoint, spec
         self._names = names = names_of(spec, reader.checkpoint.modules)
         self._parts = layer_parts(spec, names)
-        self._tables = [names.embedding, names.head]
-        if spec.tied_head:  # either may be left out
-            stored = [each for each in self._tables if f"{each}.weight" in self._checkpoint]
-            self._tables = stored or self._tables[:1]
+        self._tables = stored_tables(spec, names, self._checkpoint)
 
     def departures(self) -> Departures:
         reordered = set()
@@ -118,14 +109,23 @@ class Filler:
         spec, names = self._spec, self._names
         self._dense(weights.embedding, *parts(spec, spec.head, self._tables[:1]))
         if weights.head.weight is not weights.embedding:
-            self._dense(weights.head.dense, *parts(spec, spec.head, [names.head]))
+            self._dense(weights.head.dense, *parts(spec, spec.head, self._tables[-1:]))
         self._norm(weights.final_norm, names.final_norm, names.norm_offset)
         for index, layer in enumerate(weights.layers):
             self._layer(index, layer)
         self._reader.check_finite()
         fit_to_fp8_pool(weights.layers, names, self._reader)
+        self._refresh(weights)
         self._check_unread()
-        self._reader.device.finish_loading()
+
+    def _refresh(self, weights: Weights) -> None:
+        for index, layer in enumerate(weights.layers):
+            for name, linear in layer.linears.items():
+                if isinstance(linear.weight, Packed) and not linear.weight.refresh():
+                    raise StartupError(
+                        f"{self._checkpoint.folder}: {self._parts[index][name][0].module} has a "
+                        "scale for each row, where the served weights have one for each block"
+                    )
 
     def _layer(self, index: int, layer: Layer) -> None:
         names, stacked = self._names.within(layer.spec), self._parts[index]
@@ -138,8 +138,7 @@ class Filler:
             assert isinstance(layer.mixer, DeltaNetWeights)
             self._recurrence(layer.spec.mixer, layer.mixer.heads, names, index)
         if layer.experts:
-            filler = ExpertsFiller(self._reader, self._spec, names)
-            filler.fill(layer.experts, stacked["experts_gate_up"], stacked["experts_down"])
+            ExpertsFiller(self._reader, self._spec, names).fill(layer.spec, layer.experts, stacked)
         for name, norm in layer.norms.items():
             offset = 0 if name == "result_norm" else names.norm_offset
             self._norm(norm, names.modules(index, name)[0], offset)
@@ -170,7 +169,6 @@ class Filler:
 
     def _check_unread(self) -> None:
         names, checkpoint = self._names, self._checkpoint
-        ours = f"{names.embedding}.", f"{names.layers}.", f"{names.final_norm}.", f"{names.head}."
         elsewhere = {  # the experts of other ranks
             part.module.format(expert)
             for layer, products in zip(self._spec.layers, self._parts, strict=True)
@@ -182,10 +180,9 @@ class Filler:
         unused = sorted(
             name
             for name in checkpoint.unread
-            if not (name.endswith(_UNNEEDED) or name.startswith(names.skipped))
-            and name.rpartition(".")[0] not in elsewhere
+            if not is_optional(name, names) and name.rpartition(".")[0] not in elsewhere
         )
-        if stranger := next((name for name in unused if name.startswith(ours)), None):
+        if stranger := next((name for name in unused if is_in_decoder(name, names)), None):
             raise checkpoint.fault(stranger, "has no place in the model that config.json describes")
         if count := len(unused):
             log.warning("%d tensors outside the decoder are unused, such as %r", count, unused[0])

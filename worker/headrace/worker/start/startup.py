@@ -32,6 +32,7 @@ from headrace.worker.model.weights import Weights
 from headrace.worker.start import choices, speculation
 from headrace.worker.start.sizing import cache_windows
 from headrace.worker.start.timing import measure_costs
+from headrace.worker.start.updates import Updater
 from headrace.worker.start.warmup import warm_up
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import check_offload
@@ -73,8 +74,14 @@ def start(
     served = _load_model(*own, tables, dtype, settings.kernels, settings.deterministic)
     # Drafts change no answer, so their model need not be deterministic.
     drafts = [_load_model(*each, tables, dtype, settings.kernels, False) for each in others]
+    handlers, zeros = {}, None
+    if settings.admin:
+        drafting = [each.weights for each in drafts]
+        updater = Updater(folder, settings, device, served.spec, served.weights, drafting)
+        handlers, zeros = updater.handlers, updater.sleeper.zeros
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
-    runner, caches, states, max_running = warm_up(forwards, settings, offered)
+    runner, caches, states, max_running = warm_up(forwards, settings, offered, zeros)
+    runner.handlers |= handlers
     capacity = Capacity(
         **asdict(replace(offered, max_running=max_running)),
         vocab_size=spec.vocab_size,

@@ -2,8 +2,11 @@
 
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+
+from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
@@ -35,7 +38,12 @@ class Warm(NamedTuple):
     max_running: int  # less than was offered if their states do not fit
 
 
-def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) -> Warm:
+def warm_up(
+    forwards: list[Forward],
+    settings: EngineSettings,
+    offered: Limits,
+    pool_zeros: Callable[..., Tensor] | None = None,
+) -> Warm:
     """The served model is first, then any draft model. The pools get what memory is left."""
     log.info("warming up")
     began, served, device = time.perf_counter(), forwards[0], forwards[0].device
@@ -56,7 +64,7 @@ def warm_up(forwards: list[Forward], settings: EngineSettings, offered: Limits) 
     split = Split(served.windows, block_bytes, offered)
     blocks, slots = _count_blocks(settings, device, split, states)
     for each in forwards:
-        each.pools.allocate(blocks[: len(each.windows)], slots)
+        each.pools.allocate(blocks[: len(each.windows)], slots, pool_zeros)
     split = Split(served.windows, served.pools.block_bytes, offered)
     on_host = _count_host_blocks(settings, split, states)
     host_pool = HostPool(device, served.pools, on_host) if settings.kv_offload_gib else None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
+from headrace.worker.backends.cuda.memory import CudaMemory
 from headrace.worker.base.device import Work
 from headrace.worker.kernels.runtime.nvrtc import checked, current_stream
 
@@ -56,6 +57,7 @@ class CudaDevice:
         self.uuid = f"GPU-{properties.uuid}"
         self.sm_count: int = properties.multi_processor_count
         self.capability: tuple[int, int] = properties.major, properties.minor
+        self.memory = CudaMemory(self.torch)
         self._memory_fraction = memory_fraction
         self._captures = captures
         self._graph_pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they share
@@ -72,6 +74,9 @@ class CudaDevice:
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def load(self, target: Tensor, source: Tensor) -> None:
+        if source.is_cuda:
+            target.copy_(source)
+            return
         if len(self._loads) == _LOADS_IN_FLIGHT:
             self._loads.popleft().synchronize()
         staged = torch.empty(source.shape, dtype=target.dtype, pin_memory=True).copy_(source)
@@ -156,7 +161,8 @@ class CudaDevice:
 
     def spare_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info()
-        allowed = int(total * self._memory_fraction) - torch.cuda.memory_reserved()
+        taken = torch.cuda.memory_reserved() + self.memory.mapped_bytes
+        allowed = int(total * self._memory_fraction) - taken
         return min(allowed, free) - _RESERVE_BYTES
 
     def default_pool_bytes(self, bytes_per_row: int, rows: int) -> int:

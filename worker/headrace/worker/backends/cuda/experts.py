@@ -13,6 +13,7 @@ from headrace.worker.kernels.experts import general, tiled
 from headrace.worker.kernels.experts.ends import Combine, Route
 from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, fitted_tilings
 from headrace.worker.kernels.experts.routing import Routing
+from headrace.worker.loading.experts import ArrangedExperts
 from headrace.worker.model.specs import ExpertsSpec, Product
 from headrace.worker.model.weights import ExpertsWeights, MlpWeights
 
@@ -20,8 +21,17 @@ MlpAdd = Callable[[Tensor, MlpWeights, Tensor], None]  # as in the seam
 
 
 @dataclass(frozen=True)
-class TiledExperts(ExpertsWeights):
-    """Its two matrices are laid out for HopperExperts, and no other code can read them."""
+class TiledExperts(ArrangedExperts):
+    """For HopperExperts."""
+
+    @classmethod
+    def of(cls, experts: ExpertsWeights, *products: Product) -> "TiledExperts":
+        pairs = zip((experts.gate_up, experts.down), products, strict=True)
+        gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
+        return cls(**vars(replace(experts, gate_up=gate_up, down=down)))
+
+    def arrange(self, matrices: Tensor | Packed, product: Product) -> Tensor:
+        return tiled.tiled(matrices, product)
 
 
 class GeneralExperts:
@@ -70,8 +80,7 @@ class HopperExperts:
         pairs = (experts.gate_up, self.gate_up.product), (experts.down, self.down.product)
         if any(isinstance(each.weight, Packed) != bool(of.packing) for each, of in pairs):
             return experts
-        gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
-        return TiledExperts(**vars(replace(experts, gate_up=gate_up, down=down)))
+        return TiledExperts.of(experts, self.gate_up.product, self.down.product)
 
     def add(
         self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor, mlp_add: MlpAdd

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.wire.plan import Transfer
+from headrace.worker.backends.plain.memory import CpuMemory
 from headrace.worker.base.device import Work
 
 # The machine has other uses for its memory, so the default pool is modest.
@@ -44,6 +45,7 @@ class CpuDevice:
     default_batch_tokens = 512
     graphed_prefill_sizes: tuple[int, ...] = (16,)
     keeps_packed = False  # PyTorch would have to widen each matrix at every step
+    memory = CpuMemory()
 
     def load(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
