@@ -9,4 +9,5 @@ python3 -m venv "$tools"
 "$tools/bin/pip" install --quiet grpcio-tools==1.84.0 mypy-protobuf==5.1.0
 PATH="$tools/bin:$PATH"
 python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. headrace/v1/*.proto
-python -m grpc_tools.protoc -I. --grpc_python_out=. --mypy_grpc_out=. headrace/v1/inference.proto
+python -m grpc_tools.protoc -I. --grpc_python_out=. --mypy_grpc_out=. \
+  headrace/v1/inference.proto headrace/v1/admin.proto

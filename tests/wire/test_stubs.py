@@ -1,3 +1,4 @@
+from importlib import import_module
 from pathlib import Path
 
 import grpc_tools
@@ -5,12 +6,12 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from headrace.v1 import inference_pb2, inference_pb2_grpc, load_report_pb2
+from headrace.v1 import admin_pb2, inference_pb2, load_report_pb2
 
 PROTO_ROOT = Path(__file__).parents[2] / "proto"
 
 
-@pytest.mark.parametrize("stubs", [inference_pb2, load_report_pb2])
+@pytest.mark.parametrize("stubs", [inference_pb2, admin_pb2, load_report_pb2])
 def test_the_committed_stubs_match_the_proto(tmp_path, stubs):
     well_known = Path(grpc_tools.__file__).parent / "_proto"
     output = tmp_path / "descriptors"
@@ -23,5 +24,6 @@ def test_the_committed_stubs_match_the_proto(tmp_path, stubs):
 
     committed = FileDescriptorProto.FromString(stubs.DESCRIPTOR.serialized_pb)
     assert committed == compiled, "the stubs are stale: run proto/generate.sh"
-    for method in (method for service in compiled.service for method in service.method):
-        assert hasattr(inference_pb2_grpc.InferenceServiceServicer, method.name)
+    for service in compiled.service:
+        servicer = getattr(import_module(f"{stubs.__name__}_grpc"), f"{service.name}Servicer")
+        assert all(hasattr(servicer, method.name) for method in service.method)

@@ -1,5 +1,6 @@
 """Clients for a Headrace server. They need grpcio and protobuf, and nothing else."""
 
+from headrace.client.admin import AdminClient
 from headrace.client.aio import AsyncClient
 from headrace.client.chats import Message, TextPart, as_message
 from headrace.client.connection import ConnectionOptions, Tls
@@ -8,6 +9,7 @@ from headrace.client.requests import ChatOptions, GenerateOptions, Prompt, build
 from headrace.client.sync import Client
 
 __all__ = [
+    "AdminClient",
     "AsyncClient",
     "ChatOptions",
     "Client",

@@ -40,7 +40,8 @@ class InferenceServiceStub:
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
-    UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    UNAVAILABLE          the server is loading, asleep, without weights or shutting down, or its
+    engine has failed; or a pause has aborted the request
     INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 
@@ -110,7 +111,8 @@ class InferenceServiceServicer:
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
-    UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    UNAVAILABLE          the server is loading, asleep, without weights or shutting down, or its
+    engine has failed; or a pause has aborted the request
     INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 
@@ -240,7 +242,8 @@ class InferenceService:
     RESOURCE_EXHAUSTED   the queue is full or the wait too long (retry after the
     `grpc-retry-pushback-ms` trailer); without that trailer, the request is
     too large or the caller has stopped reading
-    UNAVAILABLE          the server is loading or shutting down, or its engine has failed
+    UNAVAILABLE          the server is loading, asleep, without weights or shutting down, or its
+    engine has failed; or a pause has aborted the request
     INTERNAL             the model's logits for this request were not finite; it fails alone
     DEADLINE_EXCEEDED    the caller's deadline has passed
 

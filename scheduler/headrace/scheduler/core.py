@@ -234,6 +234,7 @@ class Scheduler:
         while not self._kv.grow(request, request.computed + 1, plan):
             victim = self._running[-1]
             self._preempt(victim)
+            self._load.preemptions += 1
             if victim is request:
                 return False
         self._kv.snapshot(request)
@@ -287,7 +288,6 @@ class Scheduler:
         self._release(request)
         request.move_to(State.PREEMPTED)
         self._waiting.push(request)
-        self._load.preemptions += 1
 
     def _end(self, request: Request) -> None:
         self._release(request)

@@ -61,6 +61,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     token_file: Annotated[
         str | None, "bearer tokens, one a line; callers must send one of them"
     ] = None
+    admin_token_file: Annotated[str | None, "the same for AdminService, which takes no others"] = (
+        None
+    )
     allow_special_tokens: Annotated[
         bool, "let special tokens typed in chat messages act as control tokens"
     ] = False

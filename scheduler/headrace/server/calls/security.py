@@ -1,8 +1,10 @@
 """TLS certificates and bearer tokens, both read again whenever their files change."""
 
 import hashlib
+import ipaddress
 import logging
 import os
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Sequence
@@ -82,6 +84,25 @@ def tls_certificates(settings: ServerSettings) -> Reloading[Certificates] | None
 
     files = [cert, key] if client_ca is None else [cert, key, client_ca]
     return Reloading("the TLS certificates", files, load)
+
+
+def check_admin_access(settings: ServerSettings, admin: bool) -> None:
+    """Without tokens of its own, the admin service must be as private as the machine."""
+    if settings.admin_token_file is not None:
+        if not admin:
+            raise StartupError("--admin-token-file needs --admin")
+    elif admin and settings.token_file is not None:
+        raise StartupError("--admin needs --admin-token-file, since --token-file does not guard it")
+    elif admin and not _is_loopback(settings.host):
+        raise StartupError(f"--admin on {settings.host}, beyond loopback, needs --admin-token-file")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, ValueError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 class BearerTokens:

@@ -107,7 +107,9 @@ class Dispatcher:
             gate.check_model(call.request.path.removeprefix(f"{_MODELS}/"))
             return encode(describe_model(gate, name))
         if not frontend.ledger.metrics.is_ready():
-            raise unavailable("the server is shutting down")
+            raise unavailable(
+                f"the server is {'shutting down' if frontend.draining else 'not ready'}"
+            )
         return b"{}"
 
     async def _generate(self, call: HttpCall) -> bytes:

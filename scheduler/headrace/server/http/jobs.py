@@ -92,6 +92,11 @@ def encoded(request: api.GenerateRequest) -> Encoded[api.GenerateRequest]:
     return Encoded(api.GenerateRequest, request.SerializeToString())
 
 
+def weights_field(version: str) -> dict[str, str]:
+    """Only a server with --admin has versions."""
+    return {"weights_version": version} if version else {}
+
+
 def named_event(data: dict[str, Any]) -> bytes:
     """JSON holds no line breaks, so no text can end the event."""
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))

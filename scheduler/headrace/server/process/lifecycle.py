@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
 from headrace.server.calls.draining import Drain, Port
-from headrace.server.calls.security import tls_certificates
+from headrace.server.calls.security import check_admin_access, tls_certificates
 from headrace.server.calls.sockets import join, listen
 from headrace.server.calls.supervisor import Supervisor
 from headrace.server.http.monitoring import MonitoringServer
@@ -22,10 +22,12 @@ from headrace.server.process.children import Children
 from headrace.server.process.download import resolve_checkpoint, resolve_draft
 from headrace.server.requests.accounting import Ledger
 from headrace.server.requests.constraints import Constraints
+from headrace.server.requests.control import Control
 from headrace.server.requests.engine import Engine
 from headrace.server.requests.frontend import Frontend
 from headrace.server.requests.gate import Gate
 from headrace.server.requests.sampling_options import read_generation_config
+from headrace.server.rpc.admin_service import AdminService
 from headrace.server.rpc.calls import Calls
 from headrace.server.rpc.dispatcher import Dispatcher, Servicer
 from headrace.server.rpc.draining import GrpcPort
@@ -33,6 +35,7 @@ from headrace.server.rpc.health import Health
 from headrace.server.rpc.listeners import create_grpc_server
 from headrace.server.rpc.service import InferenceService
 from headrace.server.settings import ServerSettings
+from headrace.server.telemetry.admin_metrics import AdminCollector
 from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.errors import StartupError
@@ -64,6 +67,7 @@ class Server:
         ledger = Ledger(self._metrics)
         self._engine = Engine(ledger, on_failure=self._end)
         self._frontend = Frontend(settings, self._engine, ledger)
+        self._control: Control | None = None
 
     async def run(self) -> int:
         """Serves until a signal or a failure, and returns the exit status."""
@@ -87,6 +91,7 @@ class Server:
 
     async def _listen(self) -> None:
         settings, frontend, tracer = self._settings, self._frontend, None
+        check_admin_access(settings, self._engine_settings.admin)
         servicers: list[Servicer] = [InferenceService(frontend)]
         if settings.otlp_endpoint is not None:
             try:
@@ -103,6 +108,11 @@ class Server:
             servicers.append(VllmService(frontend, self._health, self._calls))
         supervisor = Supervisor(settings.token_file, frontend.ledger, tracer)
         dispatcher = Dispatcher(frontend, self._calls, supervisor)
+        handlers = [*map(dispatcher.handlers, servicers)]
+        if self._engine_settings.admin:
+            servicers.append(admin := self._admin_service())
+            guard = Supervisor(settings.admin_token_file, frontend.ledger, tracer)
+            handlers.append(Dispatcher(frontend, self._calls, guard).handlers(admin))
         tls = tls_certificates(settings)
         monitoring = listen(settings.host, settings.metrics_port, "--metrics-port")
         self._grpc, port = create_grpc_server(settings, tls)
@@ -117,7 +127,7 @@ class Server:
             address = join(settings.host, listener.getsockname()[1])
             self._addresses["url"] = f"{'https' if tls else 'http'}://{address}"
         self._drain = Drain(ports, settings.drain_timeout_s)
-        self._grpc.add_generic_rpc_handlers([*map(dispatcher.handlers, servicers)])
+        self._grpc.add_generic_rpc_handlers(handlers)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)  # type: ignore[arg-type]
         names = [each.descriptor.full_name for each in servicers]
         names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -126,6 +136,13 @@ class Server:
         MonitoringServer(monitoring, self._metrics)
         address = join(settings.host, monitoring.getsockname()[1])
         log.info("listening", extra={**self._addresses, "http": address})
+
+    def _admin_service(self) -> AdminService:
+        self._control = control = Control(self._engine, self._health.set_has_weights)
+        metrics = self._metrics
+        metrics.registry.register(AdminCollector(metrics.prefix, metrics.model_name, control))
+        self._start(control.probe())
+        return AdminService(self._frontend, control)
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
@@ -196,9 +213,11 @@ class Server:
         metrics.registry.register(GpuCollector(metrics.prefix, metrics.model_name, uuid))
 
     def _on_signal(self, number: signal.Signals) -> None:
-        if self._health.serving:
+        if self._health.is_open:
             self._health.set_serving(False)
             self._frontend.draining = True
+            if self._control:
+                self._control.retire()
             # Ctrl-C comes from a person, not from an orchestrator with balancers to tell.
             self._start(self._retire(self._settings.drain_notice_s * (number == signal.SIGTERM)))
         else:

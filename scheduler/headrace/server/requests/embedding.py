@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
+from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid, unavailable
 from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.answers import Answers
 from headrace.server.requests.embedding_modules import read_modules
@@ -21,6 +21,7 @@ _LEAST_NORM = 1e-12  # as in torch's `normalize`
 class Vectors(NamedTuple):
     rows: np.ndarray  # float32 [inputs, dimensions]
     usage: api.Usage
+    weights_version: str
 
 
 class Embedder:
@@ -55,13 +56,16 @@ class Embedder:
         ]
 
     def vectors(self, answers: Answers, dimensions: int) -> Vectors:
+        version, *others = {each.weights_version for each in answers.generations}
+        if others:
+            raise unavailable("the weights changed between the inputs, so send them again")
         pooled = (np.frombuffer(each.embedding, np.float32) for each in answers.generations)
         rows = np.stack([each[:dimensions] for each in pooled])
         if not np.isfinite(rows).all():
             raise Refusal(Status.INTERNAL, "the model's states for this request are not finite")
         if self._modules.normalizes:
             rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=_LEAST_NORM)
-        return Vectors(rows, answers.usage())
+        return Vectors(rows, answers.usage(), version)
 
     def _prompt(self, given: api.EmbedInput, field: str) -> np.ndarray:
         gate, modules, ids = self._gate, self._modules, [*given.token_ids.ids]

@@ -59,6 +59,10 @@ class Engine(asyncio.Protocol):
         self.live: dict[int, Generation] = {}
         self.silent_s = 0.0  # a watchdog adds to this, and each message resets it
         self.closed_because: str | None = None
+        self.suspended_because: str | None = None  # new requests are refused for now
+        self.weights_version = ""
+        self.holding = False  # in a pause, new requests wait here and not in the scheduler
+        self.held: dict[int, Submit] = {}
         self.commands: deque[asyncio.Future[Outcome]] = deque()  # those that are unanswered
         self._vocabulary_loaded = asyncio.Event()
         self._ids = itertools.count(1)
@@ -89,7 +93,7 @@ class Engine(asyncio.Protocol):
         """
         ids = [next(self._ids) for _ in range(request.n)]
         rest = request.priority, request.cache_salt, ids[0] if request.n > 1 else 0
-        self._send(
+        (self._hold if self.holding else self._send)(
             Submit(id, request.prompt, request.max_tokens, request.sampling_of(sample), *rest)
             for sample, id in enumerate(ids)
         )
@@ -97,18 +101,35 @@ class Engine(asyncio.Protocol):
 
     def release(self, ids: Iterable[int]) -> None:
         """Stops computing those samples that have not ended already."""
-        self._send([Abort(id) for id in ids if self.live.pop(id, None)])
+        live, held = self.live, self.held
+        self._send([Abort(id) for id in ids if live.pop(id, None) and not held.pop(id, None)])
+
+    def submitted(self) -> list[Generation]:
+        """The live samples that the scheduler has."""
+        return [each for id, each in self.live.items() if id not in self.held]
+
+    def stop_holding(self) -> None:
+        self._send(self.held.values())
+        self.holding, self.held = False, {}
+
+    def change_weights(self, version: str) -> None:
+        self.weights_version = version
+        for generation in self.live.values():
+            generation.change_weights(version)
 
     def fail(self, inbox: Inbox, failure: Refusal) -> None:
         self.release(inbox.ids)
         inbox.failure = failure
         inbox.wake()
 
+    def fail_all(self, generations: Iterable[Generation], reason: str) -> None:
+        for inbox in {generation.inbox for generation in generations}:
+            self.fail(inbox, unavailable(reason))
+
     def close(self, reason: str) -> None:
         """Ends every request with UNAVAILABLE."""
         self.closed_because = reason
-        for inbox in {generation.inbox for generation in self.live.values()}:
-            self.fail(inbox, unavailable(reason))
+        self.fail_all(self.live.values(), reason)
         for outcome in self.commands:
             if not outcome.done():
                 outcome.set_exception(unavailable(reason))
@@ -185,6 +206,9 @@ class Engine(asyncio.Protocol):
         del self.live[generation.id]
         self._ledger.metrics.prompt_tokens.inc(generation.request.prompt_tokens)
         generation.end_without_answer(now)
+
+    def _hold(self, submits: Iterable[Submit]) -> None:
+        self.held.update((each.id, each) for each in submits)
 
     def _send(self, messages: Iterable[ServerMessage]) -> None:
         """In one write, so that the scheduler sees a request's samples together."""

@@ -87,7 +87,7 @@ class Frontend:
         capacity, load = self.gate.capacity, self._engine.load
         return api.GetLoadResponse(
             running=load.running,
-            waiting=load.waiting,
+            waiting=load.waiting + len(self._engine.held),
             kv_cache_usage=load.kv_usage,
             max_running=capacity.max_running,
             max_waiting=self.settings.max_waiting,
@@ -106,7 +106,7 @@ class Frontend:
         engine, tokenizer = self._engine, self.gate.tokenizer
         # This comes first, so that the engine works while we prepare.
         ids = [id for request in admitted for id in engine.submit(request)]
-        inbox = Inbox(ids, caller.arrived_at, stream)
+        inbox = Inbox(ids, caller.arrived_at, stream, engine.weights_version)
         samples = ((request, sample) for request in admitted for sample in range(request.n))
         generations = [
             Generation(index, not sample, request, tokenizer, inbox)
@@ -166,8 +166,8 @@ class Frontend:
     def _check_room(self, samples: int) -> None:
         """Refuses a request that would have to wait while the queue is full."""
         engine, most = self._engine, self.settings.max_waiting
-        if engine.closed_because:
-            raise unavailable(engine.closed_because)
+        if reason := engine.closed_because or engine.suspended_because:
+            raise unavailable(reason)
         if samples > self._most_requests:
             raise invalid(
                 f"the prompts and n ask for at least {samples} samples, "
@@ -181,6 +181,7 @@ class Frontend:
         # Once a sample has run, it may wait after a preemption, and its siblings for their turn.
         if all(generation.queue_s is None for generation in generations):
             reason = f"waited {self.settings.queue_timeout_s:g} s in the queue"
+            reason += ", as the server is paused" if self._engine.holding else ""
             self._engine.fail(generations[0].inbox, overloaded(reason))
 
 

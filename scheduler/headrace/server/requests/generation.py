@@ -26,10 +26,13 @@ _MAX_TOKENS_IN_CHUNK = 1024
 class Inbox:
     """Where the samples of one call wake it. They fail together."""
 
-    def __init__(self, ids: list[int], arrived_at: float, stream: bool) -> None:
+    def __init__(
+        self, ids: list[int], arrived_at: float, stream: bool, weights_version: str
+    ) -> None:
         self.ids = ids  # the engine's, by index
         self.arrived_at = arrived_at
         self.stream = stream
+        self.weights_version = weights_version  # as the call began
         self.ready: deque[int] = deque()  # the indices of the samples that have a response
         self.failure: Refusal | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -63,6 +66,8 @@ class Generation:
         self.finish_reason = api.FINISH_REASON_UNSPECIFIED
 
         self._stream = inbox.stream
+        # Each set of weights, by the number of tokens that were made before it.
+        self._versions = {0: inbox.weights_version}
         self._detokenizer = tokenizer.new_detokenizer(request.text_follows)
         stops, stop_ids = request.stop_strings, request.sampling.stop_ids
         new_stops = functools.partial(StopStrings, stops, tokenizer.markers, stop_ids)
@@ -78,6 +83,13 @@ class Generation:
     @property
     def reasoning_tokens(self) -> int:
         return self._splitter.parser.reasoning_tokens if self._splitter else 0
+
+    @property
+    def weights_version(self) -> str:
+        return self._versions[max(self._versions)]
+
+    def change_weights(self, version: str) -> None:
+        self._versions[self.output_tokens] = version
 
     def add(self, token: int, logprobs: Logprobs | None, ending: Ending | None) -> None:
         """Takes the next token. `ending` is set if the engine made it the last."""
@@ -117,6 +129,8 @@ class Generation:
         if splitter := self._splitter:
             # A stream has to send calls before it knows whether they will count.
             splitter.move_to(response, len(tokens), self._stream or splitter.parser.called)
+        if self.inbox.weights_version:
+            self._name_weights(response)
         if self.index:
             response.index = self.index
         if self._logprobs:
@@ -138,6 +152,12 @@ class Generation:
         elif self.finish_reason:
             self._conclude(response, tokens[-1])
         return response
+
+    def _name_weights(self, response: api.GenerateResponse) -> None:
+        end = self.output_tokens - len(self._tokens)
+        since = max(each for each in self._versions if each < end)
+        response.weights_version = self._versions[since]
+        response.stale_tokens = max(0, since - end + len(response.token_ids))
 
     def _split(self, splitter: Splitter, text: str, token: int, ending: Ending | None) -> None:
         may_stop = self.output_tokens > self.request.sampling.min_tokens

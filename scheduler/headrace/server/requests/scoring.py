@@ -55,4 +55,5 @@ def scores_of(answers: Answers) -> api.ScoreResponse:
         top_token_ids=top_ids,
         top_logprobs=top_logprobs,
         usage=answers.usage(),
+        weights_version=generation.weights_version,
     )

@@ -46,7 +46,7 @@ class Dispatcher:
     def _handler(self, servicer: Servicer, rpc: MethodDescriptor) -> Callable[..., Any]:
         method, request_type = getattr(servicer, rpc.name), GetMessageClass(rpc.input_type)
         # vLLM's service refuses unknown fields itself, and with another status.
-        allow_unknown = servicer.descriptor is not SERVICE
+        allow_unknown = servicer.descriptor.file.package != SERVICE.file.package
 
         async def serve(data: bytes, call: Call) -> Any:
             self._supervisor.authenticate(call.headers.get("authorization", ""))

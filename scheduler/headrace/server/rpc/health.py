@@ -15,14 +15,22 @@ _SERVICES = ("", SERVICE.full_name)
 
 class Health:
     def __init__(self) -> None:
-        self.serving = False
+        self.is_open = False  # it has loaded, and is not draining
+        self._has_weights = True  # and is awake
         self._closed = False
         self._changed = asyncio.Event()
 
+    @property
+    def serving(self) -> bool:
+        return self.is_open and self._has_weights
+
     def set_serving(self, serving: bool) -> None:
-        self.serving = serving
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self.is_open = serving
+        self._announce()
+
+    def set_has_weights(self, has_weights: bool) -> None:
+        self._has_weights = has_weights
+        self._announce()
 
     def close(self) -> None:
         """Ends every Watch, which would hold up a graceful stop."""
@@ -51,6 +59,10 @@ class Health:
                 return
             else:
                 await self._changed.wait()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _status(self, service: str) -> HealthCheckResponse:
         if service not in _SERVICES:

@@ -56,7 +56,7 @@ class InferenceService:
 
 
 def _embeddings(vectors: Vectors) -> api.EmbedResponse:
-    response = api.EmbedResponse(usage=vectors.usage)
+    response = api.EmbedResponse(usage=vectors.usage, weights_version=vectors.weights_version)
     for vector in vectors.rows:
         response.embeddings.add(values=vector.tolist())
     return response

@@ -89,7 +89,11 @@ class Metrics(Collector):
             load.snapshot_missed_tokens,
         )
         readings = [
-            ("ready", "1 while serving, 0 while loading or draining", self.is_ready()),
+            (
+                "ready",
+                "1 while serving, 0 while loading, draining or without weights",
+                self.is_ready(),
+            ),
             ("num_requests_running", "Requests in the batch", load.running),
             ("num_requests_waiting", "Requests in the queue", load.waiting),
             ("max_requests_running", "Most requests in a batch", capacity.max_running),

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from headrace.server.http.jobs import Run, Writer, encode
+from headrace.server.http.jobs import Run, Writer, encode, weights_field
 from headrace.server.http.openai.errors import error_body
 from headrace.server.http.openai.logprobs import Logprobs
 from headrace.server.http.openai.options import ChoiceOptions, StreamOptions
@@ -72,7 +72,9 @@ class ChoiceWriter(Writer):
         samples = (response, *response.other_samples)
         choices = [Raw(encode(self._choice(sample))) for sample in samples]
         rest = {"choices": choices, "usage": self._usage(), **self._beside_choices()}
-        return encode(self._head(self.whole_object) | rest)
+        return encode(
+            self._head(self.whole_object) | rest | weights_field(response.weights_version)
+        )
 
     def events(self, response: api.GenerateResponse) -> bytes:
         rest = {} if self._begun else self._beside_choices()
@@ -81,6 +83,8 @@ class ChoiceWriter(Writer):
         events = b""
         if choice := self._delta(response, is_first):
             rest["choices"] = (choice,)
+            if version := response.weights_version:
+                rest["weights_version"] = version
             if self._wanted.running_usage:
                 rest["usage"] = self._usage()
             events = self._chunk(rest)

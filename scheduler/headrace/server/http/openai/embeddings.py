@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Raw
 
 from headrace.server.http.bodies import Body, Int32, parse_body
-from headrace.server.http.jobs import encode
+from headrace.server.http.jobs import encode, weights_field
 from headrace.server.http.openai.completions import parse_prompts, set_prompt
 from headrace.server.requests.embedding import Vectors
 from headrace.server.requests.lanes import Encoded
@@ -51,4 +51,5 @@ def _body(as_base64: bool, model: str, vectors: Vectors) -> bytes:
         values = row.astype("<f4").tobytes() if as_base64 else row.tolist()  # bytes become base64
         data.append(Raw(encode({"object": "embedding", "index": index, "embedding": values})))
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), vectors.usage.prompt_tokens)
-    return encode({"object": "list", "data": data, "model": model, "usage": usage})
+    body = {"object": "list", "data": data, "model": model, "usage": usage}
+    return encode(body | weights_field(vectors.weights_version))
