@@ -60,6 +60,7 @@ class GenerateOptions(ChatOptions, RequestOptions, total=False):
 
     n: int | None
     logprobs: int | None
+    processed_logprobs: bool | None
     prompt_logprobs: bool | None
 
 

@@ -67,6 +67,7 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Encoded as the tokenizer does by default: a BOS is added if the model uses one, and special
     tokens written in the text are control tokens. Send untrusted text as `chat`.
@@ -88,6 +89,12 @@ class GenerateRequest(_message.Message):
     n: _builtins.int
     """How many samples to draw: 1 (the default) to 128. They share the prompt's computation, and are
     admitted all or none. Sample 0 is the answer that the same seed gives alone.
+    """
+    processed_logprobs: _builtins.bool
+    """Report output tokens' log-probabilities under the distribution that they were drawn from: after
+    biases, penalties, constraints, temperature and filters. A greedy draw counts as temperature 1
+    without filters. Tokens that could not be drawn are left out of the most likely ones. If
+    `logprobs` is not set, it is 0.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
@@ -125,10 +132,11 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         constraint: Global___Constraint | None = ...,
         n: _builtins.int | None = ...,
+        processed_logprobs: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "chat", b"chat", "constraint", b"constraint", "logprobs", b"logprobs", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "chat", b"chat", "constraint", b"constraint", "logprobs", b"logprobs", "n", b"n", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "logprobs", b"logprobs", "model", b"model", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "logprobs", b"logprobs", "model", b"model", "n", b"n", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -136,6 +144,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__processed_logprobs: _TypeAlias = _typing.Literal["processed_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__processed_logprobs: _TypeAlias = _typing.Literal["_processed_logprobs", b"_processed_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "token_ids", "chat"]  # noqa: Y015
@@ -146,6 +156,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__processed_logprobs) -> _WhichOneofReturnType__processed_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
     @_typing.overload
@@ -732,7 +744,9 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """The model's own log-probabilities at one position, before penalties and temperature."""
+    """The model's own log-probabilities at one position, before penalties and temperature, unless the
+    request set `processed_logprobs`.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -85,6 +85,7 @@ class Sampling(Struct, frozen=True, array_like=True):
     grammar: str = ""  # as llguidance serializes it; see wire/grammar.py
     first_scored: int = 1  # the position from which on `prompt_logprobs` are wanted
     pooling: Pooling | None = None  # asks for the prompt's embedding
+    processed_logprobs: bool = False  # `logprobs` are of the distribution that is drawn from
 
     @property
     def first_read(self) -> int | None:
@@ -172,7 +173,7 @@ class Plan(Struct, tag=True, array_like=True):
 
 
 class Logprobs(Struct, array_like=True):
-    """The model's own log-probabilities for one position, before penalties and temperature."""
+    """For one position: the model's own, unless the row asked for processed ones."""
 
     chosen: float
     top_ids: list[int]

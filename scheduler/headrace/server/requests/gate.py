@@ -170,10 +170,12 @@ class Gate:
             values["top_k"] = 0
         check_range("logprobs", request.logprobs, 0, self.max_logprobs)
         logprobs = min(request.logprobs, self.capacity.vocab_size)
+        has_logprobs = request.HasField("logprobs") or request.processed_logprobs
         return Sampling(
             **values,
             stop_ids=self._stop_ids(request.stopping, self.eos_ids),
-            logprobs=logprobs if request.HasField("logprobs") else None,
+            logprobs=logprobs if has_logprobs else None,
+            processed_logprobs=request.processed_logprobs,
             prompt_logprobs=request.prompt_logprobs,
         )
 

@@ -28,11 +28,15 @@ def both_draw(device, logits, samplings):
     )
     described = np.stack([np.frombuffer(record, np.int32) for record in records])
     draws, filtered = device.tensor(described), any(extras_of(each) & FILTERS for each in samplings)
-    results = []
+    results, kept = [], []
     for draw_tokens in (sampler.draw_tokens, twin.draw_tokens):
         table, out = draws.new_full((len(draws), 97), -1), draws.new_full((len(draws),), -1)
-        draw_tokens(logits, draws, filtered, table, out)
+        cutoffs = draw_tokens(logits, draws, filtered, table, out)
         results.append((out.tolist(), table.tolist()))
+        if filtered:
+            kept.append((cutoffs[:, :1] - logits <= cutoffs[:, 1:]) & logits.isfinite())
+    if filtered:  # rounding may move the edge of a nucleus by a token
+        assert (kept[0] != kept[1])[out >= 0].sum(dim=1).max() <= 1
     return results
 
 

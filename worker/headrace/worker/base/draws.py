@@ -21,6 +21,7 @@ WHERE_TO_DRAW, _HOW_TO_DRAW = struct.Struct("<iii"), struct.Struct("<iQfff12x")
 FILTERS, PENALTIES, LOGPROBS, MASKS = 1, 2, 4, 8  # biases and `min_tokens` count as penalties
 WITH_SETTINGS = PENALTIES | LOGPROBS  # the kernels that read a row's settings
 ALL_EXTRAS = range(16)
+PROCESSED = 16  # beside them in a row's settings. It needs no other kernel, and so no graph.
 
 # A row's settings. Zeros ask for nothing. No stop id is drawn at a position below BANNED_UNTIL.
 EXTRAS, TOP_LOGPROBS, PROMPT_LEN, BANNED_UNTIL, STOP_COUNT, BIAS_COUNT = range(6)
@@ -58,7 +59,7 @@ def row_settings(sampling: Sampling, prompt_len: int) -> bytes:
     stop_ids = sampling.stop_ids if sampling.min_tokens else ()
     settings = struct.pack(
         f"<6i3f{len(stop_ids)}i",
-        *(extras_of(sampling), sampling.logprobs or 0),
+        *(extras_of(sampling) | PROCESSED * sampling.processed_logprobs, sampling.logprobs or 0),
         *(prompt_len, prompt_len + sampling.min_tokens, len(stop_ids), len(sampling.logit_bias)),
         min(max(sampling.repetition_penalty, 1 / LARGEST), LARGEST),
         *(sampling.presence_penalty, sampling.frequency_penalty, *stop_ids),

@@ -54,10 +54,17 @@ class Ops(Protocol):
 
     def draw(
         self, logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor
-    ) -> None: ...
+    ) -> Tensor | None: ...
 
     def logprobs(
-        self, logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out: Tensor
+        self,
+        logits: Tensor,
+        draws: Tensor,
+        settings: Tensor,
+        drawn: Tensor,
+        out: Tensor,
+        scores: Tensor | None = None,
+        cutoffs: Tensor | None = None,
     ) -> None: ...
 
 

@@ -1,5 +1,6 @@
 """From a forward pass's states to tokens. The head and all that follows it are one graph."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -49,6 +50,9 @@ class Sampler:
                 for draw, top in enumerate(asked)
                 if top is not None
             }
+            for each in logprobs.values():
+                while each.top_values and each.top_values[-1] == -math.inf:  # it was filtered out
+                    del each.top_ids[-1], each.top_values[-1]
             return Result(tokens(), [1] * count, logprobs)
 
         return read
@@ -58,14 +62,14 @@ class Sampler:
         ops, tables, draws = forward.decoder.ops, forward.tables, forward.inputs.draws[:count]
         scores = logits = forward.decoder.logits(forward.hidden[draws[:, INDEX]])
         if extras & LOGPROBS and extras & (MASKS | PENALTIES):
-            scores = logits.clone()  # logprobs are the model's own
+            scores = logits.clone()  # logprobs are the model's own, unless they are processed
         if extras & MASKS:
             ops.mask(scores, self.masks.bits, self.masks.of_draw[:count])
         if extras & PENALTIES:
             ops.penalize(scores, draws, tables.settings, tables.tokens)
-        ops.draw(scores, draws, bool(extras & FILTERS), tables.tokens, drawn)
+        cutoffs = ops.draw(scores, draws, bool(extras & FILTERS), tables.tokens, drawn)
         if extras & LOGPROBS:
-            ops.logprobs(logits, draws, tables.settings, drawn, self._reports)
+            ops.logprobs(logits, draws, tables.settings, drawn, self._reports, scores, cutoffs)
 
     def capture(self, count: int, mixes: Sequence[int] = ALL_EXTRAS) -> None:
         forward = self._forward

@@ -52,6 +52,7 @@ class ChoiceOptions(Options):
     stop: str | Few[str] | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
+    processed_logprobs: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -60,4 +61,8 @@ class ChoiceOptions(Options):
         schema = schema_of(form.type, form.json_schema, "response_format") if form else None
         request = self.request(max_tokens, self.stop, schema)
         request.MergeFrom(api.GenerateRequest(n=self.n, logprobs=logprobs))
+        if self.processed_logprobs:
+            if logprobs is None:
+                raise BadField("processed_logprobs", "processed_logprobs needs logprobs")
+            request.processed_logprobs = True
         return request

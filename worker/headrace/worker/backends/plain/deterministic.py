@@ -71,9 +71,14 @@ class DeterministicOps(PlainOps):
         return _map_tokens(lambda each: soft_cap(each, head.cap), logits)
 
     @staticmethod
-    def draw(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
-        for own_logits, draw, drawn in _by_token(logits, draws, out):
+    def draw(
+        logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor
+    ) -> Tensor | None:
+        cutoffs = [
             sampling.draw_tokens(own_logits, draw, filtered, table, drawn)
+            for own_logits, draw, drawn in _by_token(logits, draws, out)
+        ]
+        return torch.cat([each for each in cutoffs if each is not None]) if filtered else None
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         if (shape := linear.dense.shape) not in self._tile_rows:

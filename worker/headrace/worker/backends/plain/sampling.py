@@ -49,35 +49,62 @@ def penalize(logits: Tensor, draws: Tensor, settings: Tensor, table: Tensor) -> 
             scores[own[fields.STOP_IDS :][: own[fields.STOP_COUNT]]] = -math.inf
 
 
-def logprobs(logits: Tensor, draws: Tensor, settings: Tensor, drawn: Tensor, out: Tensor) -> None:
+def logprobs(
+    logits: Tensor,
+    draws: Tensor,
+    settings: Tensor,
+    drawn: Tensor,
+    out: Tensor,
+    scores: Tensor | None = None,
+    cutoffs: Tensor | None = None,
+) -> None:
     """`out` is float32 [draws, 1 + most, 2]: each token's logprob and id, the drawn token's first.
 
-    A draw gets only as many of the likeliest tokens as its row asks for.
+    A draw gets only as many of the likeliest tokens as its row asks for. Processed logprobs are of
+    the `scores` that were drawn from, within the draw's `cutoffs`. Ids with -inf mean nothing.
     """
     for index, own in enumerate(settings[draws[:, fields.TABLE_ROW]].tolist()):
         if own[fields.EXTRAS] & fields.LOGPROBS:
-            likeliest = logits[index].topk(own[fields.TOP_LOGPROBS]).indices
+            line = logits[index]
+            if own[fields.EXTRAS] & fields.PROCESSED:
+                assert scores is not None
+                line = _processed(scores[index], draws[index], cutoffs, index)
+            likeliest = line.topk(own[fields.TOP_LOGPROBS]).indices
             ids = torch.cat([drawn[index, None].clamp(min=0), likeliest])
-            out[index, : len(ids)] = torch.stack([logits[index].log_softmax(0)[ids], ids], dim=1)
+            out[index, : len(ids)] = torch.stack([line.log_softmax(0)[ids], ids], dim=1)
 
 
-def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
+def _processed(scores: Tensor, draw: Tensor, cutoffs: Tensor | None, index: int) -> Tensor:
+    """A greedy draw counts as one at temperature 1."""
+    gaps = scores.max() - scores
+    if cutoffs is not None:
+        gaps = gaps.masked_fill(gaps > cutoffs[index, 1], math.inf)
+    return -gaps * (float(draw.view(torch.float32)[fields.SCALE]) or 1)
+
+
+def draw_tokens(
+    logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor
+) -> Tensor | None:
     """Draws into `out` and into the token table.
+
+    If `filtered`, it returns the cutoffs, [draws, 2]: the best logit, and the widest gap below it.
 
     If a row has NaN or +inf, `out` gets NOT_FINITE, and if it has only -inf, NO_TOKEN. The table
     then gets token 0.
     """
     scale = draws.view(torch.float32)[:, fields.SCALE, None]
-    scores = logits
+    scores, cutoffs = logits, None
     if scale.any():
         scores = torch.where(scale > 0, logits * scale + _noise(draws, logits.shape[1]), logits)
-    if filtered:
-        gaps = logits.amax(dim=1, keepdim=True) - logits
-        scores = scores.masked_fill(gaps > _widest_gap(gaps, draws), -math.inf)
     best = logits.amax(dim=1)
+    if filtered:
+        widest = _widest_gap(gaps := best[:, None] - logits, draws)
+        scores = scores.masked_fill(gaps > widest, -math.inf)
+        cutoffs = torch.cat([best[:, None], widest], dim=1)
     failures = torch.where(best == -math.inf, NO_TOKEN, NOT_FINITE)
     out.copy_(scores.argmax(dim=1).where(best.isfinite(), failures))
     table[draws[:, fields.TABLE_ROW], draws[:, fields.NEXT_POSITION]] = out.clamp(min=0)
+    return cutoffs
 
 
 def _widest_gap(gaps: Tensor, draws: Tensor) -> Tensor:

@@ -29,13 +29,15 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 _NOT_FINITE, _NO_TOKEN = tl.constexpr(NOT_FINITE), tl.constexpr(NO_TOKEN)
 
 
-def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor) -> None:
+def draw_tokens(
+    logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, out: Tensor
+) -> Tensor | None:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, CHUNK.value)
     grid, shape = (chunks, rows), (vocab, chunks)
-    maxima = search = limits = None
+    maxima = search = limits = cutoffs = None
     if filtered:
-        maxima = logits.new_empty(rows, chunks)
+        maxima, cutoffs = logits.new_empty(rows, chunks), logits.new_empty(rows, 2)
         search = logits.new_empty(rows, _LEVELS.value, _RECORD.value, dtype=torch.int64)
         piece_maxima = logits.new_empty(rows, chunks * CHUNK.value // PIECE.value)
         limits, shortlists = out.new_empty(rows), out.new_empty(rows, _SHORTLIST.value)
@@ -46,8 +48,10 @@ def draw_tokens(logits: Tensor, draws: Tensor, filtered: bool, table: Tensor, ou
         for level in range(_LEVELS.value):
             sampler_histogram[searchers, rows](logits, draws, maxima, search, limits, level, *shape)
     scores, tokens = logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
-    sampler_candidates[grid](logits, draws, maxima, search, limits, scores, tokens, *shape)
+    filtering = maxima, search, limits, cutoffs
+    sampler_candidates[grid](logits, draws, *filtering, scores, tokens, *shape)
     sampler_pick[(rows,)](scores, tokens, draws, table, out, table.shape[1], chunks)
+    return cutoffs
 
 
 @triton.jit
@@ -172,6 +176,7 @@ def sampler_candidates(
     maxima: tl.tensor,
     search: tl.tensor,
     limits: tl.tensor,
+    cutoffs: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
@@ -189,6 +194,9 @@ def sampler_candidates(
         shortlisted = tl.load(limits + row)
         limit = tl.where(shortlisted >= 0, shortlisted, limit)
         limit = tl.minimum(limit, tl.load(draw + records.MAX_GAP))
+        if chunk == 0:
+            tl.store(cutoffs + 2 * row, best)
+            tl.store(cutoffs + 2 * row + 1, limit.to(tl.int32).to(tl.float32, bitcast=True))
         scores = tl.where(_bits(best - scores) <= limit, scores, -float("inf"))
         alive = _bits(best - tl.load(maxima + row * CHUNKS + chunk)) <= limit
     scale = load_float(draw + records.SCALE)

@@ -13,6 +13,7 @@ TABLE_ROW, NEXT_POSITION = map(tl.constexpr, (draws.TABLE_ROW, draws.NEXT_POSITI
 SEED_LOW, SEED_HIGH, SCALE = map(tl.constexpr, (draws.SEED_LOW, draws.SEED_HIGH, draws.SCALE))
 TOP_K, TOP_P, MAX_GAP = map(tl.constexpr, (draws.TOP_K, draws.TOP_P, draws.MAX_GAP))
 EXTRAS, PENALTIES, LOGPROBS = map(tl.constexpr, (draws.EXTRAS, draws.PENALTIES, draws.LOGPROBS))
+FILTERS, PROCESSED = map(tl.constexpr, (draws.FILTERS, draws.PROCESSED))
 TOP_LOGPROBS, PROMPT_LEN = map(tl.constexpr, (draws.TOP_LOGPROBS, draws.PROMPT_LEN))
 BANNED_UNTIL, STOP_COUNT = map(tl.constexpr, (draws.BANNED_UNTIL, draws.STOP_COUNT))
 STOP_IDS, REPETITION, LARGEST = map(tl.constexpr, (draws.STOP_IDS, draws.REPETITION, draws.LARGEST))
