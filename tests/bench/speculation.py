@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from headrace.cli import main as headrace
 from headrace.client import Client
-from headrace.wire.plan import DRAFT_COUNTS, MAX_SPECULATIVE_TOKENS
 from headrace.wire.settings import EngineSettings
 from tests.checkpoints import real_checkpoint
 from tests.e2e.serving import Served
@@ -124,13 +123,15 @@ def steps(model, source):
 def steps_on(rig):
     from headrace.worker.tools.rig import Step
 
+    limits = rig.forward.limits.drafts
+
     def step_ms(plan):
         return 1e3 * statistics.median(result.step_s for result in rig.repeat(plan, 25)[5:])
 
     for rows, context in [(1, 576), (1, 8224), (4, 576), (10, 576)]:
         plan = replace(rig.plan(Step(rows, context + 16)), starts=[context] * rows)
         cells = [f"plain {(plain := step_ms(plan)):.2f} ms"]
-        for drafts in (n for n in DRAFT_COUNTS if rows * (1 + n) <= MAX_SPECULATIVE_TOKENS):
+        for drafts in (n for n in limits.counts if limits.allow(rows, n)):
             ratio = step_ms(replace(plan, slacks=[0] * rows, drafts=drafts)) / plain
             cells.append(f"{drafts} drafts {ratio:.3f}x")
         print(f"{rows} x {context} tokens:", ", ".join(cells), flush=True)

@@ -140,7 +140,8 @@ def test_an_urgent_prompt_waits_for_the_prefix_that_an_open_one_is_computing(sta
 
 
 def test_rows_with_drafts_in_flight_decode_beside_a_new_prompt():
-    scheduler = Scheduler(capacity(draft_costs=DraftCosts(0, 0, 0, 0)))
+    """These drafts are worth little more than they cost, so not a step of their own."""
+    scheduler = Scheduler(capacity(draft_costs=DraftCosts(2, 0, 0, 0)))
     scheduler.add(submit(1, range(3), max_tokens=50))
     run(scheduler)
     drafting = scheduler.plan()

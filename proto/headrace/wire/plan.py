@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.commands import Obeyed, WorkerCommand, Working
+from headrace.wire.drafts import DraftCosts, DraftLimits
 
 # Padding writes its KV here, so this block is never lent. Requests get 1..CacheSpec.blocks.
 RESERVED_BLOCK = 0
@@ -26,12 +27,6 @@ MAX_STOP_IDS = 128
 MAX_LOGIT_BIASES = 1024
 # A lower temperature is greedy: dividing by it could overflow, and picks the same token anyway.
 MIN_TEMPERATURE = 1e-5
-# A speculative step gives all its rows the same number of drafts. These numbers have graphs.
-DRAFT_COUNTS = (0, 2, 4, 7)
-MAX_DRAFTS = DRAFT_COUNTS[-1]
-MAX_SPECULATIVE_TOKENS = 32
-MAX_SPECULATIVE_ROWS = MAX_SPECULATIVE_TOKENS // (1 + DRAFT_COUNTS[1])
-MAX_FORCED_ROWS = MAX_SPECULATIVE_TOKENS // (1 + MAX_DRAFTS)  # in a plan with `max_forced`
 # Recurrent states are snapshotted at multiples of this many tokens. It is one of every block size.
 SNAPSHOT_INTERVAL = 64
 
@@ -166,6 +161,8 @@ class Plan(Struct, tag=True, array_like=True):
     after_transfers: int = 0
     state_copies: list[StateCopy] = []
     max_forced: int = 0
+    lookup: bool = False  # n-grams make the drafts, in place of the worker's head or draft model
+    promise: float = 0.0  # the tokens in a plain step's time that forced ones must beat, if any
 
     @property
     def most_drafts(self) -> int:
@@ -205,23 +202,8 @@ class Result(Struct, tag=True, array_like=True):
     forced_drafts: int = 0  # for each row, in place of the plan's `drafts`
     # By row, for the rows that asked and whose prompt ends in this plan: packed native float32.
     embeddings: dict[int, bytes] = {}
-
-
-class DraftCosts(Struct, frozen=True, array_like=True):
-    """What speculation adds to a step, as shares of a plain one."""
-
-    fixed: float
-    per_draft: float  # for proposing one more to all rows
-    per_token: float  # for verifying one more of one row
-    per_context_token: float  # likewise, for each token of that row's history
-    large_step: float = 0.0  # for having over half of MAX_SPECULATIVE_TOKENS
-
-    def of_step(self, drafts: int, lengths: Sequence[int]) -> float:
-        """The time of a step whose rows have these lengths, over that of a plain one."""
-        verifying = len(lengths) * self.per_token + sum(lengths) * self.per_context_token
-        cost = 1 + self.fixed + drafts * (self.per_draft + verifying) if drafts else 1
-        is_large = len(lengths) * (1 + drafts) > MAX_SPECULATIVE_TOKENS // 2
-        return cost + is_large * self.large_step
+    # By run, after a model's drafts: how many of its tokens n-grams would have drafted.
+    foreseen: list[int] = []
 
 
 class AttentionCosts(Struct, frozen=True, array_like=True):
@@ -295,6 +277,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     gpu_uuid: str = ""  # as NVML spells it; empty on the CPU
     quantization: str = ""
     kv_cache_dtype: str = ""
+    drafts: DraftLimits = DraftLimits()
     draft_costs: DraftCosts | None = None  # None: its only drafts are forced tokens
     states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
     snapshot_interval: int = SNAPSHOT_INTERVAL

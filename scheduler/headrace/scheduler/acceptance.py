@@ -1,18 +1,21 @@
 """How likely a request's next draft is to be accepted, judged by its recent ones."""
 
-_DECAY = 0.8  # Each step multiplies the weight of the earlier ones by this.
+# Each step multiplies the weight of the earlier ones by one of these. N-grams are right in bursts.
+# A model is right steadily, and a few misses in a row should not put it to rest.
+BURSTY, STEADY = 0.8, 0.95
 # A step without drafts counts as so much of a hit, so that drafting is tried again in time.
 _HITS_PER_REST = 0.005
+_PRIOR_TRIALS = 2.0
 
 
 class Acceptance:
-    def __init__(self) -> None:
-        self._hits, self._trials = 1.5, 2.0
+    def __init__(self, prior: float, decay: float) -> None:
+        self._hits, self._trials, self._decay = prior * _PRIOR_TRIALS, _PRIOR_TRIALS, decay
 
     def record(self, drafts: int, accepted: int) -> None:
         # Drafts behind the first miss say nothing.
-        self._hits = self._hits * _DECAY + accepted
-        self._trials = self._trials * _DECAY + min(accepted + 1, drafts)
+        self._hits = self._hits * self._decay + accepted
+        self._trials = self._trials * self._decay + min(accepted + 1, drafts)
 
     def rest(self) -> None:
         self._hits += _HITS_PER_REST
@@ -21,4 +24,4 @@ class Acceptance:
     def expected_tokens(self, drafts: int) -> float:
         """The tokens that a step yields on average: its own, and the accepted drafts."""
         rate = self._hits / self._trials
-        return sum(rate**count for count in range(drafts + 1))
+        return (1 - rate ** (1 + drafts)) / (1 - rate) if rate < 1 else 1 + drafts

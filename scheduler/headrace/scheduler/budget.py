@@ -35,13 +35,15 @@ class TimeBudget(TokenBudget):
 
     is_timed = True
 
-    def __init__(self, tokens: int, costs: StepCosts, limit_s: float, starts: list[int]) -> None:
+    def __init__(
+        self, tokens: int, costs: StepCosts, limit_s: float, starts: list[int], stretch: float
+    ) -> None:
         super().__init__(tokens)
         self._costs, self._taken = costs, len(starts)
         self._least = costs.least_chunk
         decoding_s = costs.of_decoding(starts)
         least_s = decoding_s + costs.of_tokens(self._taken + min(self._least, tokens))
-        self._left_s = max(limit_s, STRETCH * least_s) - decoding_s
+        self._left_s = max(limit_s, stretch * least_s) - decoding_s
 
     def grant(self, start: int, wanted: int) -> int:
         costs, taken, wanted = self._costs, self._taken, min(wanted, self.tokens)
@@ -65,12 +67,20 @@ class TimeBudget(TokenBudget):
 
 
 def step_budget(
-    capacity: Capacity, max_step_ms: float | None, starts: list[int], joiners: Iterable[Request]
+    capacity: Capacity,
+    max_step_ms: float | None,
+    starts: list[int],
+    joiners: Iterable[Request],
+    reserved_s: float = 0.0,
 ) -> TokenBudget:
-    """For a step whose decoding rows are at these positions. `joiners` could have a row."""
+    """For a step whose decoding rows are at these positions. `joiners` could have a row.
+
+    Rows that sit it out wait for the next step too, so `reserved_s` of the time is left for that.
+    """
     tokens = capacity.max_batch_tokens - len(starts)
-    if max_step_ms and capacity.step_costs and starts:
+    if max_step_ms and capacity.step_costs and (starts or reserved_s):
         prompts = sum(each.group in (0, each.id) for each in joiners)  # samples share one
-        limit_s = max_step_ms / 1000 * max(1, prompts / CROWD)
-        return TimeBudget(tokens, capacity.step_costs, limit_s, starts)
+        limit_s = max_step_ms / 1000 * max(1, prompts / CROWD) - reserved_s
+        stretch = 0 if reserved_s else STRETCH
+        return TimeBudget(tokens, capacity.step_costs, limit_s, starts, stretch)
     return TokenBudget(tokens)

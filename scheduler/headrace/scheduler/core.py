@@ -43,12 +43,14 @@ class Scheduler:
         self._max_step_ms = max_step_ms
         self._load = Load()  # each part counts into it
         self._kv = KvManager(capacity, self._load, prefix_cache=prefix_cache)
-        self._speculation = Speculation(self._kv, capacity, self._load)
+        self._speculation = Speculation(self._kv, capacity, self._load, max_step_ms)
         self._free_rows = list(reversed(range(capacity.max_running)))
         self._live: dict[int, Request] = {}
         self._waiting = WaitingQueue()
         self._running: list[Request] = []  # by rank
         self._in_flight: deque[_Step] = deque()
+        # If the last plan had chunks: the seconds that it left for the rows that sat it out.
+        self._reserved_s: float | None = None
         self._started: dict[int, int] = {}
         self._arrivals = 0
 
@@ -67,6 +69,7 @@ class Scheduler:
         longest = self._capacity.max_sequence_len
         assert 0 < request.prompt_len < request.max_len <= longest, "what is admitted can finish"
         self._arrivals += 1
+        self._speculation.track(request)
         self._enqueue(request)
 
     def abort(self, request_id: int) -> None:
@@ -84,12 +87,8 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         step = _Step(Plan(), [], [], [])
-        if self._in_flight and self._in_flight[-1].plan.most_drafts and self._can_admit():
-            return None  # or the rows with drafts in flight would sit out the prompt's step
         if not self._plan_speculatively(step):
-            opened = self._plan_decodes(step)
-            if opened or self._can_admit():
-                self._plan_prompts(step, opened)
+            self._plan_plainly(step)
         if not step.requests:
             return None
         self._kv.attach_copies(step.plan)
@@ -147,21 +146,40 @@ class Scheduler:
             events.ids, events.counts = [*runs], [*runs.values()]
 
     def _plan_speculatively(self, step: _Step) -> bool:
-        # The device remembers the outcome of one step only, and prompts go before drafts.
+        # The device remembers the outcome of one step only.
         if len(self._in_flight) > 1 or not self._speculation.suits(self._running):
             return False
-        if self._can_admit():
-            return False
-        for request in self._speculation.plan(step.plan, self._running):
+        amid_prompts, reserved_s = self._has_prompts(), self._reserved_s
+        if amid_prompts and reserved_s is None:
+            return False  # it is their turn
+        requests = self._speculation.plan(step.plan, self._running, amid_prompts, reserved_s or 0)
+        for request in requests:
             step.requests.append(request)
             step.samplers.append(request)
             step.leaping.append(request)
             self._kv.publish(request)
-        return bool(step.requests)
+            self._reserved_s = None
+        return bool(requests)
 
-    def _plan_prompts(self, step: _Step, opened: list[Request]) -> None:
+    def _plan_plainly(self, step: _Step) -> None:
+        reserved_s: float | None = 0.0
+        if self._in_flight and self._in_flight[-1].plan.most_drafts and self._has_prompts():
+            reserved_s = self._speculation.time_to_reserve(self._running)
+        if reserved_s is None:
+            return  # once their drafts are back, the rows can decode beside the prompts
+        opened = self._plan_decodes(step)
+        is_reserved, self._reserved_s = self._reserved_s and step.requests, None
+        if not is_reserved and (opened or self._can_admit()):
+            self._plan_prompts(step, opened, reserved_s)
+            self._reserved_s = reserved_s if step.leaping else None
+
+    def _has_prompts(self) -> bool:
+        return any(request.is_reading for request in self._running) or self._can_admit()
+
+    def _plan_prompts(self, step: _Step, opened: list[Request], reserved_s: float) -> None:
         joiners = islice(self._waiting, len(self._free_rows))
-        budget = step_budget(self._capacity, self._max_step_ms, step.plan.starts, joiners)
+        starts = step.plan.starts
+        budget = step_budget(self._capacity, self._max_step_ms, starts, joiners, reserved_s)
         turns = Turns(opened, self._waiting, self._kv, budget)
         join_room = MAX_JOIN_TOKENS
         while budget.tokens:

@@ -29,7 +29,7 @@ class Request:
 
     # With this many attributes, CPython would give each request a dict, and slow every step.
     __slots__ = (
-        "acceptance", "arrival", "block_keys", "blocks", "cache_salt", "clear_until", "computed",
+        "acceptances", "arrival", "block_keys", "blocks", "cache_salt", "clear_until", "computed",
         "context_len", "embedding", "forks", "group", "id", "isolated", "known", "live", "max_len",
         "owes_readout", "passes", "priority", "prompt_len", "prompt_logprobs", "published_blocks",
         "rank", "restored_blocks", "rolling_snapshot", "row", "sampling", "slack", "snapshots",
@@ -63,7 +63,7 @@ class Request:
         self.prompt_logprobs: list[Scored] = []
         self.embedding = b""
         self.slack = 0  # drafts in flight; each that is accepted adds to `computed` and `known`
-        self.acceptance = Acceptance()
+        self.acceptances: tuple[Acceptance, ...] = ()  # of the drafter, and of n-grams beside it
         self.passes = 0  # steps in a row in which other prompts took its share
 
         self.row = -1  # it has one only while it runs
@@ -83,6 +83,11 @@ class Request:
     @property
     def lacking(self) -> int:
         return self.known - self.computed
+
+    @property
+    def is_reading(self) -> bool:
+        """Its prompt, or after a preemption its history."""
+        return not self.prompt_len <= self.computed == self.known - 1
 
     @property
     def reusable(self) -> int:

@@ -1,51 +1,79 @@
 """Speculative decoding: plans the steps that verify drafts, and takes their results.
 
-The drafts are made by the worker. All that is decided here is how many there are. Only the worker
-knows in time when a grammar forces tokens, so for those a plan just leaves room.
+The drafts are made by the worker. All that is decided here is how many there are, and whether
+n-grams make them in a model's place. Only the worker knows in time when a grammar forces tokens, so
+for those a plan just leaves room.
+
+A speculative step reads no prompt. While there are prompts, the two kinds of step alternate if that
+pays. Otherwise the rows decode beside the prompts, without drafts.
 """
 
+import math
+from typing import NamedTuple
+
+from headrace.scheduler.acceptance import BURSTY, STEADY, Acceptance
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.request import Request, State
+from headrace.wire.drafts import MAX_FORCED_ROWS
 from headrace.wire.messages import Load
-from headrace.wire.plan import (
-    DRAFT_COUNTS,
-    MAX_FORCED_ROWS,
-    MAX_SPECULATIVE_ROWS,
-    MAX_SPECULATIVE_TOKENS,
-    Capacity,
-    DraftCosts,
-    Plan,
-    Result,
-)
+from headrace.wire.plan import Capacity, Plan, Result
+
+# Beside a model, n-grams are not tried on trust: its steps show how they would have done.
+_LOOKUP_PRIOR = 0.1
+_MARGIN = 1.1  # on the time that is reserved for drafts, as histories grow meanwhile
+
+
+class _Choice(NamedTuple):
+    drafts: int = 0
+    lookup: bool = False
+    tokens: float = 1  # that a row can expect
+    cost: float = 1  # in plain steps
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.cost
 
 
 class Speculation:
-    def __init__(self, kv: KvManager, capacity: Capacity, load: Load) -> None:
-        self._load = load
-        self._kv = kv
-        self._capacity = capacity
+    def __init__(
+        self, kv: KvManager, capacity: Capacity, load: Load, max_step_ms: float | None
+    ) -> None:
+        self._load, self._kv, self._capacity = load, kv, capacity
+        self._limits, self._costs = capacity.drafts, capacity.draft_costs
+        self._limit_s = max_step_ms / 1000 if max_step_ms and capacity.step_costs else math.inf
+
+    def track(self, request: Request) -> None:
+        if costs := self._costs:
+            own = Acceptance(costs.prior, STEADY if costs.offers_lookup else BURSTY)
+            request.acceptances = own, Acceptance(_LOOKUP_PRIOR, BURSTY)
 
     def suits(self, running: list[Request]) -> bool:
         return (
-            (self._capacity.draft_costs is not None or _may_force(running))
-            and 0 < len(running) <= MAX_SPECULATIVE_ROWS
-            and all(each.prompt_len <= each.computed == each.known - 1 for each in running)
+            (self._costs is not None or _may_force(running))
+            and 0 < len(running) <= self._limits.rows[-1]
             and not any(each.isolated for each in running)
         )
 
-    def plan(self, plan: Plan, running: list[Request]) -> list[Request]:
-        """Fills the plan and returns its requests. Returns none if a plain step is better."""
-        requests = [request for request in running if request.known < request.max_len]
-        fitting = [drafts for drafts in DRAFT_COUNTS if requests and self._fits(requests, drafts)]
-        if not fitting:
+    def plan(
+        self, plan: Plan, running: list[Request], amid_prompts: bool, reserved_s: float
+    ) -> list[Request]:
+        """Fills the plan and returns its requests. Returns none if a plain step is better.
+
+        `reserved_s` is the time that the step before left for this one, if it left any.
+        """
+        requests = _decoding(running)
+        choice = self._choose(requests, amid_prompts, reserved_s)
+        if choice is None:
             return []
-        if costs := self._capacity.draft_costs:
-            plan.drafts = max(fitting, key=lambda drafts: _speed(requests, drafts, costs))
-        if _may_force(requests):
-            plan.max_forced = max(fitting)
-        if not plan.drafts:
-            for request in requests:
-                request.acceptance.rest()
+        plan.drafts, plan.lookup = choice.drafts, choice.lookup
+        if _may_force(requests) and not amid_prompts:
+            plan.max_forced = max(n for n in self._limits.all_counts if self._fits(requests, n))
+            if choice.drafts and not choice.lookup and self._costs and self._costs.offers_lookup:
+                plan.promise = choice.speed * len(requests)
+        if self._costs and (choice.lookup or not choice.drafts):
+            for own, lookup in (request.acceptances for request in requests):
+                own.rest()
+                lookup.rest()
         # Only a speculative step can follow drafts without waiting for their result.
         if not (drafts := plan.most_drafts) and not any(request.slack for request in requests):
             return []
@@ -62,10 +90,19 @@ class Speculation:
         plan.counts, plan.samples = [1] * len(requests), [True] * len(requests)
         return requests
 
+    def time_to_reserve(self, running: list[Request]) -> float | None:
+        """For the next drafts, if rows with drafts in flight are to sit out a step of prompts.
+
+        None if they had better decode in that step. 0 if steps have no time limit.
+        """
+        requests = _decoding(running)
+        choice = self._choose(requests, True, 0) if self.suits(running) else None
+        return choice and _MARGIN * choice.cost * self._plain_s(requests)
+
     def commit(self, plan: Plan, requests: list[Request], result: Result) -> list[Request]:
         """Moves each request past its accepted drafts. Returns the owner of each token."""
         owners: list[Request] = []
-        for request, count in zip(requests, result.counts, strict=True):
+        for run, (request, count) in enumerate(zip(requests, result.counts, strict=True)):
             if request.live:
                 # Drafts count up to the token that ends the request, wherever that stands.
                 room = min(count, request.max_len - len(request.tokens)) - 1
@@ -74,7 +111,9 @@ class Speculation:
                 self._advance(request, plan.most_drafts, next(stops, room))
                 self._load.draft_tokens += result.forced_drafts or plan.drafts
                 if plan.drafts and not (result.catching_up or result.forced_drafts):
-                    request.acceptance.record(plan.drafts, count - 1)
+                    request.acceptances[plan.lookup].record(plan.drafts, count - 1)
+                if result.foreseen:
+                    request.acceptances[1].record(count, result.foreseen[run])
             owners += [request] * count
         return owners
 
@@ -85,25 +124,59 @@ class Speculation:
             request.computed += accepted
         self._load.accepted_tokens += accepted
 
+    def _choose(
+        self, requests: list[Request], amid_prompts: bool, reserved_s: float
+    ) -> _Choice | None:
+        """The fastest that fits. Amid prompts, it must also be worth a step of its own."""
+        if not requests:
+            return None
+        choices, plain_s = self._choices(requests), self._plain_s(requests)
+        if reserved_s:
+            choices = [c for c in choices if not c.drafts or c.cost * plain_s <= reserved_s]
+        if amid_prompts:
+            # It must beat a plain step's speed, and the token that rows get for free beside a
+            # prompt. Prompts keep at least half of a limited time.
+            most_s = self._limit_s / 2 / _MARGIN
+            choices = [c for c in choices if c.tokens > 1 + c.cost and c.cost * plain_s <= most_s]
+        choices.sort(key=lambda each: -each.speed)
+        return next((each for each in choices if self._fits(requests, each.drafts)), None)
+
+    def _choices(self, requests: list[Request]) -> list[_Choice]:
+        choices, rows = [_Choice()], len(requests)
+        if costs := self._costs:
+            offered = [(drafts, False) for drafts in self._limits.counts]
+            offered += [(n, True) for n in self._limits.all_counts if n and costs.offers_lookup]
+            lengths = [request.known for request in requests]
+            for drafts, lookup in offered:
+                if self._limits.allow(rows, drafts):
+                    tokens = sum(r.acceptances[lookup].expected_tokens(drafts) for r in requests)
+                    cost = costs.of_step(drafts, lengths, lookup)
+                    choices.append(_Choice(drafts, lookup, tokens / rows, cost))
+        return choices
+
+    def _plain_s(self, requests: list[Request]) -> float:
+        """A plain step's time, if steps have a limit."""
+        if self._limit_s == math.inf or not (costs := self._capacity.step_costs):
+            return 0
+        return costs.of_tokens(len(requests)) + costs.of_decoding([r.computed for r in requests])
+
     def _fits(self, requests: list[Request], drafts: int) -> bool:
         """Whether there is room if every draft is accepted. Nobody is preempted for drafts."""
         capacity, lengths = self._capacity, {each: _longest(each, drafts) for each in requests}
         return (
-            len(lengths) * (drafts + 1) <= min(MAX_SPECULATIVE_TOKENS, capacity.max_batch_tokens)
+            len(lengths) * (drafts + 1) <= capacity.max_batch_tokens
             and max(lengths.values()) < capacity.max_model_len
             and self._kv.can_grow(lengths)
         )
 
 
+def _decoding(running: list[Request]) -> list[Request]:
+    return [each for each in running if not each.is_reading and each.known < each.max_len]
+
+
 def _may_force(requests: list[Request]) -> bool:
     """Drafts widen a step for all its rows, which a request with no grammar should not pay for."""
     return len(requests) <= MAX_FORCED_ROWS and all(each.sampling.grammar for each in requests)
-
-
-def _speed(requests: list[Request], drafts: int, costs: DraftCosts) -> float:
-    """Tokens to expect in the time of a plain step."""
-    expected = sum(request.acceptance.expected_tokens(drafts) for request in requests)
-    return expected / costs.of_step(drafts, [request.known for request in requests])
 
 
 def _longest(request: Request, drafts: int) -> int:

@@ -1,5 +1,6 @@
 """Holds plans to the time budget, and to the rules by which prompts take turns."""
 
+import math
 import random
 from collections import Counter
 
@@ -38,19 +39,57 @@ class Referee:
     def __init__(self, capacity: Capacity, max_step_ms: float | None, seen: Counter[str]) -> None:
         self._capacity, self._max_step_ms, self._seen = capacity, max_step_ms, seen
         self._oldest: Request | None = None
-        self._sat_out = 0
+        self._sat_out = self._drafted_in_a_row = 0
+        # The rows whose drafts kept them out of the last plan's chunks, and the time that is left.
+        self._waiting: set[Request] = set()
+        self._left_s = math.inf
 
     def plan(self, scheduler: Scheduler) -> Plan | None:
         before = [each for each in scheduler._running if each.lacking > 1]
-        if not (plan := scheduler.plan()) or plan.slacks:
+        if not (plan := scheduler.plan()):
             return plan
-        self._check_turns(plan, [each for each in before if each.state is State.RUNNING])
+        is_reserved = self._check_alternation(scheduler, plan)
+        if plan.slacks:
+            self._seen["drafts amid prompts"] += bool(before and plan.drafts)
+            self._drafted_in_a_row = self._drafted_in_a_row + 1 if before else 0
+            assert self._drafted_in_a_row < 2, "drafts keep an open prompt waiting"
+            return plan
+        self._drafted_in_a_row = 0
+        if not is_reserved:
+            self._check_turns(plan, [each for each in before if each.state is State.RUNNING])
         long = sum(each.lacking > self._capacity.max_batch_tokens for each in scheduler._running)
         assert long <= prompts.MAX_LONG_PROMPTS, "too many long prompts are open"
         self._seen["several long prompts"] += long > 1
         if self._max_step_ms:
             self._check_time(plan, self._max_step_ms / 1000)
         return plan
+
+    def _check_alternation(self, scheduler: Scheduler, plan: Plan) -> bool:
+        """Returns whether this plan's time was reserved for rows that sat out the last one."""
+        step, costs = scheduler._in_flight[-1], self._capacity.step_costs
+        has_chunks = bool(step.leaping) and not plan.slacks
+        waited = {each for each in self._waiting if each.state is State.RUNNING}
+        absent = {each for each in scheduler._running if each.slack and has_chunks}
+        assert not waited & absent, "a row sits out two steps of prompts"
+        is_reserved = bool(self._waiting) and not has_chunks
+        self._waiting, left_s, self._left_s = absent, self._left_s, math.inf
+        self._seen["prompt beside drafts in flight"] += bool(absent)
+        if not (self._max_step_ms and costs):
+            return False
+        if absent:
+            decodes = len(plan.rows) - len(step.leaping)
+            chunks = [*zip(plan.starts, plan.counts, strict=True)][decodes:]
+            if sum(count for _, count in chunks) > costs.least_chunk:
+                seconds = modelled_s(costs, plan.starts[:decodes], chunks)
+                self._left_s = self._max_step_ms / 1000 - seconds
+        if has_chunks:  # one that was preempted meanwhile may be among them
+            assert waited.isdisjoint({*step.requests} - {*step.leaping}), "a row waits twice"
+        if plan.drafts and left_s < math.inf and (drafting := self._capacity.draft_costs):
+            ratio = drafting.of_step(plan.drafts, [1 + n for n in plan.starts], plan.lookup)
+            seconds = ratio * modelled_s(costs, plan.starts, [])
+            assert seconds <= left_s + 1e-9, "a prompt and the drafts behind it are too slow"
+            self._seen["drafts in time"] += 1
+        return is_reserved
 
     def _check_turns(self, plan: Plan, opened: list[Request]) -> None:
         oldest = min(opened, key=lambda each: each.arrival, default=None)

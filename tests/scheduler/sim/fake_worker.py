@@ -20,9 +20,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from headrace.wire.drafts import MAX_FORCED_ROWS
 from headrace.wire.plan import (
-    DRAFT_COUNTS,
-    MAX_FORCED_ROWS,
     NOT_FINITE,
     RESERVED_BLOCK,
     TOKEN_TYPECODE,
@@ -37,6 +36,7 @@ from headrace.wire.plan import (
     Scored,
     Transfer,
 )
+from tests.scheduler.sim.fake_head import FakeHead
 
 Slot = tuple[int, int]  # token, digest of the history up to it
 REJECTED = (-1, -1)
@@ -103,6 +103,8 @@ class FakeWorker:
         self._pools: list[dict[int, list[Slot]]] = [defaultdict(list) for _ in capacity.pools]
         self._kv = self._pools[: len(capacity.caches)]
         self._states = self._pools[-1] if capacity.states else None
+        has_head = capacity.draft_costs and capacity.draft_costs.offers_lookup
+        self.head = FakeHead(capacity) if has_head else None
 
     def run(self, plan: Plan) -> Result:
         self._check_shape(plan)
@@ -143,6 +145,8 @@ class FakeWorker:
             for each in self._groups.popleft():
                 kv, size = self._pools[each.cache], self._capacity.pools[each.cache].host_blocks
                 assert 0 <= each.host_block < size, "outside the host's pool"
+                if self.head and not each.cache:
+                    self.head.transfer(each)
                 if each.to_host:
                     self._host[each.cache, each.host_block] = [*kv[each.block]]
                 else:
@@ -150,16 +154,21 @@ class FakeWorker:
             self._transfers_done += 1
 
     def _verify(self, plan: Plan) -> Result:
-        assert not plan.joins and {plan.drafts, plan.max_forced} <= {*DRAFT_COUNTS}
+        limits = self._capacity.drafts
+        assert not plan.joins and {plan.drafts, plan.max_forced} <= {*limits.all_counts}
+        assert self.head if plan.lookup else plan.drafts in (0, *limits.counts), "nobody makes them"
+        shape = limits.padded(len(plan.rows)), 1 + plan.most_drafts
+        assert shape in limits.shapes(), "a step has no graph"
         assert len(plan.rows) * (1 + plan.most_drafts) <= self._capacity.max_batch_tokens
         assert self._capacity.draft_costs or not plan.drafts, "drafts without a source"
         result = Result([], [])
         if plan.max_forced:
             assert len(plan.rows) <= MAX_FORCED_ROWS
             assert all(self._rows[row].sampling.grammar for row in plan.rows), "a free row pays"
-            counts = [n for n in DRAFT_COUNTS if plan.drafts <= n <= plan.max_forced]
+            counts = [n for n in limits.all_counts if plan.drafts <= n <= plan.max_forced]
             result.forced_drafts = self._random.choice([0, *counts])
         drafts = result.forced_drafts or plan.drafts
+        by_head = plan.drafts and not (plan.lookup or result.forced_drafts)
         for index, start, slack in zip(plan.rows, plan.starts, plan.slacks, strict=True):
             row = self._rows[index]
             assert slack in (0, row.drafts), "the slack is not that of the row's last step"
@@ -169,6 +178,9 @@ class FakeWorker:
             assert furthest < slots, "a draft has no slot"
             start += row.accepted if slack else 0
             row.drafts, row.accepted = plan.most_drafts, 0
+            if self.head and by_head:
+                self.head.draft(index, row.blocks[0], row.history, drafts)
+                result.foreseen.append(int(self._random.random() < self._acceptance))
             most = drafts
             if row.sampling.grammar:
                 most = min(most, max(0, int(row.sampling.grammar) - start - 1))
@@ -181,6 +193,7 @@ class FakeWorker:
                 self._read(index, position, True, result)
             for position in range(row.computed, start + 1 + drafts):
                 self._store(row, position, REJECTED)
+            self._follow(index, start)
             result.counts.append(1 + row.accepted)
             if row.accepted < drafts and self._random.random() < 0.03:
                 index, offset = divmod(row.computed - 1, self._capacity.block_size)
@@ -201,9 +214,15 @@ class FakeWorker:
         result = Result([], [1] * sum(plan.samples))
         for row, start, _, samples in runs:
             self._read(row, start, samples, result)
+            self._follow(row, start)
             longest = self._max_len_of(self._rows[row].sampling.seed)
             assert len(self._rows[row].history) <= longest, "past max_tokens"
         return result
+
+    def _follow(self, index: int, start: int) -> None:
+        if self.head:
+            row = self._rows[index]
+            self.head.follow(index, row.blocks[0], row.history, range(start, row.computed))
 
     def _check_shape(self, plan: Plan) -> None:
         assert plan.rows and min(plan.counts) > 0, "an empty plan or run"
@@ -230,6 +249,8 @@ class FakeWorker:
         self._rows[join.row] = Row(
             history, join.prompt_len, join.sampling, tables, start, join.state_slot
         )
+        if self.head:
+            self.head.join(join.row, start)
         for cache, table in enumerate(tables):
             self._wipe(cache, table[start // self._capacity.block_size :])
 
@@ -239,6 +260,8 @@ class FakeWorker:
             size = self._capacity.caches[cache].blocks
             assert RESERVED_BLOCK < block <= size, "a block outside the pool"
             self._kv[cache][block] = []
+            if self.head and not cache:
+                self.head.wipe(block)
 
     def _write(self, row: Row, start: int, count: int, spoiled: bool = False) -> None:
         assert start == row.computed, "a position is skipped or computed twice"

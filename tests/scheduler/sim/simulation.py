@@ -12,6 +12,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from headrace.scheduler.core import Scheduler
+from headrace.wire.drafts import DraftCosts, DraftLimits
 from headrace.wire.messages import Ending, Events, Submit
 from headrace.wire.plan import (
     NOT_FINITE,
@@ -19,7 +20,6 @@ from headrace.wire.plan import (
     TOKEN_TYPECODE,
     CacheSpec,
     Capacity,
-    DraftCosts,
     Failure,
     Logprobs,
     Plan,
@@ -38,6 +38,7 @@ from tests.scheduler.sim.fake_worker import (
     scored,
 )
 
+PADDED_ROWS = (1, 3, 6)
 SALTS = ["", "tenant"]
 # Far more than the longest honest run needs.
 MAX_STEPS = 5000
@@ -81,6 +82,8 @@ class Simulation:
             caches=_random_caches(rng),
             draft_costs=rng.choice([None, DraftCosts(0, 0, 0.01, 0), DraftCosts(0.1, 0.2, 0, 0)]),
         )
+        if self.capacity.draft_costs and seed % 2:
+            self.capacity = _with_drafter(self.capacity, random.Random(f"drafter {seed}"))
         if recurrent:
             self.capacity = _with_states(self.capacity, rng)
         self.depth = rng.choice([1, 2])
@@ -120,6 +123,7 @@ class Simulation:
         self.seen.update(accepted=load.accepted_tokens, restored=load.restored_bytes)
         assert load.host_hit_tokens <= load.cache_hit_tokens, "host hits are a part of all hits"
         self.seen["rejected"] += load.draft_tokens - load.accepted_tokens
+        self.seen["head past a fork"] += self.worker.head.foreign_slots if self.worker.head else 0
         self.seen[f"depth {self.depth}"] += 1
         self.seen["several caches"] += len(self.capacity.caches) > 1
         self.seen["snapshot missed"] += load.snapshot_missed_tokens
@@ -173,6 +177,8 @@ class Simulation:
             if self.scheduler.load().preemptions > preemptions:
                 self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
+            self.seen["lookup beside a head"] += plan.lookup
+            self.seen["padded drafts"] += bool(plan.drafts) and len(plan.rows) not in PADDED_ROWS
             self.note_windows(plan)
             self.note_states(plan)
             if self.random.random() < 0.5:
@@ -305,6 +311,16 @@ def _random_caches(rng: random.Random) -> tuple[CacheSpec, ...]:
     )
     hosts = [2, 10, 100] if rng.random() < 0.6 else [0]
     return tuple(CacheSpec(each, rng.randint(1, 24), rng.choice(hosts), 1) for each in windows)
+
+
+def _with_drafter(capacity: Capacity, rng: random.Random) -> Capacity:
+    """N-grams, or a head of either kind."""
+    counts, costs = rng.choice([(2, 4, 7), (3,), (3,), (2,), (7,)]), capacity.draft_costs
+    assert costs
+    if len(counts) == 1:
+        costs = replace(costs, one_pass=counts == (7,), prior=0.9, offers_lookup=True)
+    limits = DraftLimits(PADDED_ROWS, counts, 48, has_drafter=True)
+    return replace(capacity, drafts=limits, draft_costs=costs)
 
 
 def _with_states(capacity: Capacity, rng: random.Random) -> Capacity:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from headrace.scheduler import prompts, speculation
+from headrace.scheduler import budget, core, prompts, speculation
 from headrace.scheduler.budget import TimeBudget, TokenBudget
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.kv import caches, keys, manager
@@ -22,6 +22,7 @@ from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.wire.messages import Events
 from headrace.wire.plan import Failure, Plan, StepCosts, Transfer, blocks_behind
+from tests.scheduler.sim.fake_head import FakeHead
 from tests.scheduler.sim.simulation import simulate
 
 SEEDS = int(os.environ.get("HEADRACE_SIM_SEEDS", "3000"))
@@ -60,6 +61,9 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     turns += ["chunk in time", "budget stretched", "scored behind a hit"]
     turns += ["update in an answer", "update behind drafts", "update amid transfers"]
     assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
+    drafts = ["drafts amid prompts", "prompt beside drafts in flight", "padded drafts"]
+    drafts += ["drafts in time", "head past a fork", "lookup beside a head"]
+    assert [case for case in drafts if seeds_with[case] < SEEDS / 500] == []
 
 
 def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
@@ -244,9 +248,29 @@ def keep_the_hosts_cache_over_an_update(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(HostCache, "clear", lambda self: None)
 
 
+def reserve_no_time_for_drafts(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(core, "step_budget", lambda *given: budget.step_budget(*given[:-1]))
+
+
+def give_a_head_only_a_runs_last_state(patch: pytest.MonkeyPatch) -> None:
+    follow = FakeHead.follow
+
+    def follow_last(self: FakeHead, row: int, table: Any, history: Any, run: range) -> None:
+        follow(self, row, table, history, run[-1:])
+
+    patch.setattr(FakeHead, "follow", follow_last)
+
+
+def offload_without_the_head(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(FakeHead, "transfer", lambda self, each: None)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
+        reserve_no_time_for_drafts,
+        give_a_head_only_a_runs_last_state,
+        offload_without_the_head,
         ignore_the_salt,
         key_blocks_without_their_prefix,
         publish_blocks_that_are_not_planned_yet,

@@ -49,11 +49,15 @@ def test_every_route_past_the_window(variant, tmp_path):
 
 
 def test_a_draft_costs_the_experts_that_it_opens(tmp_path):
-    def per_draft(chosen):
+    def of_a_draft(chosen):
+        """For one row, and for eight."""
         folder = tiny_variant(tmp_path / str(chosen), "mixtral", num_experts_per_tok=chosen)
-        return Engine(folder, speculate="ngram", kv_blocks=4).capacity.draft_costs.per_draft
+        by_tokens = Engine(folder, speculate="ngram", kv_blocks=4).capacity.draft_costs.by_tokens
+        return by_tokens[2] - by_tokens[1], by_tokens[16] - by_tokens[8]
 
-    assert per_draft(3) > per_draft(1) > per_draft(6) == 0
+    few, half, every = map(of_a_draft, (1, 3, 6))
+    assert half[0] > few[0] > every[0] == 0
+    assert half[1] < half[0] / 20, "eight rows have opened nearly all"
 
 
 @pytest.mark.skipif(not os.getenv("HEADRACE_TEST_LARGE"), reason="it downloads 2.7 GB")

@@ -1,6 +1,8 @@
 """Speculation changes how many steps an answer takes, and nothing in the answer."""
 
+import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from headrace.scheduler.acceptance import Acceptance
+from headrace.wire.drafts import DraftCosts
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import DraftCosts, Sampling
-from tests.checkpoints import edit_tensors, real_checkpoint, tiny_checkpoint
+from headrace.wire.plan import Sampling
+from tests.checkpoints import edit_tensors, real_checkpoint, tiny_checkpoint, tiny_variant
 from tests.worker.engine import Engine, random_prompts, reference_logits, reference_model
 
 VOCAB = 12  # so few that a random model's drafts are often right
@@ -77,6 +81,42 @@ def test_the_same_answers(engine, plain, name, depth):
     answers = engine.generate(PROMPTS, 45, SAMPLINGS[name], depth, every=4)
     assert_same(answers, plain.generate(PROMPTS, 45, SAMPLINGS[name]))
     assert_some_drafts_held(engine)
+
+
+def watch(engine, monkeypatch):
+    """The plans that it runs from now on."""
+    plans, run = [], engine.runner.run
+    monkeypatch.setattr(engine.runner, "run", lambda plan: plans.append(plan) or run(plan))
+    return plans
+
+
+def test_padded_steps_between_the_chunks_of_prompts(tmp_path, monkeypatch):
+    folder = tiny_variant(tmp_path, "qwen3.5", vocab_size=VOCAB, eos_token_id=None)
+    engine = Engine(folder, speculate="ngram", **LIMITS | {"max_running": 12, "kv_blocks": 128})
+    prompts = random_prompts([3] * 10 + [60], VOCAB)
+    samplings = [Sampling(0.2, seed=n, logprobs=1) for n in range(len(prompts))]
+    engine.forget(draft_costs=None)
+    expected = engine.generate(prompts, 22, samplings)
+
+    engine.forget(draft_costs=FREE, max_batch_tokens=36)
+    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts: 1.0 + drafts)
+    plans = watch(engine, monkeypatch)
+    assert_same(engine.generate(prompts, 22, samplings, every=1), expected)
+    assert_some_drafts_held(engine)
+    assert {9, 10, 11} & {len(plan.rows) for plan in plans if plan.drafts}
+    assert any(not all(chunk.samples) and after.drafts for chunk, after in pairwise(plans))
+
+
+def test_ngrams_take_a_models_place_while_they_promise_more(folder, tmp_path, plain, monkeypatch):
+    stranger = tiny_checkpoint(tmp_path, vocab_size=VOCAB, num_hidden_layers=1)
+    engine = Engine(folder, speculate=str(stranger), **LIMITS)
+    engine.forget(draft_costs=DraftCosts(0, 0, 0, 0, offers_lookup=True))
+    plans = watch(engine, monkeypatch)
+    repeating = Sampling(1.0, seed=1, logit_bias=((4, 30.0),))  # the draft model sees no bias
+    assert_same(*(each.generate(PROMPTS[2:3], 60, repeating) for each in (engine, plain)))
+    sources = [plan.lookup for plan in plans if plan.drafts]
+    assert not sources[0] and all(sources[-4:])
+    assert engine.scheduler.load().accepted_tokens > 35
 
 
 def test_preempted_and_up_to_the_last_position(engine, plain):
@@ -153,6 +193,22 @@ def test_a_real_model_that_quotes_its_prompt():
     assert engine.scheduler.load().accepted_tokens > 20
 
 
-def test_another_vocabulary_is_refused(folder, tiny_folder):
-    with pytest.raises(StartupError, match="vocab_size is 320, and the served model's 12"):
-        Engine(folder, speculate=str(tiny_folder))
+@pytest.mark.parametrize("padded", [VOCAB - 2, VOCAB + 20])
+def test_a_draft_model_that_is_padded_differently(folder, plain, tmp_path, padded):
+    """It is the served model but for that, with a padding that would win every draw."""
+    draft = shutil.copytree(folder, tmp_path / "draft")
+    stored = load_file(draft / "model.safetensors")
+    tables = {name: stored[name] for name in ("lm_head.weight", "model.embed_tokens.weight")}
+    edit_tensors(draft, **{k: torch.cat([v, 9 * v, -9 * v])[:padded] for k, v in tables.items()})
+    config = json.loads((draft / "config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(config | {"vocab_size": padded}))
+    engine = Engine(folder, speculate=str(draft), **LIMITS)
+    engine.forget(draft_costs=FREE)
+    assert_same(engine.generate(PROMPTS[2:3], 30), plain.generate(PROMPTS[2:3], 30))
+    assert engine.scheduler.load().accepted_tokens > (22 if padded > VOCAB else 5)
+
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["other"] = tokenizer["model"]["vocab"].pop("a")
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(StartupError, match=f"vocab_size is {padded}, and the served model's 12"):
+        Engine(folder, speculate=str(draft))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.drafts import DraftLimits
 from headrace.wire.plan import RESERVED_BLOCK
 
 Ints = NDArray[np.int32]
@@ -30,6 +31,7 @@ class Limits:
     max_running: int  # rows in a step; each draft counts as one
     max_batch_tokens: int
     block_size: int
+    drafts: DraftLimits = DraftLimits()  # noqa: RUF009  # it is frozen
 
     @property
     def blocks_per_row(self) -> int:

@@ -1,12 +1,12 @@
 """Drafts with a small model, which has a pool of its own under the first cache's block numbers.
 
 It draws with the request's own noise, so where two models agree on the odds they agree on the
-token. Its KV is made only when drafts are wanted, so it costs a busy server nothing but memory.
+token. Its KV is made only when drafts are wanted, so otherwise it costs nothing but memory.
 """
 
 import numpy as np
 
-from headrace.wire.plan import MAX_SPECULATIVE_ROWS, Plan
+from headrace.wire.plan import Plan
 from headrace.worker.base.batch import Kind
 from headrace.worker.base.draws import FILTERS
 from headrace.worker.speculation.drafter import Drafter
@@ -27,12 +27,15 @@ class ModelDrafter(Drafter):
         self.needs_positions = not forward.decoder.mixers.follow_places
         self._sampler, self._placer = sampler, Placer(forward)
         self._computed = np.zeros(forward.limits.max_running, np.int32)  # by row
+        weights = forward.decoder.weights
+        self.pass_bytes, self.pass_layers = weights.step_bytes(), len(weights.layers)
+        self.key_bytes = forward.pools.bytes_read(np.array([1]))
 
     def capture_all(self) -> None:
         for tokens in reversed(self.forward.graphs.prefill_sizes):
             self.forward.capture(Kind.PREFILL, tokens)
         self.forward.capture(Kind.DECODE, 1)
-        for rows in range(1, MAX_SPECULATIVE_ROWS + 1):
+        for rows in reversed(self.forward.limits.drafts.rows):
             self._placer.stage_padding(rows, -1, _WIDTH, drawing=1)
             for extras in (0, FILTERS):
                 self.forward.graphs.capture(self._pass, rows, extras)
@@ -48,8 +51,8 @@ class ModelDrafter(Drafter):
                 return False
             extras = self.forward.tables.extras(plan.rows) & FILTERS
             for index in range(plan.drafts):
-                self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
-                self.forward.graphs.run(self._pass, len(plan.rows), extras)
+                rows = self._placer.stage(plan, index - 1, _WIDTH, drawing=1)
+                self.forward.graphs.run(self._pass, rows, extras)
         computed[plan.rows] = _UP_TO_DATE
         return True
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.wire.plan import DRAFT_COUNTS, MAX_SPECULATIVE_TOKENS, DraftCosts, Plan
+from headrace.wire.drafts import MAX_DRAFTS, MAX_FORCED_ROWS, DraftCosts
+from headrace.wire.plan import Plan
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.step.masks import Masks
 from headrace.worker.step.tables import Tables
@@ -21,8 +22,9 @@ class ForcedDrafts:
     def __init__(self, tables: Tables, masks: Masks, costs: DraftCosts) -> None:
         self.costs = costs
         self._device, self._masks = tables.device, masks
+        self._counts = tables.limits.drafts.all_counts
         # [rows, 1 + drafts]: the token that the drafts follow, and then the drafts.
-        self._staged = tables.tokens.new_full((MAX_SPECULATIVE_TOKENS,), _NONE)
+        self._staged = tables.tokens.new_full((MAX_FORCED_ROWS * (1 + MAX_DRAFTS),), _NONE)
 
     def stage(self, plan: Plan) -> int:
         """Returns how many drafts each row gets, or 0 if too little is forced to be worth it."""
@@ -34,7 +36,11 @@ class ForcedDrafts:
             gained = sum(len(tokens[1 : 1 + drafts]) for tokens in forced)
             return (len(forced) + gained) / self.costs.of_step(drafts, plan.starts)
 
-        drafts = max((n for n in DRAFT_COUNTS if plan.drafts <= n <= plan.max_forced), key=speed)
+        # N-grams fill what is not forced, so against those a step cannot lose unless it is shorter.
+        least = 0 if plan.promise else plan.drafts
+        drafts = max((n for n in self._counts if least <= n <= plan.max_forced), key=speed)
+        if speed(drafts) <= plan.promise:
+            return 0
         if drafts:
             padded = [(tokens + [_NONE] * (1 + drafts))[: 1 + drafts] for tokens in forced]
             self._device.upload(self._staged, np.array(padded, np.int32).ravel())

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from headrace.wire.drafts import MAX_DRAFTS
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.step.tables import Tables
@@ -13,19 +14,33 @@ _COMPARED = 6  # tokens
 
 class NgramDrafter(Drafter):
     def __init__(self, tables: Tables) -> None:
-        length = tables.limits.max_model_len
-        self._positions = torch.arange(length, dtype=torch.int32, device=tables.device.torch)
-        # A token outweighs all that are before it, and the position only breaks ties.
-        self._weights = length << torch.arange(_COMPARED).to(self._positions)
+        # By run, for as many tokens as a step can give it.
+        self.found = tables.tokens.new_zeros(tables.limits.drafts.rows[-1], 1 + MAX_DRAFTS)
+        self._look_up = look_up
+        if tables.tokens.is_cuda:
+            from headrace.worker.kernels import lookup
+
+            self._look_up = lookup.look_up
+
+    def search(self, places: Tensor, table: Tensor) -> None:
+        """Fills `found`, and leaves the table as it is."""
+        self._look_up(places, table, _COMPARED, self.found)
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
-        rows, last = places[:, :1, ROW].long(), places[:, :1, POSITION].long()
-        tokens = table.index_select(0, rows[:, 0])
-        # [rows, positions, _COMPARED]: the stretch that ends at each position
-        stretches = F.pad(tokens, (_COMPARED - 1, 0), value=-1).unfold(1, _COMPARED, 1)
-        newest = stretches.gather(1, last[:, :, None].expand(-1, -1, _COMPARED))
-        scores = ((stretches == newest) * self._weights).sum(dim=2) + self._positions
-        match = (scores * (self._positions < last)).argmax(dim=1, keepdim=True)
+        self.search(places, table)
+        rows, width, _ = places.shape
+        table[places[:, :1, ROW], places[:, 1:, POSITION]] = self.found[:rows, : width - 1]
+
+
+def look_up(places: Tensor, table: Tensor, compared: int, found: Tensor) -> None:
+    for run, (row, last) in enumerate(places[:, 0, [ROW, POSITION]].tolist()):
+        tokens = table[row, : last + 1]
+        # [positions, compared]: the stretch that ends at each position
+        stretches = F.pad(tokens, (compared - 1, 0), value=-1).unfold(0, compared, 1)
+        # A token outweighs all that are before it, and the position only breaks ties.
+        weights = 1 << torch.arange(compared, device=table.device)
+        scores = ((stretches[:-1] == stretches[-1]) * weights).sum(dim=1)
+        back = 1 + int(scores.flip(0).argmax()) if last else 0
         # A match that is closer than the drafts are long repeats itself.
-        ahead = self._positions[: places.shape[1] - 1] % (last - match)
-        table[rows, places[:, 1:, POSITION]] = tokens.gather(1, match + 1 + ahead)
+        ahead = torch.arange(found.shape[1], device=table.device) % max(back, 1)
+        found[run] = table[row, last - back + 1 + ahead]

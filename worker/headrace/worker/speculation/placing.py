@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from headrace.wire.plan import MAX_DRAFTS, MAX_SPECULATIVE_TOKENS, Plan
+from headrace.wire.drafts import MAX_DRAFTS
+from headrace.wire.plan import Plan
 from headrace.worker.base.batch import POSITION, SLOT, Kind
 from headrace.worker.base.draws import NEXT_POSITION
 from headrace.worker.step.forward import Forward
@@ -22,20 +23,28 @@ class Placer:
         self._forward = forward
         self._rejected = rejected = forward.tables.rejected
         # For each token: its cell of `rejected`, and its slot in each cache after each outcome.
-        shape = MAX_SPECULATIVE_TOKENS, 1 + len(forward.windows) * _OUTCOMES
+        shape = forward.limits.drafts.tokens, 1 + len(forward.windows) * _OUTCOMES
         self._choices = rejected.new_zeros(shape, dtype=torch.int32)
 
-    def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> None:
-        """Stages `width` tokens of each run, from `offset` on. The last `drawing` get draws."""
+    def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> int:
+        """Stages `width` tokens of each run, from `offset` on. The last `drawing` get draws.
+
+        Returns the rows, with their padding: runs of the spare row from position 0.
+        """
         forward, tables = self._forward, self._forward.tables
-        rows, slack = (np.array(each, np.int32).repeat(width) for each in (plan.rows, plan.slacks))
-        index = np.tile(np.arange(width), len(plan.rows))
-        latest = np.repeat(plan.starts, width) + slack + offset + index
+        padded = forward.limits.drafts.padded(len(plan.rows))
+        extra = padded - len(plan.rows)
+        by_row = plan.rows + [tables.spare_row] * extra, plan.starts + [-offset] * extra
+        rows, starts, slack = np.array([*by_row, plan.slacks + [0] * extra], np.int32).repeat(
+            width, axis=1
+        )
+        index = np.tile(np.arange(width), padded)
+        latest = starts + slack + offset + index
         samples = (index >= width - drawing).tolist()
         runs = Plan(
             rows=rows.tolist(), starts=latest.tolist(), counts=[1] * len(rows), samples=samples
         )
-        draws = tables.draws(runs, round_up(len(plan.rows) * drawing, forward.graphs.row_sizes))
+        draws = tables.draws(runs, round_up(padded * drawing, forward.graphs.row_sizes))
         batches = [
             replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
             for batch in forward.batches(runs)
@@ -43,16 +52,15 @@ class Placer:
         forward.stage(batches, draws)
 
         cells = np.where(slack > 0, rows, len(self._rejected) - 1)
+        size = forward.limits.block_size
+        block, within = np.divmod((latest[:, None] - np.arange(_OUTCOMES)).clip(0), size)
         slots = [
-            [
-                tables.slot(cache, row, max(position - back, 0))
-                for cache in range(len(forward.windows))
-                for back in range(_OUTCOMES)
-            ]
-            for row, position in zip(runs.rows, runs.starts, strict=True)
+            batch.blocks[batch.block_offsets[:-1, None] + block] * size + within
+            for batch in batches[: len(forward.windows)]
         ]
-        choices = np.concatenate([cells[:, None], slots], axis=1, dtype=np.int32)
+        choices = np.concatenate([cells[:, None], *slots], axis=1, dtype=np.int32)
         forward.device.upload(self._choices.view(-1), choices.ravel())
+        return padded
 
     def settle(self, rows: int, width: int, drawing: int) -> None:
         """The device's half of `stage`."""

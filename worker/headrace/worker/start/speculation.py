@@ -6,68 +6,125 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
+from headrace.wire.drafts import DraftCosts, DraftLimits
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import MAX_SPECULATIVE_TOKENS, DraftCosts
+from headrace.wire.json_file import read_json
 from headrace.wire.settings import NGRAM, EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.packed import Packed
 from headrace.worker.model.specs import ModelSpec
+from headrace.worker.speculation.drafter import Drafter
+from headrace.worker.speculation.placing import Placer
 from headrace.worker.start.choices import served_spec
 from headrace.worker.start.sizing import TYPICAL_TOKENS
 from headrace.worker.step.forward import Forward
 
+_FORCED = DraftLimits()
+# Steps are padded to these rows. Each takes a graph for each number of drafts.
+_ROWS = (*_FORCED.rows, 6, 8, 12, 16, 24, 32, 48, 64)
+
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
 # that could be read in the time that a layer's launches take.
-_TOKEN_COST = {"cuda": 0.012, "cpu": 0.2}
+_TOKEN_COST = {"cuda": 0.004, "cpu": 0.2}
 _LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
 _FIXED_COST = 0.02
-_LARGE_PACKED_STEP_COST = 0.15  # quantized weights have no fused kernel beyond the small batches
+_DEAR_TOKENS = 32  # On a GPU, the first so many tokens cost twice as much as later ones.
+# Quantized weights have no fused kernel beyond so many tokens.
+_FUSED_TOKENS, _LARGE_PACKED_STEP_COST = 16, 0.15
+# What a draft pays of reading its history: if it shares one read, and if only the cache helps.
+_SHARED_READ, _OWN_READ = 0.15, 2 / 3
 
 
-def draft_model(settings: EngineSettings, served: ModelSpec) -> list[tuple[Path, ModelSpec]]:
-    """A list of one, or an empty one if drafts come from no model."""
+def draft_model(
+    settings: EngineSettings, served_folder: Path, served: ModelSpec
+) -> list[tuple[Path, ModelSpec]]:
+    """A list of one, or an empty one if drafts come from no model.
+
+    Its spec has the served model's `vocab_size`, so that each reads every token of the other.
+    """
     if settings.speculate in (None, NGRAM):
         return []
     folder = Path(settings.speculate)
     spec = served_spec(folder, structs.replace(settings, quantization=None))
-    if spec.vocab_size != served.vocab_size:
-        raise StartupError(
-            f"--speculate: {folder} has another vocabulary: "
-            f"its vocab_size is {spec.vocab_size}, and the served model's {served.vocab_size}"
-        )
     if spec.recurrent:
         raise StartupError(
             f"--speculate: {folder} has recurrent layers, which a draft model may not have; "
             f"use {NGRAM}, or a model with attention alone"
         )
-    return [(folder, spec)]
+    if spec.vocab_size != served.vocab_size and not _share_tokens(folder, served_folder):
+        raise StartupError(
+            f"--speculate: {folder} has another vocabulary: "
+            f"its vocab_size is {spec.vocab_size}, and the served model's {served.vocab_size}; "
+            "they may differ only if the two have a tokenizer.json with the same tokens"
+        )
+    return [(folder, replace(spec, vocab_size=served.vocab_size))]
+
+
+def _share_tokens(*folders: Path) -> bool:
+    """Added tokens may differ, as between the models of one family."""
+    files = [folder / "tokenizer.json" for folder in folders]
+    if not all(file.is_file() for file in files):
+        return False
+    models = [read_json(file).get("model") for file in files]
+    one, other = (each.get("vocab") if isinstance(each, dict) else None for each in models)
+    return bool(one) and one == other
+
+
+def with_drafts(limits: Limits, counts: tuple[int, ...] = _FORCED.counts) -> Limits:
+    """With --speculate: every row can have the fewest of the drafter's `counts`, up to 64 rows."""
+    width = 1 + min(counts)
+    most = max(
+        _FORCED.rows[-1], min(_ROWS[-1], limits.max_running, limits.max_batch_tokens // width)
+    )
+    rows = (*(each for each in _ROWS if each < most), most)
+    tokens = max(_FORCED.tokens, most * width)
+    return replace(limits, drafts=DraftLimits(rows, counts, tokens, has_drafter=True))
 
 
 def with_room_for_drafts(limits: Limits) -> Limits:
     """The buffers count each draft as a row."""
-    sizes = ("max_model_len", "max_running", "max_batch_tokens")
-    return replace(limits, **{n: max(getattr(limits, n), MAX_SPECULATIVE_TOKENS) for n in sizes})
+    return replace(
+        limits,
+        max_model_len=max(limits.max_model_len, _FORCED.tokens),
+        max_running=max(limits.max_running, limits.drafts.tokens),
+        max_batch_tokens=max(limits.max_batch_tokens, limits.drafts.tokens),
+    )
 
 
-def estimate_costs(served: Forward, draft: Forward | None = None) -> DraftCosts:
+def keep_room_for_drafts(served: Forward) -> None:
+    """Recurrent layers make their buffers in their first speculative step. The pools must know."""
+    rows, width = served.limits.drafts.shapes()[0]
+    Placer(served).stage_padding(rows, 0, width, drawing=width)
+    served.launch(rows * width)
+
+
+def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
     """Uses sizes and no clock, so that the same requests always get the same steps."""
-    kind = served.device.torch.type
-    packed = isinstance(served.decoder.weights.layers[0].mixer.qkv.weight, Packed)
+    kind, weights, limits = served.device.torch.type, served.decoder.weights, served.limits.drafts
+    packed, on_gpu = isinstance(weights.layers[0].mixer.qkv.weight, Packed), kind == "cuda"
+    step = weights.step_bytes() + len(weights.layers) * _LAYER_BYTES[kind]
+    # Smaller weights are no less work to multiply by.
+    per_token = _TOKEN_COST[kind] * (2 if packed and on_gpu else 1)
 
-    def step(model: Forward, tokens: int = 1) -> int:
-        weights = model.decoder.weights
-        return weights.step_bytes(tokens) + len(weights.layers) * _LAYER_BYTES[kind]
+    def beyond(tokens: int) -> float:
+        experts = (weights.step_bytes(max(tokens, 1)) - weights.step_bytes()) / step
+        dear = on_gpu * min(tokens, _DEAR_TOKENS) * _TOKEN_COST[kind]
+        return experts + dear + (packed and tokens > _FUSED_TOKENS) * _LARGE_PACKED_STEP_COST
 
-    # A draft for each row opens about as large a share of further experts, however many rows run.
-    more_experts = step(served, tokens=2) - step(served)
-    token_bytes = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS
-    # Accepted tokens enter the states in a pass of their own, with a launch for each layer.
-    keeping = 2 * served.pools.state_bytes + len(served.pools.states) * _LAYER_BYTES[kind] / 5
+    per_key = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS / step
+    reads_once = on_gpu and limits.has_drafter and served.decoder.mixers.follow_places
+    # The pass in which accepted tokens enter the states has a launch for each layer.
+    keeping = len(served.pools.states) * _LAYER_BYTES[kind] / 5
     return DraftCosts(
-        fixed=_FIXED_COST + keeping / step(served),
-        per_draft=(more_experts + (step(draft) if draft else 0)) / step(served),
-        per_token=_TOKEN_COST[kind],
-        # A row's drafts read its history together, so the cache serves about a third.
-        per_context_token=token_bytes * 2 / 3 / step(served),
-        large_step=_LARGE_PACKED_STEP_COST if packed else 0,
+        fixed=_FIXED_COST + keeping / step,
+        per_pass=(drafter.pass_bytes + drafter.pass_layers * _LAYER_BYTES[kind]) / step,
+        per_token=per_token,
+        per_reread=per_key * (_SHARED_READ if reads_once else _OWN_READ),
+        per_key=per_key,
+        per_drafters_key=drafter.key_bytes / step,
+        per_state=served.pools.state_bytes / step,
+        by_tokens=tuple(map(beyond, range(1 + limits.tokens))),
+        one_pass=drafter.one_pass,
+        prior=drafter.prior,
+        offers_lookup=drafter.is_model,
     )

@@ -23,6 +23,7 @@ from headrace.worker.base.device import Device
 from headrace.worker.loading.allocate import check_weights_fit
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.fill import as_stored, load_weights
+from headrace.worker.loading.padding import Repadded
 from headrace.worker.loading.random_weights import random_weights
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.decoder import Decoder
@@ -56,16 +57,18 @@ def start(
             "an all-reduce adds in an order that depends on the batch"
         )
     spec = choices.served_spec(folder, settings)
-    models = [(folder, spec), *speculation.draft_model(settings, spec)]
+    models = [(folder, spec), *speculation.draft_model(settings, folder, spec)]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
     loaders: list[_Loader] = [random_weights] * len(models)
     if not settings.random_weights:
-        checkpoints = [Checkpoint(each) for each, _ in models]
+        checkpoints = [Checkpoint(folder), *(Repadded(*each) for each in models[1:])]
         loaders = [partial(load_weights, each) for each in checkpoints]
         shards = list(map(as_stored, shards, checkpoints))
     device = choices.open_device(settings, rank)
     dtype = choices.choose_dtype(settings, spec, device)
     offered = choices.decide_limits(settings, spec, device)
+    if settings.speculate:
+        offered = speculation.with_drafts(offered)
     limits = speculation.with_room_for_drafts(offered)
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
@@ -80,8 +83,9 @@ def start(
         updater = Updater(folder, settings, device, served.spec, served.weights, drafting)
         handlers, zeros = updater.handlers, updater.sleeper.zeros
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
-    runner, caches, states, max_running = warm_up(forwards, settings, offered, zeros)
+    runner, caches, states, max_running, drafter = warm_up(forwards, settings, offered, zeros)
     runner.handlers |= handlers
+    draft_costs = speculation.estimate_costs(forwards[0], drafter) if settings.speculate else None
     capacity = Capacity(
         **asdict(replace(offered, max_running=max_running)),
         vocab_size=spec.vocab_size,
@@ -95,7 +99,7 @@ def start(
         gpu_uuid=device.uuid,
         quantization=str(spec.packing or ""),
         kv_cache_dtype=str(runner.forward.pools.kv_dtype).removeprefix("torch."),
-        draft_costs=speculation.estimate_costs(*forwards) if settings.speculate else None,
+        draft_costs=draft_costs,
     )
     if settings.max_step_ms:
         costs = measure_costs(Runner(runner.forward, runner.sampler), capacity)

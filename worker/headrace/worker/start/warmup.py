@@ -21,7 +21,7 @@ from headrace.worker.speculation.ngram import NgramDrafter
 from headrace.worker.speculation.verifier import Verifier
 from headrace.worker.start import choices
 from headrace.worker.start.sizing import Split, StateSplit
-from headrace.worker.start.speculation import estimate_costs
+from headrace.worker.start.speculation import estimate_costs, keep_room_for_drafts
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.host_pool import HostPool
 from headrace.worker.step.readout import PROMPT_TOKENS_AT_ONCE
@@ -36,6 +36,7 @@ class Warm(NamedTuple):
     caches: tuple[CacheSpec, ...]
     states: CacheSpec | None
     max_running: int  # less than was offered if their states do not fit
+    drafter: Drafter
 
 
 def warm_up(
@@ -55,6 +56,8 @@ def warm_up(
     runners = [new_runner(each, Sampler(each, settings.max_logprobs)) for each in forwards]
     for runner in runners:
         run_worst_case(runner, settings.max_logprobs, longest)
+    if settings.speculate:
+        keep_room_for_drafts(served)
     for rows in reversed(served.graphs.row_sizes):  # now, so that the pools leave room for them
         runners[0].sampler.capture(rows)
     block_bytes = [*served.pools.block_bytes]
@@ -70,9 +73,9 @@ def warm_up(
     host_pool = HostPool(device, served.pools, on_host) if settings.kv_offload_gib else None
     served.capture_all()  # which also runs every kernel once
     sampler = runners[0].sampler
-    forced = ForcedDrafts(served.tables, sampler.masks, estimate_costs(served))
+    forced = ForcedDrafts(served.tables, sampler.masks, estimate_costs(served, Drafter()))
     verifier = Verifier(served, sampler, _choose_drafter(settings, runners), forced)
-    verifier.capture_all(only_forced=not settings.speculate)
+    verifier.capture_all()
     if not choices.uses_graphs(settings):
         served.graphs.clear()
     device.synchronize()
@@ -83,9 +86,9 @@ def warm_up(
     caches = tuple(map(CacheSpec, served.windows, blocks, on_host, of_all_ranks))
     runner = new_runner(served, sampler, verifier, host_pool)
     if not slots:
-        return Warm(runner, caches, None, offered.max_running)
+        return Warm(runner, caches, None, offered.max_running, verifier.drafter)
     of_states = CacheSpec(None, slots, on_host[-1], state_bytes * settings.tensor_parallel)
-    return Warm(runner, caches, of_states, _fit_rows(states, slots))
+    return Warm(runner, caches, of_states, _fit_rows(states, slots), verifier.drafter)
 
 
 def _choose_drafter(settings: EngineSettings, runners: list[Runner]) -> Drafter:

@@ -9,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from llguidance import LLExecutor, LLMatcher
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.drafts import MAX_DRAFTS
 from headrace.wire.grammar import build_tokenizer, new_matcher
-from headrace.wire.plan import MAX_DRAFTS, TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
+from headrace.wire.plan import TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
 from headrace.worker.base.batch import Ints
 
 _DEAD_END = "NoExtensionBias"  # how llguidance's error begins when a grammar allows no token

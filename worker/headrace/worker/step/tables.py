@@ -103,10 +103,6 @@ class Tables:
         no_blocks = np.zeros_like(runs.block_offsets)
         return replace(runs, places=places, block_offsets=no_blocks, blocks=runs.blocks[:0])
 
-    def slot(self, cache: int, row: int, position: int) -> int:
-        size = self._block_size
-        return self._blocks[cache][row][position // size] * size + position % size
-
     def draws(self, plan: Plan, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
         draws, index, where = bytearray(), -1, fields.WHERE_TO_DRAW

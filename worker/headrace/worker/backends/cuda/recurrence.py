@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from headrace.wire.errors import StartupError
-from headrace.wire.plan import MAX_SPECULATIVE_TOKENS
 from headrace.worker.base.batch import Batch, Kind, Limits
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.recurrent.chunked import LEAST_TOKENS, Chunked
@@ -29,9 +28,9 @@ class CudaRecurrence:
                 f"recurrent heads of {spec.key_dim} by {spec.value_dim} with a convolution of "
                 f"{spec.conv_width} do not run on a GPU; up to 128 by 128 and {LEAST_TOKENS} do"
             )
-        self._spec, self._step = spec, step
+        self._spec, self._step, self._most_drafts = spec, step, limits.drafts.tokens
         self._chunked = Chunked(spec, device, limits.max_batch_tokens, scan_stages)
-        most_runs = max(limits.max_running + 1, MAX_SPECULATIVE_TOKENS)  # one may be padding
+        most_runs = max(limits.max_running + 1, self._most_drafts)  # one may be padding
         self._short = RunList(device, most_runs)
         self._tickets = self._short.records.new_zeros(most_runs, spec.key_heads)
         self._speculative = self._has_chunks = False
@@ -68,5 +67,5 @@ class CudaRecurrence:
         if heads not in self._unconfirmed:  # in the launch that comes before a capture
             spec = self._spec
             width = spec.channels + spec.value_heads * (spec.value_dim + 2)
-            self._unconfirmed[heads] = heads.conv.new_zeros(MAX_SPECULATIVE_TOKENS, width)
+            self._unconfirmed[heads] = heads.conv.new_zeros(self._most_drafts, width)
         return self._unconfirmed[heads][:tokens]

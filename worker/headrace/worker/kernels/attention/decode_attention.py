@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.plan import MAX_DRAFTS
+from headrace.wire.drafts import MAX_DRAFTS
 from headrace.worker.base.batch import Batch, Kind
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import Heads

@@ -1,0 +1,73 @@
+"""When the scheduler drafts, with costs like those of a 4B model and its head on an H100."""
+
+import random
+from collections import deque
+
+import pytest
+
+from headrace.scheduler.core import Scheduler
+from headrace.wire.drafts import DraftCosts, DraftLimits
+from headrace.wire.plan import Plan, Result
+from tests.scheduler.driving import DRAWN, answer, capacity, submit
+
+COSTS = DraftCosts(0.03, 0.07, 0.005, 1e-6, per_key=1e-5, offers_lookup=True)
+LIMITS = DraftLimits((1, 2, 3, 4, 16, 64), (3,), 256, has_drafter=True)
+
+
+def scheduler_with(requests: int, max_tokens: int) -> Scheduler:
+    sizes = {"max_running": 80, "max_batch_tokens": 256, "block_size": 16}
+    scheduler = Scheduler(capacity(4000, drafts=LIMITS, draft_costs=COSTS, **sizes))
+    for id in range(1, 1 + requests):
+        scheduler.add(submit(id, [id, id], max_tokens))
+    return scheduler
+
+
+def serve(scheduler: Scheduler, rate: float, steps: int = 10_000) -> list[Plan]:
+    """One step ahead, with a head that is right so often. The last plan may stay in flight."""
+    rng, plans, in_flight = random.Random(0), list[Plan](), deque[Plan]()
+    while not scheduler.idle and len(plans) < steps:
+        if plan := scheduler.plan():
+            plans.append(plan)
+            in_flight.append(plan)
+        if len(in_flight) > bool(plan):
+            done = in_flight.popleft()
+            result = answer(done)
+            if done.drafts and not done.lookup:
+                misses = ((n for n in range(3) if rng.random() >= rate) for _ in done.rows)
+                counts = [1 + next(each, 3) for each in misses]
+                result = Result([DRAWN] * sum(counts), counts, foreseen=[0] * len(counts))
+            scheduler.commit(result)
+    return plans
+
+
+@pytest.mark.parametrize("requests", [1, 16, 64])
+def test_a_head_that_is_never_right_costs_little(requests: int) -> None:
+    plans = serve(scheduler_with(requests, 256), rate=0)
+    costs = [COSTS.of_step(plan.drafts, plan.starts, plan.lookup) for plan in plans]
+    assert max(costs) > 1.2 and sum(costs) / len(costs) < 1.02
+
+
+def test_a_middling_head_is_not_put_to_rest_by_a_few_misses() -> None:
+    plans = serve(scheduler_with(1, 900), rate=0.5)
+    assert sum(plan.drafts == 3 and not plan.lookup for plan in plans) > 0.97 * len(plans)
+
+
+@pytest.mark.parametrize(("requests", "drafts"), [(17, 3), (64, 3), (65, 0)])
+def test_up_to_64_requests_get_drafts(requests: int, drafts: int) -> None:
+    plans = serve(scheduler_with(requests, 100), rate=0.8, steps=10)
+    assert {plan.drafts for plan in plans[1:]} == {drafts}
+
+
+def test_drafts_alternate_with_a_prompts_chunks_and_wait_for_no_result() -> None:
+    scheduler = scheduler_with(2, 100)
+    last = serve(scheduler, rate=1, steps=4)[-1]
+    scheduler.add(submit(3, range(600)))
+    steps = []
+    for _ in range(6):
+        plan = scheduler.plan()
+        assert plan
+        scheduler.commit(answer(last))
+        steps.append((plan.counts, plan.drafts))
+        last = plan
+    assert steps[:4] == [([256], 0), ([1, 1], 3)] * 2
+    assert steps[4:] == [([88], 0), ([1, 1, 1], 3)]
