@@ -10,6 +10,7 @@ SAMPLINGS = [
     Sampling(1.0, seed=1, logprobs=1),
     Sampling(0.8, top_k=9, top_p=0.9, seed=2, logprobs=2),
     Sampling(1.0, seed=3, repetition_penalty=1.2, logprobs=1),
+    Sampling(presence_penalty=-3, frequency_penalty=-3, logprobs=1),  # so drafts hold
 ]
 _NO_DRAFTS, _ALL_DRAFTS = DraftCosts(9, 9, 9, 9), DraftCosts(0, 0, 0, 0)
 

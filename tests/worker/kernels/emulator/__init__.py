@@ -11,7 +11,13 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from headrace.worker.kernels.attention import chunk_attention, decode_attention, gate, rotate
+from headrace.worker.kernels.attention import (
+    chunk_attention,
+    decode_attention,
+    gate,
+    invariant_attention,
+    rotate,
+)
 from headrace.worker.kernels.experts import ends, grouped_matmul
 from headrace.worker.kernels.gemm import matmul, matvec
 from headrace.worker.kernels.norms import norm_add
@@ -76,7 +82,7 @@ def _as_word(parameter):
 
 def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
-    for module in (matvec, matmul, decode_attention, chunk_attention, rotate):
+    for module in (matvec, matmul, decode_attention, chunk_attention, invariant_attention, rotate):
         patch.setattr(module, "Kernel", EmulatedKernel)
     for module in (ends, gate, grouped_matmul, norm_add, delta_step):
         patch.setattr(module, "Kernel", EmulatedKernel)

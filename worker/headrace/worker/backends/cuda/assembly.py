@@ -12,6 +12,7 @@ from headrace.worker.backends.cuda.attention import (
     HopperAttention,
     PortableAttention,
 )
+from headrace.worker.backends.cuda.deterministic import deterministic_backend, uncovered_part
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
@@ -69,7 +70,9 @@ class Assembly:
                     f"multiples of 16 up to {LARGEST_HEAD} do"
                 )
         if self.deterministic:
-            raise StartupError("--deterministic runs only with --device cpu")
+            self._check_deterministic()
+            ops, mixers = deterministic_backend(self.spec, self.limits, self.device)
+            return ops, mixers, "deterministic Hopper path"
         general, target = self.kernels == "general", self.target
         if reason := "--kernels general" if general else self.why_general():
             version: Version = "fa2" if general else self._flash_attention
@@ -92,6 +95,19 @@ class Assembly:
         if left := self._left_to_general(tuning, mixers):
             description += f"; general kernels for {', '.join(left)}"
         return ops, mixers, description
+
+    def _check_deterministic(self) -> None:
+        if self.kernels != "auto":
+            reason = f"--kernels {self.kernels}"
+        elif self.target != HOPPER:
+            reason = f"{self.device.name}, since it needs a Hopper card"
+        elif self.dtype != torch.bfloat16:
+            reason = "float16 on a GPU; pass --dtype bfloat16"
+        elif uncovered := uncovered_part(self.spec, self.limits, self.device):
+            reason = f"{uncovered} on a GPU"
+        else:
+            return
+        raise StartupError(f"--deterministic does not work with {reason}")
 
     def why_general(self) -> str | None:
         # Nobody gets the portable path unasked, since it has not run on a card.

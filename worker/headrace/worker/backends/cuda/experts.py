@@ -86,7 +86,8 @@ class HopperExperts:
         self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor, mlp_add: MlpAdd
     ) -> None:
         routing = _new_routing(x, experts.spec)
-        route = self._route if self._route and len(x) <= Route.most_tokens else self._general.route
+        ours = self._route
+        route = ours if ours and len(x) <= ours.most_tokens else self._general.route
         normed = route(x, experts, places, routing)
         _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
         activated = self.gate_up(normed, experts.gate_up, routing, just_routed=not experts.shared)

@@ -27,7 +27,7 @@ class ChunkAttention:
         name = "prefix_attention" if prefixes else "chunk_attention"
         threads = (_WARPGROUPS + 1) * warpgroup.THREADS
         file = "wide_attention.cu" if spec.head_dim > 128 else "chunk_attention.cu"
-        self._kernel = Kernel(file, name, defines, threads, warpgroup.SHARED_BYTES)
+        self._kernel = Kernel(file, name, defines, threads, warpgroup.SHARED_BYTES, heads.target)
 
         words = chunk_words(limits, self.most_queries, heads.sm_count)
         self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)

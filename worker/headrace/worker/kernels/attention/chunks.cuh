@@ -1,5 +1,5 @@
-// What chunk_attention.cu and wide_attention.cu share: the items, the warpgroup that fetches keys
-// and values, and the online softmax.
+// What the wgmma attention kernels share: the items, the warpgroup that fetches keys and values, and
+// the online softmax.
 #pragma once
 #include "warpgroup.cuh"
 #include "heads.cuh"
@@ -44,8 +44,8 @@ DEVICE void init_ring(u64 (&filled)[STAGES], u64 (&emptied)[STAGES]) {
 
 // A warp fetches 16 tokens of each tile, in pieces of 16 bytes. Those past the end become zeros.
 // If WIDE, a tile is a stage for each slice of the keys, and then one for each of the values.
-template <int STAGES>
-DEVICE void fill_ring(Stage (&ring)[STAGES], u64* filled, u64* emptied, const int* work,
+template <int STAGES, class Work>
+DEVICE void fill_ring(Stage (&ring)[STAGES], u64* filled, u64* emptied, Work work,
                       const Stored* kv) {
   constexpr int ROUNDS = (8 * WIDTH / PIECE + 31) / 32;  // for 8 tokens' keys
   constexpr int PIECES = (WIDE ? 2 : 4) * ROUNDS;
@@ -140,6 +140,13 @@ struct Softmax {
       if (SINKS && !PREFIX)
         best[h] = low(sinks[rows.head(row)]) * float(LOG2_E / SCALE), mass[h] = lane % 4 == 0;
     }
+  }
+
+  // Forgets every key, and the sink.
+  DEVICE void restart() {
+    best[0] = best[1] = NOTHING, mass[0] = mass[1] = 0;
+#pragma unroll
+    for (int i = 0; i < 32 * SLABS; ++i) weighted[i / 32][i % 32] = 0;
   }
 
   DEVICE void pin_sums() {

@@ -12,22 +12,26 @@ from headrace.worker.base.batch import Batch, Ints, Limits, expand, offsets
 DECODE_ITEM_FIELDS = 9
 CHUNK_ITEM_FIELDS = 6
 TILE = 16
-_CHUNK_TILE = 64
+CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
 
 # The Item of chunks.cuh: blocks at, start, end, first, count, part.
 _ChunkItem = tuple[int, int, int, int, int, int]
 
 
-def chunk_words(limits: Limits, most_queries: int, prefix_items: int = 0) -> int:
+def chunk_words(
+    limits: Limits, most_queries: int, more_items: int = 0, fields: int = CHUNK_ITEM_FIELDS
+) -> int:
     """The largest work on chunks or on shared prefixes."""
     runs = limits.max_running + 1  # the padding is one more
-    items = limits.max_batch_tokens // most_queries + runs + prefix_items
+    items = limits.max_batch_tokens // most_queries + runs + more_items
     tables = runs * (limits.blocks_per_row + 2) + limits.max_batch_tokens
-    return 1 + items * CHUNK_ITEM_FIELDS + tables
+    return 1 + items * fields + tables
 
 
-def plan_chunks(batch: Batch, runs: slice, most_queries: int, window: int | None) -> Ints:
+def plan_chunks(
+    batch: Batch, runs: slice, most_queries: int, window: int | None, align: int = TILE
+) -> Ints:
     """Only decoding runs may come before `runs`. In plain Python: a first token waits for this, and
     NumPy's many code paths are slow while the processor's caches are cold.
     """
@@ -39,7 +43,7 @@ def plan_chunks(batch: Batch, runs: slice, most_queries: int, window: int | None
     for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=True):
         for position in range(length - count, length, most_queries):
             queries = min(most_queries, length - position)
-            start = max(position + 1 - window, 0) // TILE * TILE if window else 0
+            start = max(position + 1 - window, 0) // align * align if window else 0
             at = blocks_at - block_offsets[0]
             items.append((at, start, position + queries, token, queries, 0))
             token += queries
@@ -92,7 +96,7 @@ def plan_decodes(
     for runs, tokens in readerships:
         count = prefix_parts[runs[0]]
         part = np.arange(count, dtype=np.int32)
-        bounds = _cut(np.zeros_like(part), np.full_like(part, tokens), part, count, _CHUNK_TILE)
+        bounds = _cut(np.zeros_like(part), np.full_like(part, tokens), part, count, CHUNK_TILE)
         for index, (first, last) in enumerate(np.transpose(bounds).tolist()):
             shared.append((at + 2 * len(runs), first, last, at, len(runs), index))
         history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]

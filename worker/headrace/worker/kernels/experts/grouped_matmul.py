@@ -11,6 +11,7 @@ from headrace.worker.kernels.experts import tiled
 from headrace.worker.kernels.experts.routing import Routing
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.specs import Epilogue, ExpertsSpec, Product
 from headrace.worker.model.weights import Linear
 
@@ -42,10 +43,12 @@ def fitted_tilings(product: Product, spec: ExpertsSpec, sm_count: int) -> dict[i
 
 
 class GroupedMatmul:
-    def __init__(self, product: Product, tilings: dict[int, Tiling], sm_count: int) -> None:
+    def __init__(
+        self, product: Product, tilings: dict[int, Tiling], sm_count: int, target: Target = HOPPER
+    ) -> None:
         self.product, self._tilings, self._sm_count = product, tilings, sm_count
         with ThreadPoolExecutor() as pool:
-            compiled = pool.map(partial(_compile, product), tilings.values())
+            compiled = pool.map(partial(_compile, product, target), tilings.values())
         self._kernels = dict(zip(tilings, compiled, strict=True))
 
     def __call__(self, x: Tensor, linear: Linear, routing: Routing, just_routed: bool) -> Tensor:
@@ -70,7 +73,7 @@ class GroupedMatmul:
         return self._kernels
 
 
-def _compile(product: Product, tiling: Tiling) -> Kernel:
+def _compile(product: Product, target: Target, tiling: Tiling) -> Kernel:
     packing, group = product.packing, tiled.scale_columns(product)
     resident = tiling.blocks * tiling.room
     # Three warps fetch. Large tiles need their registers, which only four can give up.
@@ -92,4 +95,5 @@ def _compile(product: Product, tiling: Tiling) -> Kernel:
         "RESIDENT": resident,
     }
     shared_bytes = (228 // resident - 1) << 10  # each block costs 1 KiB more
-    return Kernel("grouped_matmul.cu", f"grouped_{product.name}", defines, threads, shared_bytes)
+    name = f"grouped_{product.name}"
+    return Kernel("grouped_matmul.cu", name, defines, threads, shared_bytes, target)

@@ -9,7 +9,8 @@
 // Why it is fast. COLUMNS is any multiple of 8, so tiles can be cut to fill the card evenly. x
 // reaches the tensor cores through registers, where it takes the norm's weights and leaves its
 // squares; the norm's scale is applied to the sums, which needs BF16's range, as in matvec.cu. Sums
-// are added in a fixed order.
+// are added in a fixed order, which depends on neither the tiling nor the number of tokens. So with
+// --deterministic this kernel takes every product, from one token on, and the head's too.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -19,7 +20,8 @@ constexpr int MATRICES = EPILOGUE == GLU ? 2 : 1;  // gate rows, and their up ro
 constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * WARPGROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
 constexpr int STEPS = ceil_div(INPUTS / DEPTH, SPLIT), COLUMN_TILES = ceil_div(OUTPUTS, COLUMNS);
 constexpr int BAND = 12;  // tiles of tokens that pass over the weights together, and stay in L2
-static_assert(INPUTS % DEPTH == 0 && OUTPUTS % 8 == 0 && COLUMNS <= OUTPUTS);
+static_assert(INPUTS % DEPTH == 0 && COLUMNS <= OUTPUTS);
+static_assert(EPILOGUE == LOGITS ? !BIAS : OUTPUTS % 8 == 0);
 
 using Sums = float[MATRICES][4 * EIGHTS];
 using Row = bf16[DEPTH];
@@ -160,12 +162,35 @@ DEVICE bool join_halves(Scratch& scratch, float (&sums)[4 * EIGHTS]) {
   return own;
 }
 
+// A vocabulary may have any size, so a tile at its edge may begin at any column.
+DEVICE void write_logits(Tile tile, int half, const Sums& sums, float scale, float* out,
+                         int tokens) {
+  const int lane = threadIdx.x % 32, token = tile.token + 16 * warp_index() + 8 * half + lane / 4;
+  if (token < tile.own_token || token >= tokens) return;
+  float* line = out + u64(token) * OUTPUTS;
+#pragma unroll
+  for (int eight = 0; eight < EIGHTS; ++eight) {
+    const int column = tile.column + 8 * eight + lane % 4 * 2;
+    const auto logit = [&](int i) {
+      return capped(sums[0][4 * eight + 2 * half + i] * scale * float(OUT_SCALE));
+    };
+    if constexpr (OUTPUTS % 2 == 0) {
+      if (column >= tile.own_column) (float2&)line[column] = {logit(0), logit(1)};
+    } else {
+      if (column >= tile.own_column) line[column] = logit(0);
+      if (column + 1 >= tile.own_column) line[column + 1] = logit(1);
+    }
+  }
+}
+
 // Of a warp's 16 tokens, the first or the second 8.
 DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, float squares,
                        const u32* bias, bf16* out, int tokens) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
   squares += from_lane_xor(squares, 1), squares += from_lane_xor(squares, 2);
   const float scale = NORM ? scale_of(squares) : 1;
+  if constexpr (EPILOGUE == LOGITS)
+    return write_logits(tile, half, sums, scale, (float*)out, tokens);
   const auto result = [&](int eight) -> u32 {
     if (eight >= EIGHTS) return 0;
     const auto sum = [&](int m, int i) {

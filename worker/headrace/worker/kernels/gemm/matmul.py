@@ -1,6 +1,6 @@
 """Specializes matmul.cu to one product of the model, with tiles that are cut to fit the card."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
@@ -29,29 +30,40 @@ class Tiling(NamedTuple):
 
 
 def fitted_tilings(product: Product, sm_count: int) -> set[Tiling]:
-    """Empty if the kernel does not cover this product."""
+    """Empty if the kernel does not cover this product, or if cuBLAS is always faster."""
+    sizes = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
+    return tilings_for(product, sm_count, sizes)
+
+
+def tilings_for(
+    product: Product, sm_count: int, sizes: Sequence[int] = _FITTED_TOKENS
+) -> set[Tiling]:
+    """The best for each of these token counts. Empty if the kernel does not cover this product."""
     matrices = _matrices(product)
     outputs = product.outputs // matrices
-    if product.packing or product.epilogue is Epilogue.LOGITS:
+    if product.packing or product.inputs % _DEPTH or outputs < 8:
         return set()
-    if product.inputs % _DEPTH or outputs % 8:
+    if outputs % 8 and product.epilogue is not Epilogue.LOGITS:
         return set()
     widths = range(8, min(outputs, _MOST_COLUMNS[matrices]) + 1, 8)
     candidates = [Tiling(count, columns) for count in (1, 2) for columns in widths]
-    sizes = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
     return {_fastest(product, candidates, tokens, sm_count) for tokens in sizes}
 
 
 def beats_cublas(product: Product, tokens: int) -> bool:
-    return product.epilogue is not Epilogue.ADD or tokens <= _MOST_TOKENS_TO_ADD
+    if product.epilogue is Epilogue.ADD:
+        return tokens <= _MOST_TOKENS_TO_ADD
+    return product.epilogue is not Epilogue.LOGITS
 
 
 class Matmul:
-    def __init__(self, product: Product, tilings: Collection[Tiling], sm_count: int) -> None:
+    def __init__(
+        self, product: Product, tilings: Collection[Tiling], sm_count: int, target: Target = HOPPER
+    ) -> None:
         self.product = product
         self._sm_count = sm_count
         with ThreadPoolExecutor() as pool:
-            compiled = pool.map(partial(_compile, product), tilings)
+            compiled = pool.map(partial(_compile, product, target), tilings)
         self._kernels = dict(zip(tilings, compiled, strict=True))
         self._chosen: dict[int, Tiling] = {}  # by tokens
 
@@ -89,7 +101,7 @@ def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_coun
     return min(tilings, key=cycles)
 
 
-def _compile(product: Product, tiling: Tiling) -> Kernel:
+def _compile(product: Product, target: Target, tiling: Tiling) -> Kernel:
     defines = {
         **product.defines,
         **warpgroup.product_defines(tiling.columns),
@@ -97,7 +109,8 @@ def _compile(product: Product, tiling: Tiling) -> Kernel:
         "WARPGROUPS": tiling.warpgroups,
     }
     threads = (tiling.warpgroups + 1) * warpgroup.THREADS
-    return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, warpgroup.SHARED_BYTES)
+    name = f"matmul_{product.name}"
+    return Kernel("matmul.cu", name, defines, threads, warpgroup.SHARED_BYTES, target)
 
 
 def _matrices(product: Product) -> int:

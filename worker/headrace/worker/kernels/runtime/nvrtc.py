@@ -53,7 +53,7 @@ class Kernel:
         self._shared_bytes = shared_bytes
         self._target = target
         self._defines = {**defines, **target.defines, "KERNEL": name, "SHARED_BYTES": shared_bytes}
-        self._cubin = _cubin(file, self._defines, target.architecture)
+        self._cubin = _cubin(file, self._defines, target)
 
     def load(self) -> None:
         """Loads the module now. Otherwise the first launch would, and would wait for the card."""
@@ -127,9 +127,10 @@ def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> Any:
     return (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
-def _cubin(file: str, defines: Defines, architecture: str) -> bytes:
+def _cubin(file: str, defines: Defines, target: Target) -> bytes:
     source, *headers = (SOURCES[name].read_bytes() for name in (file, *_HEADERS))
-    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+    options = [f"--gpu-architecture={target.architecture}", "--std=c++17", "-default-device"]
+    options += [] if target.contracts else ["--fmad=false"]
     options += [f"-D{name}={value}" for name, value in defines.items()]
     key = hashlib.sha256(repr((source, headers, options, nvrtc.nvrtcVersion()[1:])).encode())
     path = cache_folder() / "kernels" / f"{key.hexdigest()}.cubin"

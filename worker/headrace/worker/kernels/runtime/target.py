@@ -9,6 +9,7 @@ class Target(NamedTuple):
     dependent_launch: bool = False  # PDL
     bulk_copies: bool = False  # TMA
     clusters: bool = False
+    contracts: bool = True  # the compiler may fuse a multiply and an add, wherever it likes
 
     @property
     def defines(self) -> dict[str, int]:
@@ -24,6 +25,8 @@ class Target(NamedTuple):
 
 
 HOPPER = Target("sm_90a", 227 << 10, dependent_launch=True, bulk_copies=True, clusters=True)
+# Each operation rounds as the source says, so all specializations of a kernel give the same bits.
+STRICT_HOPPER = HOPPER._replace(contracts=False)
 
 
 def portable(capability: tuple[int, int]) -> Target:
