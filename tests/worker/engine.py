@@ -85,7 +85,7 @@ class Engine:
                 time.sleep(0.001)
             host_pool._started = host_pool._done = 0
 
-    def generate(self, prompts, max_tokens, sampling=None, depth=2, every=0):
+    def generate(self, prompts, max_tokens, sampling=None, depth=2, every=0, adapters=None):
         """`sampling` is one for all or a list. Request i arrives at step i * every."""
         samplings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
         answers, arrivals = {}, deque()
@@ -94,6 +94,8 @@ class Engine:
             answers[self.next_id] = Answer()
             packed = array(TOKEN_TYPECODE, prompt).tobytes()
             arrivals.append(Submit(self.next_id, packed, max_tokens, each or Sampling()))
+        for submit, adapter in zip(arrivals, adapters or (), strict=False):
+            submit.adapter = adapter
         in_flight, step = deque(), 0
         while arrivals or in_flight or not self.scheduler.idle:
             while arrivals and (len(prompts) - len(arrivals)) * every <= step:

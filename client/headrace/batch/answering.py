@@ -101,7 +101,7 @@ def _conclude(open: _Open, remote: Remote) -> Result:
         responses.append(outcome)
     try:
         samples = RemoteSamples(remote, open.requests, responses)
-        writer = open.writer(Run(secrets.token_hex(12), remote.info.model, samples, remote))
+        writer = open.writer(Run(secrets.token_hex(12), open.requests[0].model, samples, remote))
         body = writer.whole(samples.response)
     except Refusal as refusal:
         return lines.refused(open.line, refusal)

@@ -112,6 +112,7 @@ class BenchSampling(Struct, frozen=True, kw_only=True):
     top_k: int = 0
     top_p: float = 1.0
     json_schema: str | None = None  # with one, answers may end early
+    models: list[str] = []  # adapters, which conversations take in turn
 
 
 class Lane(NamedTuple):
@@ -136,7 +137,8 @@ def draw_round(
     lengths, gaps = random.Random(f"lengths {seed}"), random.Random(f"gaps {seed}")
     vocabulary = range(vocab_size)
     prefix = rng.choices(vocabulary, k=workload.shared_prefix_tokens)
-    salt = rng.randbytes(8).hex()
+    salt, options = rng.randbytes(8).hex(), asdict(sampling)
+    models = options.pop("models") or [None]
 
     def length(median: int, spread: Spread | None) -> int:
         return spread.draw(median, lengths) if spread else median
@@ -152,7 +154,8 @@ def draw_round(
             max_tokens=length(workload.output_tokens, workload.output_spread),
             # Past its EOS a real answer repeats itself, which would flatter speculation.
             ignore_eos=not (prompts or sampling.json_schema),
-            **asdict(sampling),
+            model=models[conversation % len(models)],
+            **options,
             # These are given too, or the checkpoint's own defaults would be measured.
             min_p=0,
             repetition_penalty=1,

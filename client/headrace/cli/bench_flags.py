@@ -49,6 +49,10 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     add("--top-k", metavar="N", type=int, default=0)
     add("--top-p", metavar="X", type=float, default=1.0)
     add("--json-schema", metavar="JSON", help="a JSON Schema that constrains every answer")
+    about = "an adapter; if it is repeated, requests take each in turn"
+    parser.add_argument(
+        "--model", metavar="NAME", action="append", default=[], dest="models", help=about
+    )
     add_target_flags(parser)
     args = parser.parse_args(argv)
     if not 0 <= args.top_k < 1 << 31:

@@ -27,6 +27,7 @@ def perplexity(parser: Parser, argv: Sequence[str]) -> int:
         help=f"tokens in each window (default: {_USUAL_CONTEXT}, or as many as the server takes)",
     )
     add("--max-tokens", metavar="N", type=count, help="use only so many from the text's start")
+    add("--model", metavar="NAME", help="an adapter (default: the base model)")
     add("--json", action="store_true", help="print the result as JSON")
     add_target_flags(parser)
     args = parser.parse_args(argv)
@@ -42,13 +43,14 @@ def perplexity(parser: Parser, argv: Sequence[str]) -> int:
             raise UsageError(f"{args.file} has too few tokens to predict one")
         logprobs: list[float] = []
         for window in tqdm(windows, unit="window", leave=False, disable=None):
-            logprobs += client.generate(window, max_tokens=1, prompt_logprobs=True).prompt_logprobs
+            scored = client.generate(window, max_tokens=1, prompt_logprobs=True, model=args.model)
+            logprobs += scored.prompt_logprobs
 
     result = {
         "perplexity": math.exp(-statistics.fmean(logprobs)),
         "tokens": len(logprobs),
         "context": context,
-        "model": info.model,
+        "model": args.model or info.model,
         "weights": info.quantization or info.dtype,
         "kv": info.kv_cache_dtype,
     }

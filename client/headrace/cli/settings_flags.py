@@ -36,7 +36,14 @@ class Setting:
     def variable(self) -> str:
         return _RENAMED_VARIABLES.get(self.field.name, f"HEADRACE_{self.field.name.upper()}")
 
+    @property
+    def repeats(self) -> bool:
+        """Its flag may be given many times, and its variable is a list with commas."""
+        return isinstance(self.kind, inspect.VarTupleType)
+
     def parse(self, text: str, source: str) -> Any:
+        if self.repeats:
+            return tuple(filter(None, map(str.strip, text.split(","))))
         value = text
         if isinstance(self.kind, inspect.BoolType):
             value = _BOOLEAN_WORDS.get(text.lower(), text)
@@ -83,6 +90,7 @@ def add_settings(parser: argparse.ArgumentParser, title: str, struct: type[msgsp
     for setting in list_settings(struct):
         field, kind = setting.field, setting.kind
         default = "" if field.required or field.default is None else f" (default: {field.default})"
+        default = "; may be repeated" if setting.repeats else default
         text = f"{setting.description}{default} [{setting.variable}]".replace("%", "%%")
         if setting.flag in _HIDDEN_FLAGS:
             text = argparse.SUPPRESS
@@ -91,7 +99,8 @@ def add_settings(parser: argparse.ArgumentParser, title: str, struct: type[msgsp
         elif isinstance(kind, inspect.BoolType):
             group.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=text)
         else:
-            group.add_argument(setting.flag, metavar=_metavar(kind), help=text)
+            action = "append" if setting.repeats else "store"
+            group.add_argument(setting.flag, action=action, metavar=_metavar(kind), help=text)
 
 
 def read_settings(args: argparse.Namespace, struct: type[Settings]) -> Settings:
@@ -100,7 +109,9 @@ def read_settings(args: argparse.Namespace, struct: type[Settings]) -> Settings:
     for setting in list_settings(struct):
         name = setting.field.name
         if (given := getattr(args, name)) is not None:
-            values[name] = setting.parse(str(given), setting.flag)
+            values[name] = (
+                tuple(given) if setting.repeats else setting.parse(str(given), setting.flag)
+            )
         elif text := os.environ.get(setting.variable, "").strip():
             values[name] = setting.parse(text, setting.variable)
         elif setting.field.required:

@@ -47,7 +47,8 @@ def chat(parser: Parser, argv: Sequence[str]) -> int:
         info = client.model_info(timeout_s=args.timeout_s)
         if not info.has_chat_template:
             raise CommandError(f"{info.model} has no chat template; use `headrace generate --raw`")
-        _note(f"{info.model}: /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves")
+        name = args.model or info.model
+        _note(f"{name}: /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves")
         history = _opening(args)
         for line in filter(None, map(str.strip, _read_lines())):
             if line == "/clear":
@@ -69,6 +70,7 @@ def chat(parser: Parser, argv: Sequence[str]) -> int:
 
 
 def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    parser.add_argument("--model", metavar="NAME", help="an adapter (default: the base model)")
     parser.add_argument("--system", metavar="TEXT", help="a system message to begin with")
     parser.add_argument(
         "--template-var",

@@ -85,7 +85,7 @@ class GenerateRequest(_message.Message):
     request_id: _builtins.str
     """For the server's logs only; need not be unique. At most 256 bytes."""
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     n: _builtins.int
     """How many samples to draw: 1 (the default) to 128. They share the prompt's computation, and are
     admitted all or none. Sample 0 is the answer that the same seed gives alone.
@@ -871,7 +871,7 @@ class ScoreRequest(_message.Message):
     request_id: _builtins.str
     """For the server's logs only; need not be unique. At most 256 bytes."""
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Used as they are."""
@@ -997,7 +997,7 @@ class EmbedRequest(_message.Message):
     request_id: _builtins.str
     """For the server's logs only; need not be unique. At most 256 bytes."""
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]:
         """1 to 2,048."""
@@ -1130,7 +1130,7 @@ class TokenizeRequest(_message.Message):
     add_special_tokens: _builtins.bool
     """For `text`: add the BOS or other tokens that the model wants around it. Default true."""
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation."""
@@ -1195,7 +1195,7 @@ class DetokenizeRequest(_message.Message):
     skip_special_tokens: _builtins.bool
     """Leave out special tokens, as Generate does. Default true."""
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     each_token: _builtins.bool
     """Give `token_bytes` in place of `text`."""
     @_builtins.property
@@ -1263,7 +1263,7 @@ class GetModelInfoRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """If not empty, must be the served model's name."""
+    """If not empty, must be the served model's name, or an adapter's."""
     def __init__(
         self,
         *,
@@ -1304,6 +1304,7 @@ class GetModelInfoResponse(_message.Message):
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     EMBEDDING_DIMENSIONS_FIELD_NUMBER: _builtins.int
     EMBEDS_ONLY_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name that requests may give as `model`."""
     architecture: _builtins.str
@@ -1350,6 +1351,10 @@ class GetModelInfoResponse(_message.Message):
     def default_sampling(self) -> Global___Sampling:
         """What a request's unset sampling fields are taken to be."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The LoRA adapters that are loaded. Requests may give any of these names as `model` too."""
+
     def __init__(
         self,
         *,
@@ -1374,10 +1379,11 @@ class GetModelInfoResponse(_message.Message):
         tool_format: _builtins.str = ...,
         embedding_dimensions: _builtins.int = ...,
         embeds_only: _builtins.bool = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "embedding_dimensions", b"embedding_dimensions", "embeds_only", b"embeds_only", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kv_blocks", b"kv_blocks", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_tokens", b"max_batch_tokens", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "max_running", b"max_running", "max_sequence_len", b"max_sequence_len", "model", b"model", "quantization", b"quantization", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "block_size", b"block_size", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "embedding_dimensions", b"embedding_dimensions", "embeds_only", b"embeds_only", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kv_blocks", b"kv_blocks", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_tokens", b"max_batch_tokens", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "max_running", b"max_running", "max_sequence_len", b"max_sequence_len", "model", b"model", "quantization", b"quantization", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

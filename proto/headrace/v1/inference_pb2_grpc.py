@@ -32,7 +32,7 @@ class InferenceServiceStub:
 
     INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
     never fit
-    NOT_FOUND            `model` is not the served model
+    NOT_FOUND            `model` is neither the served model nor one of its adapters
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
     constraint to one whose tokenizer grammars cannot use; or the model has no
     head to generate or score with, or no pooling to embed with
@@ -103,7 +103,7 @@ class InferenceServiceServicer:
 
     INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
     never fit
-    NOT_FOUND            `model` is not the served model
+    NOT_FOUND            `model` is neither the served model nor one of its adapters
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
     constraint to one whose tokenizer grammars cannot use; or the model has no
     head to generate or score with, or no pooling to embed with
@@ -234,7 +234,7 @@ class InferenceService:
 
     INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
     never fit
-    NOT_FOUND            `model` is not the served model
+    NOT_FOUND            `model` is neither the served model nor one of its adapters
     FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
     constraint to one whose tokenizer grammars cannot use; or the model has no
     head to generate or score with, or no pooling to embed with

@@ -33,7 +33,7 @@ class InferenceServiceStub:
 
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
-      NOT_FOUND            `model` is not the served model
+      NOT_FOUND            `model` is neither the served model nor one of its adapters
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
                            constraint to one whose tokenizer grammars cannot use; or the model has no
                            head to generate or score with, or no pooling to embed with
@@ -80,7 +80,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
-      NOT_FOUND            `model` is not the served model
+      NOT_FOUND            `model` is neither the served model nor one of its adapters
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
                            constraint to one whose tokenizer grammars cannot use; or the model has no
                            head to generate or score with, or no pooling to embed with
@@ -123,7 +123,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 
       INVALID_ARGUMENT     a field is out of range or unknown to this server, or the prompt can
                            never fit
-      NOT_FOUND            `model` is not the served model
+      NOT_FOUND            `model` is neither the served model nor one of its adapters
       FAILED_PRECONDITION  a chat was sent to a model whose chat template is missing or broken, or a
                            constraint to one whose tokenizer grammars cannot use; or the model has no
                            head to generate or score with, or no pooling to embed with

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from headrace.wire.adapters import NO_ADAPTER
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.commands import Obeyed, WorkerCommand, Working
 from headrace.wire.drafts import DraftCosts, DraftLimits
@@ -99,6 +100,7 @@ class Join(Struct, array_like=True):
     sampling: Sampling
     blocks: list[list[int]]  # by cache: the start of the row's block table, cached blocks first
     state_slot: int = RESERVED_BLOCK  # of its recurrent state. A run from position 0 resets that.
+    adapter_slot: int = NO_ADAPTER
 
 
 class Append(Struct, array_like=True):

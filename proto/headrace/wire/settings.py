@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 NGRAM = "ngram"
+MAX_LORA_RANK = 512
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -60,6 +61,16 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(min_length=1)] | None,
         "where drafts come from: ngram, or a small model's hub name or folder",
     ] = None
+    lora: Annotated[
+        tuple[str, ...], "NAME=PATH: serve the PEFT adapter in a folder as the model NAME"
+    ] = ()
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        "adapters that there is room for (default: those of --lora, and one more with --admin)",
+    ] = None
+    max_lora_rank: Annotated[
+        int, Meta(ge=1, le=MAX_LORA_RANK), "highest rank that an adapter may have"
+    ] = 64
     tensor_parallel: Annotated[
         int, Meta(ge=1, le=64), "workers that share the model, with a GPU each"
     ] = 1

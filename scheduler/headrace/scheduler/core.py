@@ -18,6 +18,7 @@ from headrace.scheduler.prompts import Turns
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.speculation import Speculation
 from headrace.scheduler.waiting import WaitingQueue, by_rank
+from headrace.wire.adapters import NO_ADAPTER
 from headrace.wire.messages import Ending, Events, Load, Submit
 from headrace.wire.plan import MAX_JOIN_TOKENS, Capacity, Failure, Join, Plan, Result
 
@@ -278,7 +279,8 @@ class Scheduler:
         insort(self._running, request, key=by_rank)
         blocks = [table.copy() for table in request.blocks[: len(self._capacity.caches)]]
         prompt = request.tokens.tobytes(), request.prompt_len
-        plan.joins.append(Join(request.row, *prompt, request.sampling, blocks, request.state_slot))
+        slots = request.state_slot, request.adapter.slot if request.adapter else NO_ADAPTER
+        plan.joins.append(Join(request.row, *prompt, request.sampling, blocks, *slots))
         return True
 
     def _enqueue(self, request: Request) -> None:

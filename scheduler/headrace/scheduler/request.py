@@ -29,11 +29,11 @@ class Request:
 
     # With this many attributes, CPython would give each request a dict, and slow every step.
     __slots__ = (
-        "acceptances", "arrival", "block_keys", "blocks", "cache_salt", "clear_until", "computed",
-        "context_len", "embedding", "forks", "group", "id", "isolated", "known", "live", "max_len",
-        "owes_readout", "passes", "priority", "prompt_len", "prompt_logprobs", "published_blocks",
-        "rank", "restored_blocks", "rolling_snapshot", "row", "sampling", "slack", "snapshots",
-        "state", "state_slot", "stop_ids", "tokens",
+        "acceptances", "adapter", "arrival", "block_keys", "blocks", "cache_salt", "clear_until",
+        "computed", "context_len", "embedding", "forks", "group", "id", "isolated", "known", "live",
+        "max_len", "owes_readout", "passes", "priority", "prompt_len", "prompt_logprobs",
+        "published_blocks", "rank", "restored_blocks", "rolling_snapshot", "row", "sampling",
+        "slack", "snapshots", "state", "state_slot", "stop_ids", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, arrival: int) -> None:
@@ -41,6 +41,7 @@ class Request:
         self.sampling = submit.sampling
         self.stop_ids = frozenset(submit.sampling.stop_ids)
         self.cache_salt = submit.cache_salt
+        self.adapter = submit.adapter
         self.group = submit.group
         self.arrival = arrival
         self.priority = submit.priority

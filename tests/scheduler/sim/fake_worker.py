@@ -1,7 +1,7 @@
 """A worker without tensors. It holds plans to their contract, and its "KV" is token ids.
 
-A slot holds its token and a digest of everything before it, salt included, as real KV depends on
-the whole prefix. So a row that reads a stale, foreign or unwritten slot is caught at once.
+A slot holds its token and a digest of everything before it, salt and adapter included, as real KV
+depends on all of them. So a row that reads a stale, foreign or unwritten slot is caught at once.
 Transfers happen at any time that the contract allows. A run reads all that its window covers, in
 every cache, and a block is wiped whenever it is lent, so one that is freed too early is missed.
 
@@ -20,6 +20,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from headrace.wire.adapters import NO_ADAPTER
 from headrace.wire.drafts import MAX_FORCED_ROWS
 from headrace.wire.plan import (
     NOT_FINITE,
@@ -74,6 +75,8 @@ class Row:
     blocks: list[list[int]]  # by cache
     computed: int
     state_slot: int
+    adapter_slot: int
+    root: int  # of its digests
     drafts: int = 0  # the most that its last step could have had
     accepted: int = 0
     pooled: int = 0  # the states in its mean so far
@@ -99,6 +102,7 @@ class FakeWorker:
         self._salt_of = salt_of
         self._max_len_of = max_len_of
         self._rows: dict[int, Row] = {}
+        self.adapters = {NO_ADAPTER: 0}  # by slot, a number that stands for its factors
         # A state is stored as a block of one slot.
         self._pools: list[dict[int, list[Slot]]] = [defaultdict(list) for _ in capacity.pools]
         self._kv = self._pools[: len(capacity.caches)]
@@ -242,17 +246,27 @@ class FakeWorker:
 
     def _join(self, join: Join, start: int) -> None:
         history: list[Slot] = []
-        salt = self._salt_of(join.sampling.seed)
+        root = self._root(join.sampling, join.adapter_slot)
         for token in array(TOKEN_TYPECODE, join.tokens):
-            extend(history, token, salt)
+            extend(history, token, root)
         tables = [[*table] for table in join.blocks]
         self._rows[join.row] = Row(
-            history, join.prompt_len, join.sampling, tables, start, join.state_slot
+            history,
+            join.prompt_len,
+            join.sampling,
+            tables,
+            start,
+            join.state_slot,
+            join.adapter_slot,
+            root,
         )
         if self.head:
             self.head.join(join.row, start)
         for cache, table in enumerate(tables):
             self._wipe(cache, table[start // self._capacity.block_size :])
+
+    def _root(self, sampling: Sampling, adapter_slot: int) -> int:
+        return self._salt_of(sampling.seed) + self.adapters[adapter_slot]
 
     def _wipe(self, cache: int, blocks: list[int]) -> None:
         """A block that is lent anew holds nothing, so nobody can be right by luck."""
@@ -266,6 +280,7 @@ class FakeWorker:
     def _write(self, row: Row, start: int, count: int, spoiled: bool = False) -> None:
         assert start == row.computed, "a position is skipped or computed twice"
         assert start + count <= len(row.history), "a token is computed before it exists"
+        assert row.root == self._root(row.sampling, row.adapter_slot), "an adapter changes midway"
         spoiled = spoiled or any(SPOILED in seen for _, seen in self._attended(row, start))
         if self._states is not None:
             spoiled = self._fold(self._states, row, start, count, spoiled)
@@ -280,7 +295,7 @@ class FakeWorker:
         state = states[row.state_slot] if start else []
         spoiled = spoiled or state == [SPOILED]
         for token, _ in row.history[start : start + count]:
-            extend(state, token, self._salt_of(row.sampling.seed))
+            extend(state, token, row.root)
         own = state[-1] == row.history[start + count - 1]
         assert own or state[0] == SPOILED, "a state is not that of the row's own tokens, each once"
         states[row.state_slot] = [SPOILED if spoiled else state[-1]]

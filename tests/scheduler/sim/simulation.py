@@ -12,6 +12,8 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from headrace.scheduler.core import Scheduler
+from headrace.server.refusal import Refusal
+from headrace.server.requests.adapter_slots import AdapterSlots
 from headrace.wire.drafts import DraftCosts, DraftLimits
 from headrace.wire.messages import Ending, Events, Submit
 from headrace.wire.plan import (
@@ -40,6 +42,7 @@ from tests.scheduler.sim.fake_worker import (
 
 PADDED_ROWS = (1, 3, 6)
 SALTS = ["", "tenant"]
+ADAPTERS = ["a", "b"]
 # Far more than the longest honest run needs.
 MAX_STEPS = 5000
 
@@ -95,6 +98,10 @@ class Simulation:
         self.readouts = random.Random(f"readouts {seed}")
         self.commands = random.Random(f"commands {seed}")
         self.command_rate = self.commands.choice([0, 0, 0, 0.02])
+        self.adapting = random.Random(f"adapters {seed}")
+        self.load_rate = 0.0  # of adapters; test_adapters.py raises it
+        self.adapters = AdapterSlots("base", self.adapting.choice([1, 2, 2]))
+        self.factors = {"": 0}  # by name, as in the worker
         timing = random.Random(f"timing {seed}")
         max_step_ms = timing.choice([None, None, 1, 5, 12])
         self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
@@ -142,6 +149,8 @@ class Simulation:
                 self.abort()
             if self.commands.random() < self.command_rate:
                 self.pause()
+            if self.adapting.random() < self.load_rate:
+                self.change_adapter()
             self.advance()
             load = self.scheduler.load()
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
@@ -165,6 +174,27 @@ class Simulation:
             load = self.scheduler.load()
             assert not (load.running or load.kv_usage), "blocks are held over an update"
             self.worker.change_weights()
+
+    def change_adapter(self) -> None:
+        """Unloads a name, or loads other factors under it, as the server does."""
+        name = self.adapting.choice(ADAPTERS)
+        held = {each.submit.adapter for each in self.live.values() if each.submit.adapter}
+        is_held = name in self.factors and self.adapters.find(name) in held
+        if name in self.factors and self.adapting.random() < 0.4:
+            self.adapters.withdraw(name)
+            del self.factors[name]
+            self.seen["unload in an answer"] += is_held
+            return
+        try:
+            slot = self.adapters.slot_for(name, {each.slot for each in held})
+        except Refusal:
+            self.seen["no slot for an adapter"] += 1
+            return
+        while self.in_flight:
+            self.advance(may_plan=False)
+        self.factors[name] = self.worker.adapters[slot] = self.adapting.getrandbits(60)
+        self.adapters.publish(name, slot)
+        self.seen["reload in an answer"] += is_held
 
     def advance(self, may_plan: bool = True) -> None:
         """Plans or commits once, so that arrivals and aborts fall between any two of those."""
@@ -256,8 +286,11 @@ class Simulation:
             sampling = replace(sampling, pooling=pooling)
         packed = array(TOKEN_TYPECODE, prompt).tobytes()
         priority, salt = rng.choice([0, 0, -1, 7]), SALTS[rng.random() < 0.2]
-        submit = Submit(request_id, packed, max_tokens, sampling, priority, salt)
-        caller = _answer_alone(submit, prompt, self.capacity.vocab_size)
+        names = [*self.factors]
+        model = self.adapting.choice(names + names[-1:] * 4)  # mostly one, so that it has hits
+        adapter = self.adapters.find(model)
+        submit = Submit(request_id, packed, max_tokens, sampling, priority, salt, adapter=adapter)
+        caller = _answer_alone(submit, prompt, self.capacity.vocab_size, self.factors[model])
         self.callers.append(caller)
         self.live[request_id] = caller
         self.scheduler.add(submit)
@@ -284,6 +317,7 @@ class Simulation:
             assert not caller.started, "a request starts twice"
             assert cached_tokens < (caller.prompt_len if self.prefix_cache else 1)
             caller.started = True
+            self.seen["hit under an adapter"] += bool(cached_tokens and caller.submit.adapter)
             self.seen["scored behind a hit"] += bool(
                 cached_tokens and caller.submit.sampling.prompt_logprobs
             )
@@ -335,10 +369,10 @@ def _with_states(capacity: Capacity, rng: random.Random) -> Capacity:
     return replace(capacity, states=states, snapshot_interval=interval)
 
 
-def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int) -> Caller:
+def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int, factors: int) -> Caller:
     history: list[Slot] = []
     for token in prompt:
-        extend(history, token, SALTS.index(submit.cache_salt))
+        extend(history, token, SALTS.index(submit.cache_salt) + factors)
     for _ in range(submit.max_tokens):
         if submit.sampling.grammar == str(len(history)):
             return Caller(submit, history, len(prompt), Failure.NO_TOKEN)

@@ -104,8 +104,8 @@ class Dispatcher:
         if route == _MODELS:
             return encode(list_models(gate, name))
         if route == _MODEL:
-            gate.check_model(call.request.path.removeprefix(f"{_MODELS}/"))
-            return encode(describe_model(gate, name))
+            gate.check_model(asked := call.request.path.removeprefix(f"{_MODELS}/"))
+            return encode(describe_model(gate, asked or name))
         if not frontend.ledger.metrics.is_ready():
             raise unavailable(
                 f"the server is {'shutting down' if frontend.draining else 'not ready'}"
@@ -118,7 +118,8 @@ class Dispatcher:
         tokenizer = frontend.gate.tokenizer
         job = await self._read(call, _GENERATING[call.method])
         async with frontend.generating_all(job.requests, call, job.stream) as answers:
-            writer = job.writer(Run(call.key, frontend.settings.model_name, answers, tokenizer))
+            model = answers.generations[0].request.model or frontend.settings.model_name
+            writer = job.writer(Run(call.key, model, answers, tokenizer))
             call.failure_events = writer.failure
             spell = writer.events if job.stream else writer.whole
             while not answers.ended:

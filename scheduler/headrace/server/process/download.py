@@ -40,10 +40,10 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
             _download(model, folder.name, _MODULE_FILES, unwanted=[])
     has_adapter = any((folder / name).exists() for name in _ADAPTER_FILES)
     if not (folder / "config.json").is_file():
-        hint = ": it is an adapter, so merge it into its base model" if has_adapter else ""
+        hint = ": it is an adapter, so serve its base model with --lora" if has_adapter else ""
         raise StartupError(f"{model} has no config.json{hint}")
     if has_adapter:
-        log.warning("the adapter in %s is not applied; to serve it, merge it first", model)
+        log.warning("the adapter in %s is not applied; to serve it, name it with --lora", model)
     if settings.random_weights:
         return folder.absolute()
     if not is_local and not _has_all_weights(folder):

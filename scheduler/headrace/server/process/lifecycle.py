@@ -21,6 +21,7 @@ from headrace.server.http.monitoring import MonitoringServer
 from headrace.server.process.children import Children
 from headrace.server.process.download import resolve_checkpoint, resolve_draft
 from headrace.server.requests.accounting import Ledger
+from headrace.server.requests.adapter_slots import AdapterSlots
 from headrace.server.requests.constraints import Constraints
 from headrace.server.requests.control import Control
 from headrace.server.requests.engine import Engine
@@ -38,6 +39,7 @@ from headrace.server.settings import ServerSettings
 from headrace.server.telemetry.admin_metrics import AdminCollector
 from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
+from headrace.wire.adapters import count_slots, first_adapters
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 
@@ -146,6 +148,8 @@ class Server:
 
     async def _load(self) -> None:
         settings, engine_settings = self._settings, self._engine_settings
+        room = count_slots(engine_settings), first_adapters(engine_settings)
+        adapters = AdapterSlots(settings.model_name, *room)
         self.downloading = True
         folder = await asyncio.to_thread(
             resolve_checkpoint, settings.model, settings.revision, engine_settings
@@ -179,7 +183,13 @@ class Server:
         if self._outcome.done():
             return
         gate = Gate(
-            settings, engine_settings.max_logprobs, capacity, tokenizer, config, constraints
+            settings,
+            engine_settings.max_logprobs,
+            capacity,
+            tokenizer,
+            config,
+            constraints,
+            adapters,
         )
         self._frontend.open(gate)
         self._health.set_serving(True)

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from headrace.server.text.answer import Answer
+from headrace.wire.adapters import Adapter
 from headrace.wire.plan import Sampling
 
 
@@ -33,10 +34,12 @@ class Admitted:
     answer: Answer | None  # how a chat's answer is read
     trial: Callable[[], None] | None  # of a new grammar: slow, and due before it is submitted
     wants_answer: bool = True  # else only its prompt's scores or embedding
+    model: str = ""  # as the request names it
+    adapter: Adapter | None = None  # what that name stood for as it was submitted
 
     @classmethod
     def without_answer(
-        cls, prompt: np.ndarray, sampling: Sampling, priority: int, cache_salt: str
+        cls, prompt: np.ndarray, sampling: Sampling, priority: int, cache_salt: str, model: str
     ) -> "Admitted":
         return cls(
             prompt=prompt.tobytes(),
@@ -52,6 +55,7 @@ class Admitted:
             answer=None,
             trial=None,
             wants_answer=False,
+            model=model,
         )
 
     @property

@@ -49,7 +49,8 @@ class Embedder:
         return request.dimensions or self.dimensions
 
     def admit(self, request: api.EmbedRequest) -> list[Admitted]:
-        rest = Sampling(pooling=self._modules.pooling), request.priority, request.cache_salt
+        sampling = Sampling(pooling=self._modules.pooling)
+        rest = sampling, request.priority, request.cache_salt, request.model
         return [
             Admitted.without_answer(self._prompt(each, f"inputs[{index}]"), *rest)
             for index, each in enumerate(request.inputs)

@@ -92,7 +92,7 @@ class Engine(asyncio.Protocol):
         The samples are requests of their own there, which share the prompt's blocks by its cache.
         """
         ids = [next(self._ids) for _ in range(request.n)]
-        rest = request.priority, request.cache_salt, ids[0] if request.n > 1 else 0
+        rest = request.priority, request.cache_salt, ids[0] if request.n > 1 else 0, request.adapter
         (self._hold if self.holding else self._send)(
             Submit(id, request.prompt, request.max_tokens, request.sampling_of(sample), *rest)
             for sample, id in enumerate(ids)

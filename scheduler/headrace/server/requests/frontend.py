@@ -5,10 +5,12 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from headrace.server.refusal import Refusal, Status, invalid, overloaded, unavailable
 from headrace.server.requests.accounting import Caller, Ledger
+from headrace.server.requests.adapters import Adapters
 from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.answers import Answers
 from headrace.server.requests.embedding import Embedder, Vectors
@@ -36,6 +38,7 @@ class Frontend:
 
     def open(self, gate: Gate) -> None:
         self.embedder = Embedder(gate)
+        self.adapters = Adapters(gate.adapters, self._engine)
         self._most_requests = gate.capacity.max_running + self.settings.max_waiting
         limits = self._most_requests, self.settings.queue_timeout_s
         self.lanes = Lanes(*limits)
@@ -104,6 +107,7 @@ class Frontend:
     @contextlib.contextmanager
     def _running(self, admitted: list[Admitted], caller: Caller, stream: bool) -> Iterator[Answers]:
         engine, tokenizer = self._engine, self.gate.tokenizer
+        admitted = [self._with_adapter(request, caller) for request in admitted]
         # This comes first, so that the engine works while we prepare.
         ids = [id for request in admitted for id in engine.submit(request)]
         inbox = Inbox(ids, caller.arrived_at, stream, engine.weights_version)
@@ -146,6 +150,13 @@ class Frontend:
                 )
         self._check_start(samples, caller)
         return admitted
+
+    def _with_adapter(self, request: Admitted, caller: Caller) -> Admitted:
+        """No await may come between this and `live`, in which the slot could be filled again."""
+        if not (adapter := self.gate.adapters.find(request.model)):
+            return request
+        caller.fields["adapter"] = request.model
+        return replace(request, adapter=adapter)
 
     def _check_head(self) -> None:
         if not self.gate.capacity.has_head:

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
+from headrace.server.requests.adapter_slots import AdapterSlots
 from headrace.server.requests.admitted import Admitted, unpacked
 from headrace.server.requests.constraints import Constraints, check_stops
 from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
@@ -49,7 +50,9 @@ class Gate:
         tokenizer: Tokenizer,
         config: GenerationConfig,
         constraints: Constraints | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
+        self.adapters = adapters or AdapterSlots(settings.model_name)
         self._settings = settings
         self.max_logprobs = max_logprobs
         self.capacity = capacity
@@ -66,9 +69,7 @@ class Gate:
             raise StartupError(f"the checkpoint has more than {MAX_STOP_IDS} eos_token_id values")
 
     def check_model(self, name: str) -> None:
-        if name and name != self._settings.model_name:
-            reason = f"this server has only {self._settings.model_name!r}, not the model asked for"
-            raise Refusal(Status.NOT_FOUND, reason, quote=name)
+        self.adapters.find(name)
 
     def check_labels(self, request: ModelRequest) -> None:
         self.check_model(request.model)
@@ -121,6 +122,7 @@ class Gate:
             n=sample_count(request),
             answer=answer,
             trial=trial,
+            model=request.model,
         )
 
     def encode_chat(self, chat: api.Chat, most: int | None = None) -> list[int]:

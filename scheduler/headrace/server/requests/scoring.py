@@ -30,7 +30,8 @@ def admit_score(gate: Gate, request: api.ScoreRequest) -> Admitted:
         raise gate.too_long(both, str(length))
     prompt = np.concatenate([context, gate.checked_prompt(field, ids)])
     sampling = Sampling(prompt_logprobs=True, first_scored=len(context))
-    return Admitted.without_answer(prompt, sampling, request.priority, request.cache_salt)
+    rest = request.priority, request.cache_salt, request.model
+    return Admitted.without_answer(prompt, sampling, *rest)
 
 
 def encode_mid_text(tokenizer: Tokenizer, text: str, most: int) -> list[int]:

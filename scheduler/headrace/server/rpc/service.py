@@ -86,4 +86,5 @@ def _describe(frontend: Frontend) -> api.GetModelInfoResponse:
         tool_format=gate.tool_format,
         embedding_dimensions=frontend.embedder.dimensions,
         embeds_only=not capacity.has_head,
+        adapters=gate.adapters.names,
     )

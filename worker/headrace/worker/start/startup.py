@@ -31,6 +31,7 @@ from headrace.worker.model.seam import Ops
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
 from headrace.worker.start import choices, speculation
+from headrace.worker.start.adapters import add_adapters, check_adapters
 from headrace.worker.start.sizing import cache_windows
 from headrace.worker.start.timing import measure_costs
 from headrace.worker.start.updates import Updater
@@ -57,6 +58,7 @@ def start(
             "an all-reduce adds in an order that depends on the batch"
         )
     spec = choices.served_spec(folder, settings)
+    check_adapters(folder, settings)
     models = [(folder, spec), *speculation.draft_model(settings, folder, spec)]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
     loaders: list[_Loader] = [random_weights] * len(models)
@@ -83,6 +85,7 @@ def start(
         updater = Updater(folder, settings, device, served.spec, served.weights, drafting)
         handlers, zeros = updater.handlers, updater.sleeper.zeros
     forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
+    handlers |= add_adapters(forwards[0], settings)
     runner, caches, states, max_running, drafter = warm_up(forwards, settings, offered, zeros)
     runner.handlers |= handlers
     draft_costs = speculation.estimate_costs(forwards[0], drafter) if settings.speculate else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from headrace.wire.adapters import NO_ADAPTER
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import RESERVED_BLOCK, CacheSpec, Join, Plan, Sampling
@@ -116,13 +117,21 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
         counts.append(1 + extra)
         spare_tokens -= extra
     _run(runner, costly, counts, first_length=longest)
+    if runner.forward.routing:
+        _run(runner, costly, counts, first_length=longest, adapter_slot=0)
     scored = min(PROMPT_TOKENS_AT_ONCE + 1, counts[0])
     _run(runner, Sampling(prompt_logprobs=True), [scored], scored)
     # PyTorch picks other kernels for one row, and FlashInfer compiles another for a history.
     _run(runner, costly, [1], min(2, longest))
 
 
-def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: int) -> None:
+def _run(
+    runner: Runner,
+    sampling: Sampling,
+    counts: list[int],
+    first_length: int,
+    adapter_slot: int = NO_ADAPTER,
+) -> None:
     """Prompts of token 0, all of whose blocks and states are the reserved ones."""
     lengths, block_size = [first_length, *counts[1:]], runner.forward.limits.block_size
     caches = len(runner.forward.tables.windows)
@@ -130,6 +139,8 @@ def _run(runner: Runner, sampling: Sampling, counts: list[int], first_length: in
         Join(row, bytes(4 * n), n, sampling, [[RESERVED_BLOCK] * ceil_div(n, block_size)] * caches)
         for row, n in enumerate(lengths)
     ]
+    for join in joins:
+        join.adapter_slot = adapter_slot
     starts = [length - count for length, count in zip(lengths, counts, strict=True)]
     rows = list(range(len(counts)))
     runner.run(Plan(joins, [], rows, starts, counts, [True] * len(rows)))()

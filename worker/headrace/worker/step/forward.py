@@ -10,11 +10,14 @@ from headrace.worker.model.decoder import Decoder
 from headrace.worker.step.graphs import Graphs, round_up
 from headrace.worker.step.inputs import Inputs
 from headrace.worker.step.pools import Pools
+from headrace.worker.step.routing import Routing
 from headrace.worker.step.sharing import saved_tokens, with_sharing
 from headrace.worker.step.tables import Tables
 
 
 class Forward:
+    routing: Routing | None = None  # if the server has room for adapters
+
     def __init__(self, decoder: Decoder, tables: Tables, is_draft: bool = False) -> None:
         """A draft model reads whole histories as it catches up, so it uses only the first cache."""
         device, limits = tables.device, tables.limits
@@ -49,7 +52,7 @@ class Forward:
         with self.device.span(kind.value):
             if graphed:
                 graphs.run(self._launch_graphed, kind, tokens)
-            elif kind.only_decodes or self._reads_whole_chunks(plan):
+            elif kind.only_decodes or self._reads_whole_chunks(plan) or self._has_adapters:
                 self.launch(runs.tokens)
             else:
                 self.launch(runs.tokens, wanted=self.inputs.draws[: len(draws), INDEX])
@@ -62,6 +65,8 @@ class Forward:
 
     def stage(self, batches: list[Batch], draws: Ints) -> None:
         self.inputs.stage(draws, batches)
+        if self.routing:
+            self.routing.stage(batches[0])
         self.decoder.mixers.prepare(batches, self.windows)
 
     def launch(self, tokens: int, wanted: Tensor | None = None) -> None:
@@ -90,6 +95,11 @@ class Forward:
         padding = self._for_graph([empty_batch(kind)] * self._batch_count, tokens)
         self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
+
+    @property
+    def _has_adapters(self) -> bool:
+        """Their routes are those of the whole batch, so no token may stop early."""
+        return bool(self.routing and self.routing.ops.active)
 
     def _reads_whole_chunks(self, plan: Plan) -> bool:
         rows = self.tables.read_out.intersection(plan.rows)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from headrace.wire.adapters import NO_ADAPTER
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import RESERVED_BLOCK, Join, Plan, Sampling, blocks_behind
 from headrace.worker.base import draws as fields
@@ -45,6 +46,7 @@ class Tables:
         self._extras = [0] * rows
         self.prompt_lens = [0] * rows
         self.read_out: set[int] = set()  # the rows that asked for prompt logprobs or an embedding
+        self.adapter_slots = np.full(rows, NO_ADAPTER, np.int32)
         self._state_slots = np.zeros(rows, np.int32)
         self._token_rows = self.tokens.unbind()
         self._how_to_draw = [fields.how_to_draw(Sampling())] * rows
@@ -143,6 +145,7 @@ class Tables:
         else:
             self.read_out.discard(row)
         self._state_slots[row] = join.state_slot
+        self.adapter_slots[row] = join.adapter_slot
         self._how_to_draw[row] = fields.how_to_draw(join.sampling)
         for tables, blocks in zip(self._blocks, join.blocks, strict=True):
             tables[row] = array("i", blocks)

@@ -40,16 +40,16 @@ def embedding_job(data: bytes) -> tuple[Encoded[api.EmbedRequest], Callable[[str
     )
     for prompt in parse_prompts(body.input, "input"):
         set_prompt(request.inputs.add(), prompt)
-    write = partial(_body, body.encoding_format == "base64")
+    write = partial(_body, body.encoding_format == "base64", body.model)
     return Encoded(api.EmbedRequest, request.SerializeToString()), write
 
 
-def _body(as_base64: bool, model: str, vectors: Vectors) -> bytes:
+def _body(as_base64: bool, asked: str, served: str, vectors: Vectors) -> bytes:
     """Each vector is encoded by itself, since all at once would hold the interpreter lock."""
     data = []
     for index, row in enumerate(vectors.rows):
         values = row.astype("<f4").tobytes() if as_base64 else row.tolist()  # bytes become base64
         data.append(Raw(encode({"object": "embedding", "index": index, "embedding": values})))
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), vectors.usage.prompt_tokens)
-    body = {"object": "list", "data": data, "model": model, "usage": usage}
+    body = {"object": "list", "data": data, "model": asked or served, "usage": usage}
     return encode(body | weights_field(vectors.weights_version))

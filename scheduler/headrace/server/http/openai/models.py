@@ -26,5 +26,6 @@ def describe_model(gate: Gate, name: str) -> dict[str, Any]:
 
 
 def list_models(gate: Gate, name: str) -> dict[str, Any]:
-    pages = {"has_more": False, "first_id": name, "last_id": name}
-    return {"object": "list", "data": [describe_model(gate, name)], **pages}
+    names = [name, *gate.adapters.names]
+    pages = {"has_more": False, "first_id": name, "last_id": names[-1]}
+    return {"object": "list", "data": [describe_model(gate, each) for each in names], **pages}

@@ -17,7 +17,7 @@ from headrace.worker.model.weights import ExpertsWeights, Linear, MlpWeights, No
 
 class ParallelOps:
     def __init__(self, own: Ops) -> None:
-        self._own = own
+        self.own = own
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
         self.norm_linear, self.norm_glu = own.norm_linear, own.norm_glu
         self.norm_add, self.mask = own.norm_add, own.mask
@@ -35,24 +35,24 @@ class ParallelOps:
         if linear.order is not None:  # its columns come from all over the inputs
             x = self._side_by_side(x)
         with _summed_into(residual) as update:
-            self._own.linear_add(x, linear, update)
+            self.own.linear_add(x, linear, update)
 
     def mlp_add(self, x: Tensor, mlp: MlpWeights, residual: Tensor) -> None:
         if mlp.down.order is not None:
             self.linear_add(self.norm_glu(x, mlp.norm, mlp.gate_up), mlp.down, residual)
             return
         with _summed_into(residual) as update:
-            self._own.mlp_add(x, mlp, update)
+            self.own.mlp_add(x, mlp, update)
 
     def experts_add(
         self, x: Tensor, experts: ExpertsWeights, places: Tensor, residual: Tensor
     ) -> None:
         """Every rank routes all tokens, and adds the results of the experts that it holds."""
         with _summed_into(residual) as update:
-            self._own.experts_add(x, experts, places, update)
+            self.own.experts_add(x, experts, places, update)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return self._side_by_side(self._own.logits(x, norm, head))
+        return self._side_by_side(self.own.logits(x, norm, head))
 
     def _side_by_side(self, own: Tensor) -> Tensor:
         stacked = own.new_empty(self._ranks, *own.shape)

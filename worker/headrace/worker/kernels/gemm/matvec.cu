@@ -16,6 +16,8 @@
 // is 1, and each pass adds to the sums of the one before. A block has its SM to itself, and so
 // twice the registers for x.
 //
+// With LORA_BLOCKS, so many more blocks come first, and apply adapters as lora.cuh describes.
+//
 // x times the norm's weights is rounded before it is scaled down, which needs BF16's range: it
 // reaches 15,000 in SmolLM2.
 #include "ptx.cuh"
@@ -36,7 +38,8 @@ constexpr int MOST_TILES = ceil_div(ceil_div(PAIRS, CLUSTERS), TILE_PAIRS);
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : INPUTS, GROUPS = ceil_div(INPUTS, GROUP_COLUMNS);
 constexpr int STAGE_GROUPS = GROUP ? STAGE_COLUMNS / GROUP_COLUMNS + 1 : 1;
 constexpr bool COPY_GROUPS = PACKED || !HAS_BULK_COPIES;  // if so, each stage closes one
-static_assert(HAS_CLUSTERS ? KEPT == SLICES * (SLICES > 1) : SPLIT == 1 && KEPT >= (PASSES > 1));
+static_assert(HAS_CLUSTERS ? KEPT == SLICES * (SLICES > 1 || LORA_BLOCKS)
+                           : SPLIT == 1 && KEPT >= (PASSES > 1) && !LORA_BLOCKS);
 static_assert(LAST_SLICE_UNITS > 0 && (PASSES == 1 || !NORM) && CELLS <= THREADS);
 static_assert(BANDS == 1 || PACKED);
 static_assert(!GROUP || WARPS * UNIT % GROUP_COLUMNS == 0);
@@ -236,6 +239,10 @@ DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum,
   if (EPILOGUE == LOGITS) ((float2*)out)[at] = {capped(a), capped(b)};
 }
 
+#if LORA_BLOCKS
+#include "lora.cuh"
+#endif
+
 // Only speed depends on the turn, so the wait has a limit.
 DEVICE void take_turn(volatile u64* turn, u64 ours) {
   for (int tries = 0; tries < 200; ++tries, __nanosleep(100))
@@ -246,18 +253,30 @@ DEVICE void take_turn(volatile u64* turn, u64 ours) {
 // turns: for each multiprocessor, 128 bytes that start with the weights being read there, or 0.
 extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
     KERNEL(const bf16* x, const bf16* norm, const char* weight, const bf16* bias, void* out,
-           u64* turns, int tokens, const u32* scales) {
+           u64* turns, int tokens, const u32* scales
+#if LORA_BLOCKS
+           , const bf16* a, const bf16* b, const int* used, const int* bounds,
+           const Routes* routes, u32* addends, int slabs
+#endif
+    ) {
+#if LORA_BLOCKS
+  if (blockIdx.x < LORA_BLOCKS)
+    return post_addends({a, b, used, bounds, routes, addends, slabs}, x, norm);
+#endif
   Shared& shared = *(Shared*)shared_memory();
   Scratch& scratch = shared.scratch;
   const int thread = threadIdx.x, warp = warp_index(), lane = thread % 32;
   const int g = lane / 4, t = lane % 4, cell = thread % CELLS;
   const int token = cell / 4 % TOKENS, pair_in_tile = cell / (4 * TOKENS) * 4 + t;
-  const int cluster = blockIdx.x / SPLIT, rank = blockIdx.x % SPLIT;
+  const int cluster = (blockIdx.x - LORA_BLOCKS) / SPLIT, rank = blockIdx.x % SPLIT;
   const int first_pair = u64(PAIRS) * cluster / CLUSTERS;
   const int end_pair = u64(PAIRS) * (cluster + 1) / CLUSTERS;
   const int tiles = (end_pair - first_pair + TILE_PAIRS - 1) / TILE_PAIRS;
   volatile u64* turn = turns + multiprocessor_index() % 256 * 16;
   Reader reader = {weight, scales, first_pair, end_pair, rank, warp};
+#if LORA_BLOCKS
+  const int slot = routes->slot_of_token[token];
+#endif
 
   if (HAS_BULK_COPIES && thread < STAGES) barrier_init(&shared.filled[thread], WARPS * BANDS);
   if (SPLIT > 1 && thread == 0) {
@@ -284,6 +303,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
       copy_16(&scratch.norm[i], norm + 8 * i, true);
     reader.fill(shared, 0, STAGES / 2);
   }
+#if LORA_BLOCKS
+  const int own_slabs = slot < 0 ? 0 : used[slot];
+#endif
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -383,8 +405,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
   }
 
   if constexpr (KEPT > 0) {
+#if LORA_BLOCKS
+    constexpr int AT_ONCE = THREADS / CELLS;  // tiles
+    const int first = first_pair + (thread / CELLS * SPLIT + rank) * TILE_PAIRS + pair_in_tile;
+    Collector<ceil_div(MOST_TILES, SPLIT * AT_ONCE)> collector = {
+        addends + token * OUTPUTS, first, AT_ONCE * SPLIT * TILE_PAIRS, own_slabs ? end_pair : 0};
+    collector.ask();
+#endif
     if (SPLIT > 1) barrier_wait(&scratch.received, 0);
     else __syncthreads();
+#if LORA_BLOCKS
+    collector.add_to([&](int i) -> float2& {
+      return scratch.by_slice[(thread / CELLS + i * AT_ONCE) * KEPT][cell];
+    });
+#endif
     for (int own = thread / CELLS; own * SPLIT + rank < tiles; own += THREADS / CELLS) {
       const float2 sum = total<KEPT>(&scratch.by_slice[own * KEPT], cell);
       finish_tile(own * SPLIT + rank, sum, norm_scale(scratch, token));

@@ -2,16 +2,18 @@
 
 import math
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.wire.settings import MAX_LORA_RANK
 from headrace.worker.base.packed import UNIT, Packed, Packing
-from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.kernels.runtime.nvrtc import Argument, Kernel
 from headrace.worker.kernels.runtime.target import HOPPER, Target
+from headrace.worker.model.adapters import FEW_TOKENS, TILE_TOKENS, Routes, Stack
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
@@ -82,6 +84,9 @@ def schedule_for(product: Product, tokens: int, split: Split, target: Target = H
 
 
 class Matvec:
+    _lora_blocks: ClassVar[int] = 0
+    _most_waiting_sums: ClassVar[int] = _MOST_WAITING_SUMS
+
     def __init__(
         self,
         product: Product,
@@ -92,12 +97,13 @@ class Matvec:
     ) -> None:
         self.product, self.tokens = product, tokens
         pairs, split = product.outputs // 2, schedule.split
-        clusters = max(1, sm_count // split)
+        clusters = max(1, (sm_count - self._lora_blocks) // split)
         passes = _passes(product, tokens, split, target)
-        if kept := _kept_sums(product, split * passes, target):
-            clusters *= ceil_div(pairs * kept // split, _MOST_WAITING_SUMS * clusters)
+        # Sums wait for their adapters' share, even where they have nothing else to wait for.
+        if kept := _kept_sums(product, split * passes, target) or min(self._lora_blocks, 1):
+            clusters *= ceil_div(pairs * kept // split, self._most_waiting_sums * clusters)
         clusters = min(clusters, pairs)
-        self._blocks, self._split = clusters * split, split
+        self._blocks, self._split = self._lora_blocks + clusters * split, split
         packing = product.packing or _DENSE
         bands, stage_units = _stage_shape(product, tokens, schedule, split * passes, target)
         defines: dict[str, int | float | str] = {
@@ -116,18 +122,47 @@ class Matvec:
             "GROUP": packing.group or 0,
             "LEAD_BYTES": schedule.lead_kib << 10,
             "L2_BYTES": schedule.l2_kib << 10,
+            "LORA_BLOCKS": self._lora_blocks,
         }
         name, shared_bytes = f"matvec_{product.name}", min(_SHARED_BYTES, target.shared_bytes)
+        if self._lora_blocks:
+            name, parts = f"{name}_lora", len(product.stacked) or 1
+            defines |= {"PARTS": parts, "TILE_TOKENS": TILE_TOKENS, "MOST_RANK": MAX_LORA_RANK}
         self._kernel = Kernel("matvec.cu", name, defines, _THREADS, shared_bytes, target)
 
     def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
         """`x` and `out` are contiguous."""
+        return self._launch(x, norm, linear, out)
+
+    def _launch(
+        self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, *lora: Argument
+    ) -> Tensor:
         weight, scales = linear.weight, None
         if isinstance(weight, Packed):
             scales, weight = weight.scales, weight.codes
         arguments = x, norm.weight if norm else None, weight, linear.bias, out, _turns(x.device)
-        self._kernel.launch(self._blocks, *arguments, len(x), scales, cluster=self._split)
+        self._kernel.launch(self._blocks, *arguments, len(x), scales, *lora, cluster=self._split)
         return out
+
+
+class LoraMatvec(Matvec):
+    """For Hopper. It is launched by `adapted`."""
+
+    _lora_blocks = FEW_TOKENS
+    _most_waiting_sums = 184  # so that the blocks that are left hold as many as all did
+
+    def adapted(
+        self, x: Tensor, norm: Norm | None, of: Linear, stack: Stack, routes: Routes, out: Tensor
+    ) -> Tensor:
+        factors = stack.a, stack.b, stack.used, stack.bounds
+        addends = _addends(x.device, self.product.outputs)
+        return self._launch(x, norm, of, out, *factors, routes.words, addends, stack.a.shape[1])
+
+
+@cache
+def _addends(device: torch.device, outputs: int) -> Tensor:
+    """Each launch leaves them zero."""
+    return torch.zeros(FEW_TOKENS, outputs, dtype=torch.int32, device=device)
 
 
 @cache

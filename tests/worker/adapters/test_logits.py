@@ -1,0 +1,190 @@
+"""Adapters against PEFT, in batches that mix them."""
+
+import os
+from copy import deepcopy
+
+import pytest
+import torch
+
+from headrace.wire.adapters import Adapter, FillAdapter
+from headrace.wire.plan import Pooling, Sampling
+from tests.adapters import peft_adapter
+from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint, tiny_variant
+from tests.worker.engine import (
+    Engine,
+    random_prompts,
+    reference_logits,
+    reference_model,
+    relative_error,
+)
+from tests.worker.ranks import TwoRanks
+
+large = pytest.mark.skipif(not os.environ.get("HEADRACE_TEST_LARGE"), reason="it takes long")
+
+KINDS = {
+    "all": {"r": 20, "lora_alpha": 40},
+    "some": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}
+    | {"use_rslora": True, "lora_alpha": 16, "dtype": torch.bfloat16},
+    "patterns": {"rank_pattern": {"k_proj": 17, r"0\.mlp\.(up|down)_proj": 2, "proj": 9}}
+    | {"alpha_pattern": {"^model.layers.1.self_attn.o_proj": 30}, "dtype": torch.float16},
+}
+MIXED = [Adapter(0, 1), None, Adapter(1, 2), Adapter(2, 3), Adapter(0, 1)]
+SMALL = {"max_running": 8, "max_batch_tokens": 32, "kv_blocks": 64, "block_size": 8}
+
+
+def assert_logits_of(models, prompts, answers, tolerance=1e-5):
+    for model, prompt, answer in zip(models, prompts, answers, strict=True):
+        expected = reference_logits(model, prompt, answer.tokens)
+        assert (
+            relative_error(torch.stack([*map(torch.as_tensor, answer.logits)]), expected)
+            < tolerance
+        )
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="module")
+def models(tiny_folder, home):
+    """PEFT's model for each of MIXED."""
+    own = [peft_adapter(tiny_folder, home / name, **kind) for name, kind in KINDS.items()]
+    return [own[each.slot] if each else reference_model(tiny_folder) for each in MIXED]
+
+
+@pytest.fixture(scope="module")
+def settings(home, models):
+    return SMALL | {"lora": tuple(f"{name}={home / name}" for name in KINDS), "keep_logits": True}
+
+
+@pytest.fixture(scope="module")
+def warm(tiny_folder, settings):
+    return Engine(tiny_folder, speculate="ngram", max_loras=4, kv_offload_gib=0.001, **settings)
+
+
+@pytest.fixture
+def engine(warm):
+    warm.forget(draft_costs=None)
+    return warm
+
+
+def test_one_prompt_in_chunks_and_then_from_each_adapters_own_cache(engine, models):
+    prompts = random_prompts([70], 256) * len(MIXED)
+    first, again = (engine.generate(prompts, 4, adapters=MIXED, every=1) for _ in range(2))
+    assert [each.cached_tokens for each in first] == [0, 0, 0, 0, 64]
+    assert [each.cached_tokens for each in again] == [64] * 5
+    assert_logits_of(models * 2, prompts * 2, first + again)
+    base = first[1].logits[0]
+    assert all(relative_error(first[at].logits[0], base) > 0.02 for at in (0, 2, 3))
+
+
+def test_preempted_and_restored_from_the_host(engine, models):
+    engine.forget(kv_blocks=9, draft_costs=None)
+    prompts = random_prompts([14, 9, 17, 11, 8], 256)
+    answers = engine.generate(prompts, 20, adapters=MIXED)
+    load = engine.scheduler.load()
+    assert load.preemptions and load.restored_bytes
+    assert_logits_of(models, prompts, answers)
+
+
+def test_with_ngram_drafts(engine, models):
+    engine.forget()
+    prompts = [each * 4 for each in random_prompts([3, 4, 5], 256)]
+    few_tokens = Sampling(logit_bias=((5, 100.0), (6, 100.0)))  # so that the answers repeat
+    answers = engine.generate(prompts, 24, few_tokens, adapters=MIXED[:3])
+    load = engine.scheduler.load()
+    assert 0 < load.accepted_tokens < load.draft_tokens
+    assert_logits_of(models[:3], prompts, answers)
+
+
+def test_scores_and_embeddings(engine, models):
+    (prompt,) = random_prompts([45], 256)
+    asked = [Sampling(prompt_logprobs=True), Sampling(pooling=Pooling.MEAN)]
+    scored, embedded = engine.generate([prompt] * 2, 1, asked, adapters=[MIXED[0]] * 2)
+    expected = models[0](torch.tensor([prompt]), output_hidden_states=True)
+    logprobs = expected.logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    assert scored.prompt_logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+    assert relative_error(embedded.embedding, expected.hidden_states[-1][0].mean(0)) < 1e-5
+
+
+def test_a_slot_keeps_nothing_of_its_last_adapter(engine, models, home):
+    prompts = random_prompts([30], 256)
+    for version, (name, model) in enumerate([("all", models[0]), ("some", models[2])], start=10):
+        engine.runner.handlers[FillAdapter](FillAdapter(3, str(home / name)))
+        answers = engine.generate(prompts, 2, adapters=[Adapter(3, version)])
+        assert not answers[0].cached_tokens
+        assert_logits_of([model], prompts, answers)
+
+
+def family_with_adapter(folder, name):
+    base = tiny_variant(folder / "base", name)
+    has_experts = any("expert" in field for field in (VARIANTS | HYBRIDS)[name][1])
+    targets = r".*(attn\.\w*proj\w*|mlp\.(gate|up|down)_proj)" if has_experts else "all-linear"
+    targets = r".*attn\.\w*proj\w*" if has_experts and name != "gemma4-moe" else targets
+    model = peft_adapter(base, folder / "lora", target_modules=targets)
+    return base, model, SMALL | {"lora": (f"a={folder / 'lora'}",), "keep_logits": True}
+
+
+_QUICK = ("phi4-mini", "qwen3.5", "granitemoe")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=[large] * (each not in _QUICK)) for each in VARIANTS | HYBRIDS],
+)
+def test_other_families(tmp_path, name):
+    base, model, settings = family_with_adapter(tmp_path, name)
+    prompts = random_prompts([37, 9], 256)
+    answers = Engine(base, **settings).generate(prompts, 3, adapters=MIXED[:2])
+    assert_logits_of([model, reference_model(base)], prompts, answers, 1e-4)
+
+
+def test_an_adapter_of_a_multimodal_wrapper(tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = AutoConfig.from_pretrained(tiny_variant(tmp_path / "text", "gemma3")).to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base := tmp_path / "base")
+    load = AutoModelForImageTextToText.from_pretrained
+    model = peft_adapter(base, tmp_path / "lora", model=load, target_modules=["q_proj", "up_proj"])
+    assert any("vision_tower" in name and "lora" in name for name in model.state_dict())
+    engine = Engine(base, lora=(f"a={tmp_path / 'lora'}",), keep_logits=True, **SMALL)
+    prompts = random_prompts([12], 256)
+    assert_logits_of([model], prompts, engine.generate(prompts, 2, adapters=MIXED[:1]))
+
+
+def test_over_quantized_weights(tiny_folder, settings, models):
+    engine = Engine(tiny_folder, quantization="int8", **settings)
+    model = deepcopy(models[0])
+    layers = zip(
+        engine.runner.forward.decoder.weights.layers, model.model.model.layers, strict=True
+    )
+    for ours, theirs in layers:
+        attention, mlp = theirs.self_attn, theirs.mlp
+        modules = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+        modules += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        rounded = torch.cat([each.dense.flatten() for each in ours.linears.values()])
+        torch.nn.utils.vector_to_parameters(rounded, [each.base_layer.weight for each in modules])
+    prompts = random_prompts([20], 256)
+    answers = engine.generate(prompts, 3, adapters=MIXED[:1])
+    assert_logits_of([model], prompts, answers)
+
+
+@large
+def test_on_two_ranks(tiny_folder, settings, models, tmp_path):
+    prompts = random_prompts([40, 9, 21, 5, 33], 256)
+    one_kv_head = tiny_checkpoint(tmp_path / "base", num_key_value_heads=1)
+    model = peft_adapter(one_kv_head, tmp_path / "lora")
+    cases = [(one_kv_head, model, settings | {"lora": (f"a={tmp_path / 'lora'}",)})]
+    cases += [family_with_adapter(tmp_path / each, each) for each in (*_QUICK, "qwen3-next")]
+    with TwoRanks() as ranks:
+        for answers, *_ in ranks.generate(tiny_folder, prompts, 3, None, 2, 0, MIXED, **settings):
+            assert_logits_of(models, prompts, answers)
+        for base, model, own in cases:
+            (answers, *_), _ = ranks.generate(base, prompts[:1], 3, None, 2, 0, MIXED[:1], **own)
+            assert_logits_of([model], prompts[:1], answers, 1e-4)
