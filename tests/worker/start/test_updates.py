@@ -162,6 +162,9 @@ def test_a_wrong_folder_overwrites_nothing(tiny_folder, tmp_path):
     shutil.copy(tiny_folder / "config.json", new)
     os.truncate(new / "model.safetensors", 100_000)
     assert_refused(served, Folder(str(new)), "is damaged")
+    (new / "adapter_config.json").touch()
+    assert_refused(served, Folder(str(new)), "has an adapter")
+    assert_refused(served, Folder("/" + "long" * 100), "name too long")
 
 
 def test_a_weight_that_is_not_finite_spoils_until_the_next_update(tiny_folder, tmp_path):

@@ -39,6 +39,18 @@ log = logging.getLogger(__name__)
 _MAY_DIFFER = ("family", "architecture", "dtype")
 
 
+@contextmanager
+def _refusing_any_fault() -> Iterator[None]:
+    """At the start, a file that trips the loader may end the worker. Here it has requests."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        log.exception("an update could not be read")
+        raise StartupError(f"the update cannot be read: {error!r:.300}") from None
+
+
 class Updater:
     def __init__(
         self,
@@ -91,6 +103,7 @@ class Updater:
         else:
             yield checkpoint, spec
 
+    @_refusing_any_fault()
     def _checked(self, source: WeightsSource) -> tuple[Checkpoint, ModelSpec]:
         spec = self._spec
         if spec.stored and not self._quantized:
@@ -112,6 +125,8 @@ class Updater:
         return checkpoint, spec
 
     def _read_folder(self, folder: Path) -> tuple[Checkpoint, ModelSpec]:
+        if (folder / "adapter_config.json").exists():
+            raise StartupError(f"{folder} has an adapter: merge it, or load it as an adapter")
         config, served = served_spec(folder, self._settings), self._spec
         _require_alike(folder, config, self._config)
         checkpoint = Checkpoint(folder)
