@@ -60,7 +60,7 @@ def test_a_history_comes_back_from_the_host(drafting):
 def test_a_draft_model_with_other_tokens_is_refused(tiny_folder, tmp_path):
     draft = shutil.copytree(tiny_folder, tmp_path / "draft")
     byte_tokenizer(vocab_size=300).save_pretrained(draft)
-    for source, cause in [(draft, "another vocabulary"), ("./nowhere", "takes ngram or a model")]:
+    for source, cause in [(draft, "another vocabulary"), ("./nowhere", "takes ngram, mtp, a")]:
         with Served(tiny_folder, wait=False, speculate=source) as server:
             assert server.wait_for_exit() == 1
             assert cause in server.logs(level="error")[0]["message"]

@@ -59,7 +59,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 0.0
     speculate: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        "where drafts come from: ngram, or a small model's hub name or folder",
+        "where drafts come from: ngram, mtp, or the hub name or folder of a small model or a head",
     ] = None
     lora: Annotated[
         tuple[str, ...], "NAME=PATH: serve the PEFT adapter in a folder as the model NAME"

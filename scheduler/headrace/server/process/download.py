@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.wire.child import Launch
+from headrace.wire.draft_heads import MTP, is_dflash
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.wire.settings import NGRAM, EngineSettings
@@ -25,7 +26,9 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_m
 _PROGRESS_EVERY_S = 5
 
 
-def resolve_checkpoint(model: str, revision: str | None, settings: EngineSettings) -> Path:
+def resolve_checkpoint(
+    model: str, revision: str | None, settings: EngineSettings, is_draft: bool = False
+) -> Path:
     """`model` is a folder or a hub name. Weights are downloaded only if they can be served."""
     folder = Path(model).expanduser()
     if is_local := folder.is_dir():
@@ -42,6 +45,8 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
     if not (folder / "config.json").is_file():
         hint = ": it is an adapter, so serve its base model with --lora" if has_adapter else ""
         raise StartupError(f"{model} has no config.json{hint}")
+    if is_draft:
+        is_dflash(folder)  # which refuses other heads, whatever files their weights are in
     if has_adapter:
         log.warning("the adapter in %s is not applied; to serve it, name it with --lora", model)
     if settings.random_weights:
@@ -56,12 +61,15 @@ def resolve_checkpoint(model: str, revision: str | None, settings: EngineSetting
 
 
 def resolve_draft(settings: EngineSettings) -> Path | None:
-    if settings.speculate in (None, NGRAM):
+    if settings.speculate in (None, NGRAM, MTP):
         return None
     try:
-        return resolve_checkpoint(settings.speculate, None, replace(settings, quantization=None))
+        own = replace(settings, quantization=None, speculate=None)
+        return resolve_checkpoint(settings.speculate, None, own, is_draft=True)
     except StartupError as error:
-        raise StartupError(f"--speculate takes {NGRAM} or a model: {error}") from None
+        raise StartupError(
+            f"--speculate takes {NGRAM}, {MTP}, a model or a head: {error}"
+        ) from None
 
 
 def _has_all_weights(folder: Path) -> bool:

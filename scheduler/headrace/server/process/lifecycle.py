@@ -40,6 +40,7 @@ from headrace.server.telemetry.admin_metrics import AdminCollector
 from headrace.server.telemetry.metrics import Metrics
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.wire.adapters import count_slots, first_adapters
+from headrace.wire.draft_heads import is_dflash
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 
@@ -169,7 +170,7 @@ class Server:
             self._metrics.watch_process(name, process.pid)
         chats = settings.allow_special_tokens, settings.chat_template, settings.tool_format
         tokenizer = await asyncio.to_thread(Tokenizer, folder, *chats)
-        if draft:
+        if draft and not is_dflash(draft):  # a head has no tokenizer
             await asyncio.to_thread(tokenizer.check_same_vocabulary, draft)
         constraints = await asyncio.to_thread(Constraints, tokenizer, config)
         self._cleanup.callback(constraints.close)

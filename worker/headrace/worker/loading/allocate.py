@@ -9,6 +9,7 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT, Packed
+from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import (
     GATES,
     ROUTER,
@@ -60,7 +61,10 @@ def check_weights_fit(spec: ModelSpec, device: Device, dtype: torch.dtype) -> No
 def weight_bytes(spec: ModelSpec, device: Device, dtype: torch.dtype) -> int:
     spec = spec if device.keeps_packed else replace(spec, packing=None)
     products = [each for layer in spec.layers for each in spec.products(layer)]
-    products += [spec.head] * (1 if spec.tied_head else 2)  # the embedding is as large
+    if isinstance(spec, DraftHeadSpec):
+        products += spec.small_heads
+    else:
+        products += [spec.head] * (1 if spec.tied_head else 2)  # the embedding is as large
     return sum(each.weight_bytes(dtype.itemsize) for each in products)
 
 

@@ -11,6 +11,7 @@ from headrace.worker.base.packed import MXFP4, UNIT
 from headrace.worker.loading.checkpoint import Span
 from headrace.worker.loading.interleaving import Interleaving
 from headrace.worker.model import families
+from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import (
     GATES,
     ROUTER,
@@ -107,6 +108,8 @@ def names_of(spec: ModelSpec, stored: Container[str] = ()) -> Names:
         return sum(module.format(0) in stored for at in places for module in names.modules(*at))
 
     spellings = families.find(spec.family).tensor_names(spec)
+    if isinstance(spec, DraftHeadSpec):
+        spellings = [replace(each, root=spec.root, skipped=()) for each in spellings]
     if not spec.has_head:
         spellings = [*spellings, *(replace(each, root="") for each in spellings)]
     return max(spellings, key=matches)

@@ -41,6 +41,17 @@ class Linear:
         return self.weight
 
 
+# A rounded head's tokens fall into so many classes, by their ids' remainders.
+RESCORED = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedHead(Linear):
+    """A cheap copy of the output head's first rows. The best logit of each class is made exact."""
+
+    exact: Tensor
+
+
 @dataclass(frozen=True)
 class HeadWeights:
     """What attention itself needs, between its two products."""

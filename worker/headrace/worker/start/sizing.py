@@ -21,14 +21,14 @@ _ROWS_PER_SNAPSHOT = 16  # Even then, a full batch leaves some slots for the pre
 _SNAPSHOT_TOKENS = TYPICAL_TOKENS // 2
 
 
-def cache_windows(spec: ModelSpec, has_draft_model: bool) -> Windows:
-    """A draft model uses the first cache's block numbers for all tokens, so that frees none."""
+def cache_windows(spec: ModelSpec, drafts_from_kv: bool) -> Windows:
+    """A draft model or head uses the first cache's blocks for all tokens, so that frees none."""
     if not spec.attention_kinds:
         raise StartupError("a model needs at least one layer of attention, and this one has none")
     first, *others = sorted(
         {each.window for each in spec.attention_kinds}, key=lambda w: -(w or math.inf)
     )
-    return None if has_draft_model else first, *others
+    return None if drafts_from_kv else first, *others
 
 
 @dataclass(frozen=True)

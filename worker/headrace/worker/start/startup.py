@@ -30,7 +30,7 @@ from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.seam import Ops
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
-from headrace.worker.start import choices, speculation
+from headrace.worker.start import choices, draft_heads, speculation
 from headrace.worker.start.adapters import add_adapters, check_adapters
 from headrace.worker.start.sizing import cache_windows
 from headrace.worker.start.timing import measure_costs
@@ -59,33 +59,42 @@ def start(
         )
     spec = choices.served_spec(folder, settings)
     check_adapters(folder, settings)
-    models = [(folder, spec), *speculation.draft_model(settings, folder, spec)]
+    head = draft_heads.find_head(folder, spec, settings, rank)
+    models = [(folder, spec), *([] if head else speculation.draft_model(settings, folder, spec))]
     shards = shard([each for _, each in models], rank, settings.tensor_parallel)
     loaders: list[_Loader] = [random_weights] * len(models)
     if not settings.random_weights:
         checkpoints = [Checkpoint(folder), *(Repadded(*each) for each in models[1:])]
         loaders = [partial(load_weights, each) for each in checkpoints]
         shards = list(map(as_stored, shards, checkpoints))
+        draft_heads.mention_unused_head(checkpoints[0], settings)
     device = choices.open_device(settings, rank)
     dtype = choices.choose_dtype(settings, spec, device)
     offered = choices.decide_limits(settings, spec, device)
-    if settings.speculate:
+    if head:
+        offered = speculation.with_drafts(offered, (head.spec.drafts,))
+    elif settings.speculate:
         offered = speculation.with_drafts(offered)
     limits = speculation.with_room_for_drafts(offered)
     if settings.tensor_parallel > 1:
         join_ranks(rendezvous, rank, settings, device)
-    tables = Tables(device, limits, cache_windows(spec, has_draft_model=len(models) > 1))
+    tables = Tables(device, limits, cache_windows(spec, drafts_from_kv=bool(head or models[1:])))
     own, *others = zip(loaders, shards, strict=True)
     served = _load_model(*own, tables, dtype, settings.kernels, settings.deterministic)
     # Drafts change no answer, so their model need not be deterministic.
-    drafts = [_load_model(*each, tables, dtype, settings.kernels, False) for each in others]
+    load_drafter = partial(
+        _load_model, tables=tables, dtype=dtype, kernels=settings.kernels, deterministic=False
+    )
+    drafts = [load_drafter(*each) for each in others]
+    forward = Forward(served, tables, head_layers=head.spec.layers if head else ())
+    of_head = [draft_heads.attach(head, forward, load_drafter)] if head else []
     handlers, zeros = {}, None
     if settings.admin:
-        drafting = [each.weights for each in drafts]
+        drafting = [each.weights for each in drafts + of_head]
         updater = Updater(folder, settings, device, served.spec, served.weights, drafting)
         handlers, zeros = updater.handlers, updater.sleeper.zeros
-    forwards = [Forward(served, tables), *(Forward(each, tables, is_draft=True) for each in drafts)]
-    handlers |= add_adapters(forwards[0], settings)
+    forwards = [forward, *(Forward(each, tables, is_draft=True) for each in drafts)]
+    handlers |= add_adapters(forward, settings)
     runner, caches, states, max_running, drafter = warm_up(forwards, settings, offered, zeros)
     runner.handlers |= handlers
     draft_costs = speculation.estimate_costs(forwards[0], drafter) if settings.speculate else None

@@ -93,6 +93,8 @@ def warm_up(
 
 
 def _choose_drafter(settings: EngineSettings, runners: list[Runner]) -> Drafter:
+    if isinstance(head := runners[0].forward.head, Drafter):
+        return head
     if len(runners) > 1:
         return ModelDrafter(runners[1].forward, runners[1].sampler)
     return NgramDrafter(runners[0].forward.tables) if settings.speculate else Drafter()

@@ -1,5 +1,7 @@
 """The forward pass over a step's batch: padded to a CUDA graph's size, staged, launched."""
 
+from typing import Protocol
+
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from headrace.wire.plan import Plan
 from headrace.worker.base.batch import Batch, Ints, Kind, empty_batch
 from headrace.worker.base.draws import INDEX
 from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.specs import LayerSpec
 from headrace.worker.step.graphs import Graphs, round_up
 from headrace.worker.step.inputs import Inputs
 from headrace.worker.step.pools import Pools
@@ -15,10 +18,28 @@ from headrace.worker.step.sharing import saved_tokens, with_sharing
 from headrace.worker.step.tables import Tables
 
 
+class Head(Protocol):
+    """A draft head, which makes its KV of the model's states."""
+
+    taps: dict[int, Tensor]  # by the model's layer. Without any, it reads the final states.
+
+    def follow(self, tokens: int) -> None:
+        """Launched once the step's tokens are drawn."""
+
+    def weights_changed(self) -> None: ...
+
+
 class Forward:
     routing: Routing | None = None  # if the server has room for adapters
+    head: Head | None = None
 
-    def __init__(self, decoder: Decoder, tables: Tables, is_draft: bool = False) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tables: Tables,
+        is_draft: bool = False,
+        head_layers: tuple[LayerSpec, ...] = (),
+    ) -> None:
         """A draft model reads whole histories as it catches up, so it uses only the first cache."""
         device, limits = tables.device, tables.limits
         self.decoder, self.device, self.limits, self.tables = decoder, device, limits, tables
@@ -29,8 +50,9 @@ class Forward:
         shape = limits.max_batch_tokens, decoder.spec.hidden_size
         self.hidden = decoder.weights.embedding.new_zeros(shape)
         self.pools = Pools(
-            decoder.spec, limits.block_size, self.hidden.dtype, device.torch, windows
+            decoder.spec, limits.block_size, self.hidden.dtype, device.torch, windows, head_layers
         )
+        self.staged: list[Batch] = []
 
     def run(self, plan: Plan, shares_prefixes: bool = True) -> Batch:
         """Leaves the final states in `hidden`, and returns the first cache's unpadded runs."""
@@ -64,6 +86,7 @@ class Forward:
         return [*batches, self.tables.of_states(batches[0])] if self.has_states else batches
 
     def stage(self, batches: list[Batch], draws: Ints) -> None:
+        self.staged = batches
         self.inputs.stage(draws, batches)
         if self.routing:
             self.routing.stage(batches[0])
@@ -73,7 +96,13 @@ class Forward:
         hidden, places = self.hidden[:tokens], self.inputs.places(tokens).unbind()
         self.decoder.embed(self.tables.tokens, places[0], hidden)
         by_layer = [places[cache] for cache in self.pools.cache_of_layer]
-        self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted)
+        taps = self.head.taps if self.head else None
+        self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted, taps)
+
+    def follow(self) -> None:
+        """Gives a head the step that `run` began."""
+        if self.head:
+            self.graphs.run(self._follow, self.staged[0].kind, self.staged[0].tokens)
 
     def bytes_read(self, runs: Batch, rows: int) -> int:
         """A row's recurrent state counts twice, as it is also written."""
@@ -95,6 +124,8 @@ class Forward:
         padding = self._for_graph([empty_batch(kind)] * self._batch_count, tokens)
         self.stage(padding, self.tables.draws(Plan(), 0))
         self.graphs.capture(self._launch_graphed, kind, tokens)
+        if self.head:
+            self.graphs.capture(self._follow, kind, tokens)
 
     @property
     def _has_adapters(self) -> bool:
@@ -102,6 +133,8 @@ class Forward:
         return bool(self.routing and self.routing.ops.active)
 
     def _reads_whole_chunks(self, plan: Plan) -> bool:
+        if self.head and not self.head.taps:
+            return True
         rows = self.tables.read_out.intersection(plan.rows)
         return any(self.tables.sampling[row].first_read is not None for row in rows)
 
@@ -112,3 +145,7 @@ class Forward:
     def _launch_graphed(self, kind: Kind, tokens: int) -> None:
         """The mixers have the kind from `stage`. Here it only tells graphs apart."""
         self.launch(tokens)
+
+    def _follow(self, kind: Kind, tokens: int) -> None:
+        assert self.head
+        self.head.follow(tokens)

@@ -65,6 +65,7 @@ class Runner:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))
         batch = forward.run(plan)
         read = self.sampler.sample(rows)
+        forward.follow()
         complete = self._readout.launch(plan) if forward.tables.read_out else None
 
         def result() -> Result:

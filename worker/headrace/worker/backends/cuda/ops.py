@@ -14,6 +14,7 @@ from headrace.worker.kernels.gemm import fp8_matmul as fp8
 from headrace.worker.kernels.gemm import packed_matmul as general
 from headrace.worker.kernels.gemm.matmul import Matmul, beats_cublas
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.gemm.rescore import rescore
 from headrace.worker.kernels.norms.norm_add import NormAdd, general_norm_add
 from headrace.worker.kernels.sampling.draw import draw_tokens
 from headrace.worker.kernels.sampling.logprobs import logprobs
@@ -26,6 +27,7 @@ from headrace.worker.model.weights import (
     MlpWeights,
     Norm,
     PostNorm,
+    RoundedHead,
     Weights,
 )
 
@@ -108,9 +110,18 @@ class CudaOps:
         self._norm_add(updates, post_norm, residual)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
+        logits = self._logits(x, norm, head)
+        return rescore(logits, x, norm, head) if isinstance(head, RoundedHead) else logits
+
+    def _logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         if ours := self._ours(Epilogue.LOGITS, x, head):
-            return ours(x, norm, head, x.new_empty(len(x), len(head.dense), dtype=torch.float32))
-        logits = torch.mm(fused.rms_norm(x, norm), head.dense.T, out_dtype=torch.float32)
+            return ours(
+                x, norm, head, x.new_empty(len(x), head.weight.shape[0], dtype=torch.float32)
+            )
+        if isinstance(head.weight, Packed):
+            logits = general.linear(fused.rms_norm(x, norm), Linear(head.weight)).float()
+        else:
+            logits = torch.mm(fused.rms_norm(x, norm), head.weight.T, out_dtype=torch.float32)
         return logits if head.scale == 1 and not head.cap else fused.scale_and_cap(logits, head)
 
     def _for_fp8_cores(self, x: Tensor, linear: Linear) -> Packed | None:

@@ -14,6 +14,7 @@ from headrace.worker.base.disk_cache import cache_folder, write_atomically
 from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
 from headrace.worker.kernels.runtime.target import HOPPER, Target
+from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
 
 
@@ -41,6 +42,7 @@ def tuning_path(spec: ModelSpec, card: str, target: Target = HOPPER) -> Path:
     if any(layer.unquantized for layer in spec.layers):  # they have other products
         dense = [each.name for each in spec.distinct_products if not each.packing]
         name += "-".join(["-dense", *dense])
+    name += "-draft-head" if isinstance(spec, DraftHeadSpec) else ""  # it has other products
     name += "" if target == HOPPER else "-portable"
     return cache_folder() / "tuning" / f"{name}.json"
 

@@ -7,7 +7,15 @@ from torch.nn import functional as F
 from headrace.worker.backends.plain import sampling
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.specs import SWIGLU, Glu
-from headrace.worker.model.weights import ExpertsWeights, Linear, MlpWeights, Norm, PostNorm
+from headrace.worker.model.weights import (
+    RESCORED,
+    ExpertsWeights,
+    Linear,
+    MlpWeights,
+    Norm,
+    PostNorm,
+    RoundedHead,
+)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -24,6 +32,14 @@ def glu(gate_up: Tensor, unit: Glu = SWIGLU) -> Tensor:
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
+
+
+def rescore(logits: Tensor, x: Tensor, norm: Norm, head: RoundedHead) -> Tensor:
+    vocab = logits.shape[1]
+    by_class = F.pad(logits, (0, -vocab % RESCORED), value=-torch.inf).unflatten(1, (-1, RESCORED))
+    best = (by_class.argmax(dim=1) * RESCORED + torch.arange(RESCORED, device=x.device))[:, :vocab]
+    exact = torch.einsum("tcd,td->tc", head.exact[best].float(), rms_norm(x.float(), norm))
+    return logits.scatter_(1, best, soft_cap(exact * head.scale, head.cap))
 
 
 def route(x: Tensor, experts: ExpertsWeights) -> tuple[Tensor, Tensor]:
@@ -87,7 +103,8 @@ class PlainOps:
             each.zero_()
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
+        logits = soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
+        return rescore(logits, x, norm, head) if isinstance(head, RoundedHead) else logits
 
     mask = staticmethod(sampling.mask_tokens)
     penalize = staticmethod(sampling.penalize)
