@@ -276,6 +276,11 @@ def test_calls_that_come_together_run_one_at_a_time(rig):
     assert logprobs(after) == expected[after.weights_version]
 
 
+def test_adapters_need_slots(rig):
+    assert "--max-loras" in refusal(rig.admin.load_adapter, "new", rig.new)
+    assert refusal(rig.admin.unload_adapter, "new").startswith("NOT_FOUND")
+
+
 def test_each_service_takes_only_its_own_tokens(rig, tiny):
     for token in ("user", None):
         with AdminClient(rig.server.target, token=token) as outsider:

@@ -71,14 +71,11 @@ class Control:
         self._asked_to_pause = True
 
     def resume(self) -> None:
-        self.check_awake()
+        if self._asleep:
+            raise Refusal(Status.FAILED_PRECONDITION, "the server is asleep: call Wake first")
         if cause := self._needs_weights_because:
             raise Refusal(Status.FAILED_PRECONDITION, f"the server needs weights, since {cause}")
         self._asked_to_pause = False
-
-    def check_awake(self) -> None:
-        if self._asleep:
-            raise Refusal(Status.FAILED_PRECONDITION, "the server is asleep: call Wake first")
 
     async def reset_cache(self) -> None:
         await self._command(ClearCache())

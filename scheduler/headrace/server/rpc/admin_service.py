@@ -88,6 +88,21 @@ class AdminService:
             await self._control.wake()
         return self._status()
 
+    async def LoadAdapter(
+        self, request: Encoded[api.LoadAdapterRequest], call: Call
+    ) -> api.ServerStatus:
+        asked = request.parse()
+        async with self._turn():
+            await self._frontend.adapters.load(asked.name, asked.folder)
+        return self._status()
+
+    async def UnloadAdapter(
+        self, request: Encoded[api.UnloadAdapterRequest], call: Call
+    ) -> api.ServerStatus:
+        async with self._turn():
+            await self._frontend.adapters.unload(request.parse().name)
+        return self._status()
+
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         self._frontend.check_open()
