@@ -36,6 +36,11 @@ class Requests:
         self.check_together()
         assert any(each.cached_tokens for each in self._check())
 
+    def check_restored(self, kv_blocks):
+        self.check_together(kv_blocks=kv_blocks)
+        self._check()
+        assert self.engine.scheduler.load().host_hit_tokens
+
     def check_preempted(self, kv_blocks):
         self.check_together(kv_blocks=kv_blocks)
         assert self.engine.scheduler.load().preemptions

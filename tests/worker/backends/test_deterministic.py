@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def requests(folder):
-    return Requests(Engine(folder, deterministic=True, speculate="ngram", **SETTINGS), LENGTHS, 12)
+    options = {"speculate": "ngram", "kv_offload_gib": 0.001}
+    return Requests(Engine(folder, deterministic=True, **SETTINGS | options), LENGTHS, 12)
 
 
 def test_in_a_batch_and_at_any_border(requests):
@@ -33,8 +34,9 @@ def test_in_a_batch_and_at_any_border(requests):
     requests.check_together(every=2, max_batch_tokens=7)
 
 
-def test_cached_and_preempted(requests):
+def test_cached_restored_and_preempted(requests):
     requests.check_cached()
+    requests.check_restored(kv_blocks=9)
     requests.check_preempted(kv_blocks=9)
 
 
