@@ -193,7 +193,7 @@ def test_the_first_batch_loads_the_kernels_of_every_size(monkeypatch):
     small, large = kernels = Mock(), Mock()
     tilings = {8: Tiling(1, 1, 8, 1), 2304: Tiling(2, 2, 96, 1)}
     compiled = dict(zip(tilings.values(), kernels, strict=True))
-    monkeypatch.setattr(grouped_matmul, "_compile", lambda _, tiling: compiled[tiling])
+    monkeypatch.setattr(grouped_matmul, "_compile", lambda *given: compiled[given[-1]])
     spec = ExpertsSpec(count=4, chosen=2, each=MlpSpec(128), held=range(4))
     product = GroupedMatmul(spec.products(64)[1], tilings, 132)
     assert not large.load.called  # the thread that builds it has no CUDA context
