@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.wire.errors import Spoiled, StartupError
-from headrace.wire.weights import FillWeights, Folder, SharedTensor, SharedTensors
+from headrace.wire.weights import FillWeights, Folder, SharedTensor, SharedTensors, Sleep, Wake
 from headrace.worker.loading import experts
+from headrace.worker.start import draft_heads
 from tests import packers
 from tests.checkpoints import (
     HYBRIDS,
@@ -20,6 +21,7 @@ from tests.checkpoints import (
     tiny_checkpoint,
     tiny_variant,
 )
+from tests.heads import tiny_mtp
 from tests.worker.engine import Engine, reference_model
 from tests.worker.updating import Rank, bits, command, streamed, trained
 
@@ -195,3 +197,36 @@ def test_an_engine_answers_as_a_fresh_one_beside_a_draft_model(tiny_folder, tmp_
     before = engine.generate(prompts, 8)
     command(engine, FillWeights(Folder(str(new))))
     assert before != engine.generate(prompts, 8) == Engine(new, **settings).generate(prompts, 8)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_an_mtp_head_is_updated_if_it_comes_and_follows_the_output_head(
+    tmp_path, monkeypatch, quantized
+):
+    def head(engine):
+        return engine.runner.forward.head.decoder.weights
+
+    monkeypatch.setattr(draft_heads, "_small_vocabularies", lambda spec, _: (spec.vocab_size,))
+    wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    old = tiny_variant(tmp_path / "old", "qwen3.5", linear_value_head_dim=16, **wide)
+    new = trained(tiny_mtp(old), tmp_path / "new")
+    for each in (old, new) if quantized else ():
+        packers.autogptq(each, 4)
+    settings = {"speculate": "mtp", "kv_blocks": 8, "max_running": 2, "max_batch_tokens": 32}
+    engine, fresh = Engine(old, admin=True, **settings), Engine(new, **settings)
+    tensors, before = load_file(new / "model.safetensors"), bits(head(engine))
+    partial, headless = (shutil.copytree(new, tmp_path / name) for name in ("partial", "headless"))
+    edit_tensors(partial, "mtp.norm.weight")
+    edit_tensors(headless, *(name for name in tensors if name.startswith("mtp.")))
+
+    with pytest.raises(StartupError, match=r"has no tensor mtp\.norm\.weight$"):
+        command(engine, FillWeights(Folder(str(partial))))
+    assert bits(head(engine)) == before
+    layers = bits(head(engine).layers)
+    for order in (Sleep(keep_weights=False), FillWeights(Folder(str(headless))), Wake()):
+        command(engine, order)
+    assert bits(head(engine).layers) == layers
+    assert bits(head(engine).small_heads) == bits(head(fresh).small_heads)
+    command(engine, FillWeights(Folder(str(new))))
+    assert bits(head(engine)) == bits(head(fresh))
+    assert engine.generate([[1, 2, 3]], 8) == fresh.generate([[1, 2, 3]], 8)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from headrace.wire.errors import StartupError
 from headrace.worker.loading.checkpoint import FLOATS, Checkpoint
 from headrace.worker.loading.sharding import Part, layer_parts, names_of
+from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import DeltaNetSpec, ModelSpec, Names, Product
 from headrace.worker.model.weights import Layer, Weights
 
@@ -41,40 +42,61 @@ def stored_tables(spec: ModelSpec, names: Names, checkpoint: Checkpoint) -> list
     return [each for each in tables if f"{each}.weight" in checkpoint] or tables[:1]
 
 
-def quantized_layers(spec: ModelSpec, checkpoint: Checkpoint) -> list[Needed]:
-    """Each library has its own tensors, so an update must have just those of this checkpoint."""
-    names = names_of(spec, checkpoint.modules)
-    stored = {name: checkpoint.stored_as(name) for name in checkpoint}
-    return [
-        Needed(name, checkpoint.shape(name), FLOATS if kind in FLOATS else [kind])
-        for name, kind in stored.items()
-        if name.startswith(f"{names.layers}.") and not is_optional(name, names)
-    ]
+class Inventory:
+    """Of a model, or of its MTP head. Checks read no values."""
+
+    def __init__(self, weights: Weights, spec: ModelSpec, loaded_from: Checkpoint | None) -> None:
+        """Each quantizer has its own tensors, so there an update must have just those loaded."""
+        self._weights, self._stored = weights, None
+        if spec.stored and loaded_from:
+            names = names_of(spec, loaded_from.modules)
+            prefix = f"{spec.root if isinstance(spec, DraftHeadSpec) else names.layers}."
+            kinds = {name: loaded_from.stored_as(name) for name in loaded_from}
+            self._stored = [
+                Needed(name, loaded_from.shape(name), FLOATS if kind in FLOATS else [kind])
+                for name, kind in kinds.items()
+                if name.startswith(prefix) and not is_optional(name, names)
+            ]
+
+    def check(self, checkpoint: Checkpoint, spec: ModelSpec) -> list[str]:
+        """Returns the tensors that lie outside the decoder, and that no family skips."""
+        if spec.stored and not self._stored:
+            raise StartupError("a quantized checkpoint with --random-weights takes no update")
+        names = names_of(spec, checkpoint.modules)
+        needed = self._needed(checkpoint, spec, names)
+        known = {each.name for each in needed}
+        others = sorted(n for n in checkpoint if not (n in known or is_optional(n, names)))
+        if isinstance(spec, DraftHeadSpec):
+            others = [name for name in others if name.startswith(f"{spec.root}.")]
+        if missing := [each.name for each in needed if each.name not in checkpoint]:
+            more = f", and lacks {count} more" if (count := len(set(missing)) - 1) else ""
+            instead = f"; it has unknown ones, such as {others[0]!r:.200}" if others else ""
+            raise StartupError(f"{checkpoint.folder} has no tensor {missing[0]}{more}{instead}")
+        for each in needed:
+            checkpoint.check(*each)
+        refuse_any(checkpoint, [name for name in others if is_in_decoder(name, names)])
+        return others
+
+    def _needed(self, checkpoint: Checkpoint, spec: ModelSpec, names: Names) -> list[Needed]:
+        size, norms = spec.hidden_size, [names.final_norm]
+        if isinstance(spec, DraftHeadSpec):
+            if self._stored:
+                return self._stored
+            norms += [f"{spec.root}.{each}" for each in spec.fc_norms]
+            needed = [Needed(f"{spec.root}.fc.weight", (size, spec.fc_states * size))]
+        else:
+            tables = stored_tables(spec, names, checkpoint)
+            needed = [
+                Needed(f"{each}.weight", (spec.vocab_size * spec.ranks, size)) for each in tables
+            ]
+        needed += [Needed(checkpoint.name(each), (size,)) for each in norms]
+        needed += self._stored or _Dense(checkpoint, spec, names).of_layers(self._weights.layers)
+        return needed
 
 
-def check_inventory(
-    checkpoint: Checkpoint, spec: ModelSpec, weights: Weights, of_layers: list[Needed] | None
-) -> list[str]:
-    """Reads no values, and returns the tensors that are none of the decoder's business.
-
-    `of_layers` is for a quantized checkpoint. Otherwise they follow from the spec.
-    """
-    names = names_of(spec, checkpoint.modules)
-    table = spec.vocab_size * spec.ranks, spec.hidden_size
-    needed = [Needed(f"{each}.weight", table) for each in stored_tables(spec, names, checkpoint)]
-    needed.append(Needed(checkpoint.name(names.final_norm), (spec.hidden_size,)))
-    needed += of_layers or _Dense(checkpoint, spec, names).of_layers(weights.layers)
-    known = {each.name for each in needed}
-    others = sorted(name for name in checkpoint if not (name in known or is_optional(name, names)))
-    if missing := [each.name for each in needed if each.name not in checkpoint]:
-        more = f", and lacks {count} more" if (count := len(set(missing)) - 1) else ""
-        instead = f"; it has unknown ones, such as {others[0]!r:.200}" if others else ""
-        raise StartupError(f"{checkpoint.folder} has no tensor {missing[0]}{more}{instead}")
-    for each in needed:
-        checkpoint.check(*each)
-    if stranger := next((name for name in others if is_in_decoder(name, names)), None):
-        raise StartupError(f"{checkpoint.folder}: {stranger!r:.200} has no place in this model")
-    return others
+def refuse_any(checkpoint: Checkpoint, strangers: list[str]) -> None:
+    if strangers:
+        raise StartupError(f"{checkpoint.folder}: {strangers[0]!r:.200} has no place in this model")
 
 
 class _Dense(NamedTuple):

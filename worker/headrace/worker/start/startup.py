@@ -90,8 +90,7 @@ def start(
     of_head = [draft_heads.attach(head, forward, load_drafter)] if head else []
     handlers, zeros = {}, None
     if settings.admin:
-        drafting = [each.weights for each in drafts + of_head]
-        updater = Updater(folder, settings, device, served.spec, served.weights, drafting)
+        updater = Updater(folder, settings, device, served.spec, served.weights, drafts + of_head)
         handlers, zeros = updater.handlers, updater.sleeper.zeros
     forwards = [forward, *(Forward(each, tables, is_draft=True) for each in drafts)]
     handlers |= add_adapters(forward, settings)

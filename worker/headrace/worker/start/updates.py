@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
 from pathlib import Path
@@ -25,12 +25,15 @@ from headrace.wire.weights import (
 from headrace.worker.base.device import Device
 from headrace.worker.loading.checkpoint import Checkpoint, Reader
 from headrace.worker.loading.fill import Filler, as_stored
-from headrace.worker.loading.inventory import check_inventory, quantized_layers
+from headrace.worker.loading.inventory import Inventory, refuse_any
 from headrace.worker.loading.sent import sent_checkpoint
 from headrace.worker.loading.sharding import shard
+from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
 from headrace.worker.start.choices import served_spec
+from headrace.worker.start.head_updates import UpdatedHead
 from headrace.worker.step.sleep import Sleeper
 
 log = logging.getLogger(__name__)
@@ -59,15 +62,16 @@ class Updater:
         device: Device,
         spec: ModelSpec,
         weights: Weights,
-        drafting: object = (),
+        drafters: Sequence[Decoder] = (),
     ) -> None:
-        """`drafting` holds the weights of any drafter. Updates leave them as they are."""
+        """`drafters` are any draft model, which keeps its weights, and any draft head."""
         self._settings, self._device, self._spec, self._weights = settings, device, spec, weights
         self._config = served_spec(folder, settings)
-        self._quantized = None
-        if spec.stored and not settings.random_weights:
-            self._quantized = quantized_layers(spec, Checkpoint(folder))
-        self.sleeper = Sleeper(device, weights, drafting, spec.ranks)
+        loaded_from = Checkpoint(folder) if spec.stored and not settings.random_weights else None
+        self._inventory = Inventory(weights, spec, loaded_from)
+        heads = [each for each in drafters if isinstance(each.spec, DraftHeadSpec)]
+        self._heads = [UpdatedHead(each, loaded_from) for each in heads]
+        self.sleeper = Sleeper(device, weights, [each.weights for each in drafters], spec.ranks)
 
     @property
     def handlers(self) -> dict[type, Callable[[Any], None]]:
@@ -91,6 +95,8 @@ class Updater:
             self.sleeper.wake_for_update()
             with _failing_as(Spoiled):
                 filler.fill(self._weights)
+                for head in self._heads:
+                    head.fill(checkpoint, self._device)
             self._device.synchronize()
         log.info("updated the weights in %.2f s", time.perf_counter() - began)
 
@@ -106,8 +112,6 @@ class Updater:
     @_refusing_any_fault()
     def _checked(self, source: WeightsSource) -> tuple[Checkpoint, ModelSpec]:
         spec = self._spec
-        if spec.stored and not self._quantized:
-            raise StartupError("a quantized checkpoint with --random-weights takes no update")
         if isinstance(source, Folder):
             checkpoint, spec = self._read_folder(Path(source.path))
         elif spec.stored:
@@ -117,11 +121,11 @@ class Updater:
             )
         else:
             checkpoint = sent_checkpoint(source)
-        others = check_inventory(checkpoint, spec, self._weights, self._quantized)
-        if others and not isinstance(source, Folder):  # a folder may have them, as at the start
-            raise StartupError(
-                f"{checkpoint.folder}: {others[0]!r:.200} has no place in this model"
-            )
+        others = self._inventory.check(checkpoint, spec)
+        if not isinstance(source, Folder):  # a folder may have them, as at the start
+            refuse_any(checkpoint, others)
+        for head in self._heads:
+            head.check(checkpoint)
         return checkpoint, spec
 
     def _read_folder(self, folder: Path) -> tuple[Checkpoint, ModelSpec]:
