@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import torch
 
+from headrace.wire.plan import Sampling
 from tests.bench.shapes import SHAPES, SIZES, shape_fields
-from tests.gpu.cases import Case
-from tests.worker.engine import Engine
-from tests.worker.invariance import Requests
+from tests.gpu.cases import VOCAB, Case
+from tests.gpu.test_constraints import nothing_compiles
+from tests.worker.engine import Engine, random_prompts
+from tests.worker.invariance import SAMPLINGS, Requests
 
 pytestmark = [pytest.mark.needs_gpu, pytest.mark.hopper]
 
@@ -52,6 +55,27 @@ def test_many_requests(engine):
 
 def test_preempted_requests(engine):
     Requests(engine, [20] * 6, 70).check_preempted(kv_blocks=16)
+
+
+def test_once_ready_no_step_compiles_or_waits_for_the_gpu(engine, monkeypatch):
+    monkeypatch.setattr(engine, "keep_logits", False)
+    engine.forget(draft_costs=None)  # with wide heads, a step with drafts waits for the last
+    samplings = [*SAMPLINGS[1:3], Sampling(prompt_logprobs=True)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with nothing_compiles(monkeypatch):
+            answers = engine.generate(random_prompts([7, 1100, 301], VOCAB), 9, samplings, every=2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (len(answers[1].logprobs), len(answers[2].prompt_logprobs)) == (9, 300)
+
+
+def test_with_an_mtp_head(tmp_path):
+    """It shares the model's attention, but has the ordinary mode's products."""
+    fields = shape_fields("qwen3.5-4b", 4, mtp_num_hidden_layers=1)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    engine = Engine(tmp_path, "cuda", **SETTINGS | {"speculate": "mtp"})
+    Requests(engine, [1, 500, 33, 1200], 20).check_with_drafts(some_hold=False)
 
 
 def test_it_is_as_close_to_transformers_as_the_ordinary_mode_must_be(folder):

@@ -45,10 +45,10 @@ class Requests:
         self.check_together(kv_blocks=kv_blocks)
         assert self.engine.scheduler.load().preemptions
 
-    def check_with_drafts(self):
+    def check_with_drafts(self, some_hold=True):
         self.check_together(draft_costs=_ALL_DRAFTS)
         load = self.engine.scheduler.load()
-        assert 0 < load.accepted_tokens < load.draft_tokens
+        assert int(some_hold) <= load.accepted_tokens < load.draft_tokens
 
     def check_scores(self, **capacity):
         """Each answer is scored in one pass, as a trainer would have it."""
