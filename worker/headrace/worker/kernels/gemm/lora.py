@@ -27,7 +27,8 @@ def add_low_rank(x: Tensor, stack: Stack, routes: Routes, scale: float, out: Ten
     shared = tiles, stack.used, shrunk, slabs, chunks, parts
     shrink[len(tiles), chunks](x, stack.a, *shared, inputs, triton.next_power_of_2(parts))
     grid = len(tiles), triton.cdiv(outputs, _OUTPUTS_AT_ONCE.value)
-    expand[grid](out, stack.b, stack.bounds, *shared, outputs, scale)
+    # Its loops are too short to pipeline, and every chunk's stages would overflow shared memory.
+    expand[grid](out, stack.b, stack.bounds, *shared, outputs, scale, num_stages=1)
 
 
 @triton.jit
