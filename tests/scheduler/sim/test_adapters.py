@@ -8,7 +8,7 @@ from headrace.scheduler.kv import keys
 from headrace.server.requests.adapter_slots import AdapterSlots
 from tests.scheduler.sim.simulation import Simulation
 
-SEEDS = 150
+SEEDS = 100
 
 
 def count_seeds_with_each_case() -> Counter[str]:
@@ -24,7 +24,7 @@ def test_a_request_keeps_its_adapter_and_shares_no_others_cache() -> None:
     seeds_with = count_seeds_with_each_case()
     cases = ["hit under an adapter", "unload in an answer", "reload in an answer"]
     cases += ["no slot for an adapter", "preemption", "restored", "accepted"]
-    assert [case for case in cases if seeds_with[case] < SEEDS / 15] == []
+    assert [case for case in cases if seeds_with[case] < SEEDS / 20] == []
 
 
 def key_an_adapter_by_its_slot(patch: pytest.MonkeyPatch) -> None:

@@ -2,12 +2,21 @@
 
 import os
 from copy import deepcopy
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 from headrace.wire.adapters import Adapter, FillAdapter
 from headrace.wire.plan import Pooling, Sampling
+from headrace.worker.backends.adapted import AdaptedOps
+from headrace.worker.loading.adapters import Adapters
+from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.config import read_spec
+from headrace.worker.loading.fill import load_weights
+from headrace.worker.model.adapters import Routes
+from tests import packers
 from tests.adapters import peft_adapter
 from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint, tiny_variant
 from tests.worker.engine import (
@@ -60,7 +69,23 @@ def settings(home, models):
 
 @pytest.fixture(scope="module")
 def warm(tiny_folder, settings):
-    return Engine(tiny_folder, speculate="ngram", max_loras=4, kv_offload_gib=0.001, **settings)
+    """As on a GPU, each of its graphs repeats what was captured: with adapters, or without."""
+    engine = Engine(tiny_folder, speculate="ngram", max_loras=4, kv_offload_gib=0.001, **settings)
+    forward = engine.runner.forward
+    ops = forward.routing.ops
+
+    def capture(launch):
+        def replay(captured=ops.active):
+            with patch.object(ops, "active", captured):
+                launch()
+
+        launch()
+        return replay
+
+    with patch.object(forward.device, "capture", capture):
+        forward.capture_all()
+        engine.runner.speculator.capture_all()
+    return engine
 
 
 @pytest.fixture
@@ -173,6 +198,40 @@ def test_over_quantized_weights(tiny_folder, settings, models):
     prompts = random_prompts([20], 256)
     answers = engine.generate(prompts, 3, adapters=MIXED[:1])
     assert_logits_of([model], prompts, answers)
+
+
+@large
+def test_the_gpus_kernels_over_weights_in_activation_order(tmp_path, device, monkeypatch):
+    """Only a GPU keeps them so. The layer's products run on the emulator, or on the card."""
+    from headrace.worker.backends.cuda.lora import CudaLora, lora_matvecs
+    from headrace.worker.backends.cuda.ops import CudaOps
+
+    shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 1}
+    base = tiny_checkpoint(tmp_path / "base", "qwen2", **shape)
+    model = peft_adapter(base, tmp_path / "lora", lora_alpha=64)
+    theirs = model.model.model.layers[0]
+    for name, weight in packers.autogptq(base, bits=4, group=64, act_order=True).items():
+        model.model.get_parameter(name.replace("proj.", "proj.base_layer.")).copy_(weight)
+    monkeypatch.setattr(device, "keeps_packed", True)
+    spec = read_spec(base)
+    weights = load_weights(Checkpoint(base), spec, device, torch.bfloat16)
+    adapters, routes = Adapters(spec, weights, device, 1, 16), Routes(device, 1, 20)
+    adapters.fill(0, tmp_path / "lora")
+    mlp = weights.layers[0].mlp
+    assert mlp.gate_up.order is not None and mlp.down.order is not None
+    matvecs = lora_matvecs(
+        [adapters.stacks[id(each)].product for each in (mlp.gate_up, mlp.down)], 18
+    )
+    ops = AdaptedOps(own := CudaOps([]), CudaLora(own, routes, matvecs), adapters.stacks)
+    ops.active = True
+    for tokens in (3, 20):
+        routes.stage(np.zeros(tokens, np.int32))
+        x = torch.randn(tokens, 128, device=device.torch).bfloat16()
+        ops.mlp_add(x, mlp, out := torch.zeros_like(x))
+        normed = theirs.post_attention_layernorm(x.float().cpu())
+        assert relative_error(out.cpu(), theirs.mlp(normed)) < 0.015
+        with model.disable_adapter():
+            assert relative_error(out.cpu(), theirs.mlp(normed)) > 0.3
 
 
 @large

@@ -16,6 +16,7 @@ from headrace.worker.loading.adapters import Adapters, slot_bytes
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.model.adapters import LoraOps, Routes
 from headrace.worker.model.seam import Ops
+from headrace.worker.model.weights import Weights
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.routing import RoutedGraphs, Routing
 
@@ -32,13 +33,29 @@ def check_adapters(folder: Path, settings: EngineSettings) -> None:
             "a batch with adapters takes other kernels than one without"
         )
     if settings.kv_cache_dtype == "fp8" and not settings.random_weights:
-        # Those scales are folded into the weights, and an adapter's share would miss them.
-        modules = Checkpoint(folder).modules
-        if any(name.endswith((".k_scale", ".v_scale", ".kv_scale")) for name in modules):
-            raise StartupError(
-                "--lora and --max-loras do not work with --kv-cache-dtype fp8 "
-                "where the checkpoint has KV scales of its own"
-            )
+        _refuse_kv_scales(Checkpoint(folder))
+
+
+def check_update(checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
+    """Refuses new weights that the adapters, which stay as they are, would no longer fit."""
+    if not count_slots(settings):
+        return
+    if settings.kv_cache_dtype == "fp8":
+        _refuse_kv_scales(checkpoint)
+    if any(each.order is not None for layer in weights.layers for each in layer.linears.values()):
+        raise StartupError(
+            "with --lora or --max-loras, weights in activation order take no update: "
+            "the adapters are laid out in the old order"
+        )
+
+
+def _refuse_kv_scales(checkpoint: Checkpoint) -> None:
+    """They are folded into the weights, and an adapter's share would miss them."""
+    if any(name.endswith((".k_scale", ".v_scale", ".kv_scale")) for name in checkpoint.modules):
+        raise StartupError(
+            "--lora and --max-loras do not work with --kv-cache-dtype fp8 "
+            "where the checkpoint has KV scales of its own"
+        )
 
 
 def add_adapters(forward: Forward, settings: EngineSettings) -> dict[type, Callable[[Any], None]]:

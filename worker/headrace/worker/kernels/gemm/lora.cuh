@@ -82,7 +82,7 @@ DEVICE void shrink(LoraShared& shared, const bf16* upper, const bf16* lower, con
 // Rows `start` to `end` of B times what was shrunk. `posts` is of tokens g and g + 8.
 DEVICE void expand(const LoraShared& shared, const bf16* b, int slabs, int start, int end,
                    const bool (&posts)[2], volatile u32* addends) {
-  constexpr int AT_ONCE = 12;
+  constexpr int AT_ONCE = 10;
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
 #pragma unroll 1
   for (int first = start + 8 * warp_index(); first < end; first += 8 * WARPS * AT_ONCE) {
@@ -174,7 +174,8 @@ struct Collector {
   DEVICE void ask() {
 #pragma unroll
     for (int i = 0; i < MOST; ++i)
-      for (int half = 0; half < 2; ++half) bits[i][half] = first + i * step < end ? cell(i, half) : 1;
+      for (int half = 0; half < 2; ++half)
+        bits[i][half] = first + i * step < end ? cell(i, half) : 1;
   }
   DEVICE bool lacks_any() const {
     bool lacks = false;
