@@ -201,6 +201,8 @@ def test_over_quantized_weights(tiny_folder, settings, models):
 
 
 @large
+@pytest.mark.hopper
+@torch.no_grad()
 def test_the_gpus_kernels_over_weights_in_activation_order(tmp_path, device, monkeypatch):
     """Only a GPU keeps them so. The layer's products run on the emulator, or on the card."""
     from headrace.worker.backends.cuda.lora import CudaLora, lora_matvecs

@@ -68,6 +68,7 @@ def test_what_peft_can_save(refuses, tiny_folder, tmp_path, config, cause):
         ({"r": 0}, r"bad rank.*\$\.r"),
         ({"r": 2}, "rank 2 imply"),
         ({"lora_alpha": float("nan")}, "not finite"),
+        ({"rank_pattern": {"x{99999999999}": 1}}, "cannot be read"),
         ({"alpha_pattern": {"(": 1}}, "bad rank, alpha or pattern"),
     ],
 )
@@ -101,6 +102,8 @@ def test_bad_files(refuses, folder, tiny_folder):
     shutil.move(folder / TENSORS, folder / "adapter_model.bin")
     refuses(folder, "pickle")
     refuses(folder / "gone", "not a folder")
+    refuses(folder / ("x" * 300), "cannot be read|not a folder")
+    refuses("~no-such-user/lora", "cannot be read")
     refuses(tiny_folder, "no adapter_config.json")
 
 

@@ -58,6 +58,17 @@ def read_factors(
     folder: Path, shapes: dict[str, tuple[int, int]], skipped: tuple[str, ...], most_rank: int
 ) -> dict[str, Factors]:
     """By module. `shapes` has the outputs and inputs of those that may be adapted."""
+    try:
+        return _read(folder.expanduser(), shapes, skipped, most_rank)
+    except StartupError:
+        raise
+    except Exception as error:  # it would end a worker that has requests
+        raise StartupError(f"the adapter cannot be read: {error!r:.300}") from None
+
+
+def _read(
+    folder: Path, shapes: dict[str, tuple[int, int]], skipped: tuple[str, ...], most_rank: int
+) -> dict[str, Factors]:
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder")
     if not (folder / _CONFIG).is_file():

@@ -82,7 +82,7 @@ def add_adapters(forward: Forward, settings: EngineSettings) -> dict[type, Calla
     forward.decoder = replace(decoder, ops=ParallelOps(ops) if decoder.spec.ranks > 1 else ops)
     forward.routing = Routing(ops, routes, forward.tables)
     forward.graphs = RoutedGraphs(forward.routing)
-    return {FillAdapter: lambda order: adapters.fill(order.slot, Path(order.folder).expanduser())}
+    return {FillAdapter: lambda order: adapters.fill(order.slot, Path(order.folder))}
 
 
 def _lora_ops(
