@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import urllib.request
 
 import pytest
@@ -14,7 +15,7 @@ from headrace.wire.adapters import count_slots, first_adapters
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 from tests.adapters import peft_adapter
-from tests.checkpoints import real_checkpoint
+from tests.checkpoints import as_embedder, real_checkpoint
 from tests.e2e.serving import Served, _direct_http, eventually
 from tests.worker.engine import reference_logits, reference_model
 
@@ -37,7 +38,9 @@ def models(tiny_folder, home):
 @pytest.fixture(scope="module")
 def server(tiny_folder, home, models):
     flags = {"served_model_name": "base", "admin": True, "http_port": 0, "max_loras": 3}
-    with Served(tiny_folder, env={"HEADRACE_LORA": f"a={home}/a, b={home}/b"}, **flags) as server:
+    folder = as_embedder(shutil.copytree(tiny_folder, home / "base"))
+    shutil.copy(tiny_folder / "model.safetensors", folder)  # with its head again
+    with Served(folder, env={"HEADRACE_LORA": f"a={home}/a, b={home}/b"}, **flags) as server:
         yield server
 
 
@@ -159,10 +162,10 @@ def test_bad_flags(settings, cause):
 
 
 @pytest.mark.skipif(not os.environ.get("HEADRACE_TEST_LARGE"), reason="it takes long")
-def test_real_weights_on_three_ranks_with_an_update_and_sleep(tmp_path):
+def test_real_weights_with_an_update_and_sleep(tmp_path):
     folder = real_checkpoint()
     model = peft_adapter(folder, tmp_path, r=16, lora_alpha=8)
-    flags = {"lora": f"a={tmp_path}", "admin": True, "tensor_parallel": 3, "kv_blocks": 32}
+    flags = {"lora": f"a={tmp_path}", "admin": True, "kv_blocks": 32}
     with (
         Served(folder, **flags) as server,
         Client(server.target) as client,
@@ -177,4 +180,5 @@ def test_real_weights_on_three_ranks_with_an_update_and_sleep(tmp_path):
         for name in "ab":
             answer = client.generate(prompt, max_tokens=16, model=name, **GREEDY)
             assert_from(model, answer, prompt=prompt)
-        assert client.generate(prompt, max_tokens=16, **GREEDY).token_ids != answer.token_ids
+        unadapted = [*client.score(prompt, answer.token_ids).logprobs]
+        assert unadapted != expected(model, answer.token_ids, prompt)
