@@ -99,9 +99,9 @@ def all_logits(engine, lengths, adapted=True):
     return torch.stack([torch.stack(answer.logits) for answer in answers])
 
 
-def test_a_batch_without_adapters_has_the_bits_of_a_server_without(cases, folder):
-    plain, lengths = Engine(folder, kernels=cases[-1].kernels, **SETTINGS), [30, 200, 7]
-    assert torch.equal(*(all_logits(each, lengths, False) for each in (cases[-1].engine, plain)))
+def test_a_batch_without_adapters_has_the_bits_of_a_server_without(folder, adapters):
+    engines = Engine(folder, **SETTINGS), Engine(folder, **SETTINGS, **flags(adapters))
+    assert torch.equal(*(all_logits(each, [30, 200, 7], adapted=False) for each in engines))
 
 
 @pytest.mark.hopper
