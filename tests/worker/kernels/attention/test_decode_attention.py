@@ -1,8 +1,12 @@
+import dataclasses
+import os
+
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
+from headrace.wire.drafts import DraftLimits
 from headrace.worker.backends.plain.attention import PlainAttention, rotate_and_store
 from headrace.worker.base.batch import Batch, Kind, Limits, SharedPrefix, offsets
 from headrace.worker.base.packed import to_fp8
@@ -21,6 +25,7 @@ from tests.worker.kernels.twins import (
 )
 
 pytestmark = pytest.mark.hopper
+LARGE = [] if os.getenv("HEADRACE_TEST_LARGE") else pytest.mark.needs_gpu
 
 
 class Case:
@@ -36,6 +41,7 @@ class Case:
         window=None,
         fp8_kv=False,
         target=HOPPER,
+        has_drafter=False,
         **more,
     ):
         self.fp8_kv = fp8_kv
@@ -45,6 +51,7 @@ class Case:
         limits = Limits(
             max_model_len=8200, max_running=80, max_batch_tokens=80, block_size=block_size
         )
+        limits = dataclasses.replace(limits, drafts=DraftLimits(tokens=80, has_drafter=has_drafter))
         self.twin = PlainAttention(spec, limits, device)
         served = Heads(spec, limits, device, sm_count, target)
         self.rope = served.rope
@@ -148,10 +155,28 @@ def test_windows_and_fp8(device, dim, block_size, window, fp8_kv):
 def test_drafts_at_positions_that_only_the_device_knows(
     device, heads, dim, qk_norm, window, fp8_kv
 ):
-    case = Case(device, heads, 1, dim, qk_norm=qk_norm, sm_count=20, window=window, fp8_kv=fp8_kv)
+    options = {"window": window, "fp8_kv": fp8_kv, "has_drafter": not fp8_kv}
+    case = Case(device, heads, 1, dim, qk_norm=qk_norm, sm_count=20, **options)
     case.check_drafts([0, 9, 125], width=8, slack=7)
     case.check_drafts([3, 254], width=3, slack=4)
     case.check_drafts([15, 31, 63], width=1, slack=2)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "options"),
+    [
+        (4, 64, {"causal": False}),
+        pytest.param(5, 64, {"window": 90, "fp8_kv": True, "sinks": True}, marks=LARGE),
+        pytest.param(3, 256, {}, marks=LARGE),
+        pytest.param(7, 128, {"causal": False}, marks=LARGE),
+    ],
+    ids=str,
+)
+def test_drafts_that_share_one_read_of_their_history(device, heads, dim, options):
+    case = Case(device, heads, 1, dim, sm_count=4, has_drafter=True, **options)
+    case.check_drafts([0, 9, 250], width=8, slack=7)
+    case.check_drafts([3, 14, 15, 31, 40, 62], width=3, slack=4)
+    case.check_drafts([126], width=4, slack=2)  # so short that each reads for itself
 
 
 @pytest.mark.parametrize("fp8_kv", [False, True])
@@ -203,11 +228,18 @@ def test_heads_of_512(device):
         (64, 8, 64, {"qk_norm": False, "sinks": True, "window": 128}),
         (32, 16, 256, {"v_norm": True, "window": 1024}),
         (32, 4, 512, {"v_norm": True}),
+        (32, 8, 128, {}),
+        (32, 8, 128, {"causal": False}),
+        (16, 4, 256, {"rotary_dim": 64, "fp8_kv": True}),
     ],
 )
-def test_drafts_at_full_sizes(device, heads, kv_heads, dim, options):
-    case = Case(device, heads, kv_heads, dim, sm_count=device.sm_count, **options)
+@pytest.mark.parametrize("has_drafter", [False, True])
+def test_drafts_at_full_sizes(device, heads, kv_heads, dim, options, has_drafter):
+    options = options | {"sm_count": device.sm_count, "has_drafter": has_drafter}
+    case = Case(device, heads, kv_heads, dim, **options)
     case.check_drafts([40, 8180], width=8, slack=7)
+    case.check_drafts([576], width=4, slack=3)
+    case.check_drafts(range(250, 2250, 100), width=4, slack=3)
 
 
 @pytest.mark.needs_gpu

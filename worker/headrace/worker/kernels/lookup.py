@@ -23,7 +23,7 @@ def look_up_kernel(
     places: tl.tensor,
     table: tl.tensor,
     found: tl.tensor,
-    pitch: int,
+    pitch: tl.tensor,
     LENGTH: tl.constexpr,
     COMPARED: tl.constexpr,
     FOUND: tl.constexpr,

@@ -5,12 +5,16 @@
 //
 // With DRAFTS, each `width` adjacent runs are successive tokens of one history, and their positions
 // come from `places`: the host knows only a lower bound. A block makes the keys and values of the
-// runs before its own again, so that no block waits for another.
+// runs before its own again, so that no block waits for another. Up to READERS of a history's runs
+// share an item, which then reads it once for all their queries. Unless CAUSAL, each of the `width`
+// sees all of them.
 //
 // Layout. The host cuts the runs into items (work.py). A block takes one item for one KV head, with
 // that head's GQA GROUP of query heads as the 8 columns of the tensor core's product. Its warps
 // take turns at tiles of 16 tokens, each through a ring of its own. A head too wide for one warp's
 // registers is cut into SLICES: a squad of so many warps shares each tile, and adds up its scores.
+// Several readers' heads are further columns, the newest run's first. Squads then form crews: each
+// takes 8 of the columns through the tiles that all of its crew have fetched.
 //
 // Why it is fast. Old keys and values do not depend on this step, so with PDL the rings fill while
 // the QKV product still runs. A run that is cut into parts (split-KV) needs no second launch: the
@@ -19,8 +23,8 @@
 #include "heads.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 16;
-constexpr int VECTORS = GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V, the newest first
-constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
+constexpr int VECTORS = READERS * GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V by age
+constexpr int ROUNDS = (GROUP + 2 + 2 * DRAFTS + WARPS - 1) / WARPS;  // for one reader
 constexpr int WIDTH = DIM / SLICES, SQUADS = WARPS / SLICES;
 constexpr int STEPS = WIDTH / 16, PADDED = DIM + 8;  // padded against bank conflicts
 
@@ -31,6 +35,26 @@ struct Item {
   int part, parts;              // this item among the run's own
 };
 static_assert(sizeof(Item) == ITEM_FIELDS * sizeof(int), "work.py lays out another record");
+
+// An item's runs. Ages count back from the last token that any of them sees.
+struct Readers {
+  int last_run, first_age = 0, count = 1;
+
+  // With several `readers`, item.run numbers the groups of runs.
+  DEVICE Readers(int run, int width, int readers) : last_run(run) {
+    if (READERS > 1) {
+      const int groups = (width + readers - 1) / readers, before = run % groups * readers;
+      count = min(readers, width - before);
+      last_run = run / groups * width + before + count - 1;
+    }
+    if (!CAUSAL) first_age = width - 1 - last_run % width, last_run += first_age;
+  }
+  DEVICE int columns() const { return READERS > 1 ? count * GROUP : GROUP; }
+  DEVICE int crew() const { return columns() > 16 ? 4 : columns() > 8 ? 2 : 1; }  // its squads
+  DEVICE static int of_column(int column) { return READERS > 1 ? column / GROUP : 0; }
+  DEVICE static int head_of(int column) { return READERS > 1 ? column % GROUP : column; }
+};
+static_assert(READERS * GROUP <= 8 * SQUADS);
 
 using Tile = Stored[2][TILE][WIDTH + PIECE];
 struct WarpResult {
@@ -95,30 +119,35 @@ DEVICE void store_8(Stored* to, uint4 features) {
   else *(uint4*)to = features;
 }
 
-// Puts the run's queries for this KV head into `fresh`, and the keys and values of its own token
-// and of so many `earlier` ones. Waits for the QKV product.
+// Puts the readers' queries for this KV head into `fresh`, and the keys and values of their last
+// token and of so many `earlier` ones. Waits for the QKV product.
 DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32* k_norm,
-                    const float* rope, int position, int kv_head, int earlier) {
+                    const float* rope, int position, int kv_head, int earlier, Readers readers) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int count = GROUP + 2 + 2 * earlier;
-  const auto age = [&](int v) { return DRAFTS && v >= GROUP && v < count ? (v - GROUP) / 2 : 0; };
-  const auto is_value = [](int v) { return v >= GROUP && (v - GROUP) % 2; };
+  const auto queries = [&] { return readers.columns(); };
+  const int count = queries() + 2 + 2 * earlier;
+  const auto age = [&](int v) {
+    if ((READERS > 1 || !CAUSAL) && v < queries()) return readers.first_age + Readers::of_column(v);
+    return DRAFTS && v >= queries() && v < count ? (v - queries()) / 2 : 0;
+  };
+  const auto is_value = [&](int v) { return v >= queries() && (v - queries()) % 2; };
   constexpr int AT_ONCE = DIM > 256 && ROUNDS > 3 ? 3 : ROUNDS;  // as many as registers hold
 #pragma unroll 1
-  for (int first = 0; first < (AT_ONCE < ROUNDS ? count : 1); first += AT_ONCE * WARPS) {
+  for (int first = 0; first < (AT_ONCE * WARPS < VECTORS ? count : 1); first += AT_ONCE * WARPS) {
     Angles angles[AT_ONCE];
     Vector weights[AT_ONCE], vectors[AT_ONCE];
 #pragma unroll
     for (int round = 0; round < AT_ONCE; ++round) {
       const int v = first + round * WARPS + warp;
       angles[round].load(rope, position - age(v));
-      if (FUSED && QK_NORM) weights[round].load(v < GROUP ? q_norm : k_norm);
+      if (FUSED && QK_NORM) weights[round].load(v < queries() ? q_norm : k_norm);
     }
     wait_for_previous_kernel();
 #pragma unroll
     for (int round = 0; round < AT_ONCE; ++round) {
       const int v = first + round * WARPS + warp;
-      const int head = v < GROUP ? kv_head * GROUP + v : HEADS + is_value(v) * KV_HEADS + kv_head;
+      const int head = v < queries() ? kv_head * GROUP + Readers::head_of(v)
+                                     : HEADS + is_value(v) * KV_HEADS + kv_head;
       const u32* from = qkv - age(v) * QKV_WORDS + head * 2 * HALF;
       if (v < count && lane < HALF) vectors[round].load_fresh(from);
     }
@@ -160,6 +189,7 @@ DEVICE void add_up_slices(Shared& shared, int stage, float (&scores)[4]) {
   const auto padding = [&](int of) {
     return (float4*)&shared.warps[of].ring[stage][lane / 16][lane % 16][WIDTH];
   };
+  if (READERS > 1) sync_warps(1 + squad, SLICES);  // all have read those of the crew's last tile
   *padding(warp) = {scores[0], scores[1], scores[2], scores[3]};
   sync_warps(1 + squad, SLICES);
   scores[0] = scores[1] = scores[2] = scores[3] = 0;
@@ -170,16 +200,20 @@ DEVICE void add_up_slices(Shared& shared, int stage, float (&scores)[4]) {
   }
 }
 
-// One warp's online softmax. Lane 4g + t has query heads 2t and 2t + 1.
+// One warp's online softmax. Lane 4g + t has its columns 2t and 2t + 1.
 struct Attender {
   u32 queries[STEPS][2];
   float weighted[STEPS][4] = {}, best[2] = {NOTHING, NOTHING}, mass[2] = {};
+  int ages[2];  // by which those columns' tokens are older than the last
 
-  DEVICE Attender(const Shared& shared, int feature, int g, int t) {
+  // `column` is the warp's first.
+  DEVICE Attender(const Shared& shared, int column, int columns, int feature, int g, int t) {
+    for (int h = 0; h < 2; ++h) ages[h] = CAUSAL ? Readers::of_column(column + 2 * t + h) : 0;
+    g += column;
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; ++i) {
       const int word = FP8 ? i / 2 * 8 + 2 * t + i % 2 : 4 * i + t;
-      queries[i / 2][i % 2] = g < GROUP ? ((const u32*)&shared.fresh[g][feature])[word] : 0;
+      queries[i / 2][i % 2] = g < columns ? ((const u32*)&shared.fresh[g][feature])[word] : 0;
     }
   }
 
@@ -188,11 +222,15 @@ struct Attender {
     for (int h = 0; h < 2; ++h) best[h] = sinks[h] * LOG2_E, mass[h] = g == 0;
   }
 
-  // Attends to the stage's tokens from `first` up to `end`.
-  DEVICE void attend(Shared& shared, int stage, int first, int end) {
-    const Tile& tile = shared.warps[threadIdx.x / 32].ring[stage];
+  // Attends to the tokens from `first` up to `end`, in the ring of the squad so many `further`
+  // on. For an older reader, `first` and the history's `length` come earlier.
+  DEVICE void attend(Shared& shared, int further, int stage, int first, int end, int length) {
+    const Tile& tile = shared.warps[threadIdx.x / 32 + further * SLICES].ring[stage];
     const int lane = threadIdx.x % 32, g = lane / 4;
-    const auto sees = [&](int token) { return token < end && (!WINDOW || token >= first); };
+    const auto sees = [&](int token, int h) {
+      if (READERS == 1) return token < end && (!WINDOW || token >= first);
+      return token < min(end, length - ages[h]) && (!WINDOW || token >= first - ages[h]);
+    };
     float scores[4] = {}, odd[4] = {};  // [token, head]
 #pragma unroll
     for (int i = 0; i < STEPS; ++i)
@@ -202,8 +240,8 @@ struct Attender {
     if (SLICES > 1) add_up_slices(shared, stage, scores);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float upper = sees(g) ? capped(scores[h]) * float(SCALE) : NOTHING;
-      const float lower = sees(g + 8) ? capped(scores[2 + h]) * float(SCALE) : NOTHING;
+      const float upper = sees(g, h) ? capped(scores[h]) * float(SCALE) : NOTHING;
+      const float lower = sees(g + 8, h) ? capped(scores[2 + h]) * float(SCALE) : NOTHING;
       float top = fmaxf(best[h], fmaxf(upper, lower));
       for (int mask = 4; mask < 32; mask *= 2) top = fmaxf(top, from_lane_xor(top, mask));
       const float keep = exp2f(best[h] - top);
@@ -270,6 +308,7 @@ DEVICE void merge(const float* means, const float* log_masses, const Item& item,
 }
 
 // work: the number of items, the items, and their tables. tickets: zeros, [runs, KV_HEADS].
+// With several READERS, a word before those says how many share an item in this step.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL(const int* work, const bf16* qkv, const u32* q_norm, const u32* k_norm,
            const float* rope, const int* places, Stored* kv, float* means, float* log_masses,
@@ -282,15 +321,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   let_next_kernel_start();
   if (!FUSED) wait_for_previous_kernel();
 
+  const int most_readers = READERS > 1 ? *work++ : 1;
   const int team = blockIdx.x / KV_HEADS, teams = gridDim.x / KV_HEADS;
   for (int index = team; team < teams && index < work[0]; index += teams) {
     Item item = ((const Item*)(work + 1))[index];
+    const Readers readers(item.run, width, most_readers);
+    const int columns = readers.columns(), crew = readers.crew(), member = squad % crew;
     if (DRAFTS) {
-      item.length = places[item.run * PLACE_FIELDS + POSITION] + 1;
+      item.length = places[readers.last_run * PLACE_FIELDS + POSITION] + 1;
       if (item.part == item.parts - 1) item.end = item.length;
     }
     const int* blocks = work + item.blocks_at;
-    const int position = item.length - 1, earlier = DRAFTS ? item.run % width : 0;
+    const int position = item.length - 1, earlier = DRAFTS ? readers.last_run % width : 0;
     const int stored = FUSED ? min(item.end, position - earlier) : item.end;
     const auto fetch_into = [&](int stage, int first) {
       if (first < item.end) fetch(ring[stage], kv + feature, blocks, kv_head, first, stored);
@@ -301,14 +343,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int stage = 0; stage < STAGES; ++stage) fetch_into(stage, start + stage * SQUADS * TILE);
     Stored* new_key = kv + key_offset(blocks, kv_head, position) + feature;
     float sink_scores[2];
-    for (int h = 0; SINKS && h < 2; ++h)
-      sink_scores[h] = low(sinks[kv_head * GROUP + min(lane % 4 * 2 + h, GROUP - 1)]);
-    prepare(shared, (const u32*)qkv + u64(item.run) * QKV_WORDS, q_norm, k_norm, rope, position,
-            kv_head, earlier);
+    for (int h = 0; SINKS && h < 2; ++h) {
+      const int head = Readers::head_of(8 * member + lane % 4 * 2 + h);
+      sink_scores[h] = low(sinks[kv_head * GROUP + min(head, GROUP - 1)]);
+    }
+    prepare(shared, (const u32*)qkv + u64(readers.last_run) * QKV_WORDS, q_norm, k_norm, rope,
+            position, kv_head, earlier, readers);
 
-    Attender attender(shared, feature, lane / 4, lane % 4);
-    if (SINKS && item.part == 0 && squad == 0) attender.add_sinks(sink_scores, lane / 4);
-    for (int first = start, stage = 0; first < item.end; first += SQUADS * TILE) {
+    Attender attender(shared, 8 * member, columns, feature, lane / 4, lane % 4);
+    if (SINKS && item.part == 0 && squad == member) attender.add_sinks(sink_scores, lane / 4);
+    const auto sync_crew = [&] {
+      if (READERS > 1) sync_warps(1 + SQUADS + squad / crew, crew * SLICES);
+      else __syncwarp();
+    };
+    const int end = item.end + member * TILE;  // a crew goes on while its first squad has a tile
+    for (int first = start, stage = 0; first < end; first += SQUADS * TILE) {
       wait_for_copy_groups<STAGES - 1>();
       __syncwarp();
       if (FUSED && position - earlier < min(first + TILE, item.end)) {
@@ -316,14 +365,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         for (int age = 0; age <= earlier && at < WIDTH; ++age) {
           const int row = position - age - first;
           if (DRAFTS && (row < 0 || row >= TILE)) continue;
-          const uint4 piece = (uint4&)shared.fresh[GROUP + 2 * age + which][feature + at];
+          const uint4 piece = (uint4&)shared.fresh[columns + 2 * age + which][feature + at];
           store_8(&ring[stage][which][row][at], piece);
-          if (age == 0) store_8(&new_key[which * VALUE_OFFSET + at], piece);
+          if (READERS == 1 && CAUSAL) {
+            if (age == 0) store_8(&new_key[which * VALUE_OFFSET + at], piece);
+          } else if (age >= readers.first_age && age < readers.first_age + readers.count) {
+            Stored* key = kv + key_offset(blocks, kv_head, position - age) + feature;
+            store_8(&key[which * VALUE_OFFSET + at], piece);
+          }
         }
         __syncwarp();
       }
-      attender.attend(shared, stage, item.length - WINDOW - first, item.end - first);
-      __syncwarp();
+      if (READERS > 1) sync_crew();
+      for (int other = -member; other < crew - member; ++other) {
+        const int from = first + other * TILE;
+        if (READERS > 1 && (from >= item.end || 8 * member >= columns)) break;
+        attender.attend(shared, other, stage, item.length - WINDOW - from, item.end - from,
+                        item.length - from);
+      }
+      sync_crew();
       fetch_into(stage, first + STAGES * SQUADS * TILE);
       if (++stage == STAGES) stage = 0;
     }
@@ -331,18 +391,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     attender.store(shared.warps[warp].result, lane / 4, lane % 4);
     __syncthreads();
 
-    bf16* attended = out + (u64(item.run) * HEADS + kv_head * GROUP) * DIM;
+    // Each reader has partials of its own, one after the other.
+    item.first_partial *= most_readers;
+    const int newest = readers.last_run - readers.first_age;
+    bf16* attended = out + (u64(newest) * HEADS + kv_head * GROUP) * DIM;
     const int partial = item.first_partial + item.partials - item.parts + item.part;
-    for (int at = 4 * thread; at < GROUP * DIM; at += 4 * THREADS) {
-      const int h = at / DIM, row = partial * HEADS + kv_head * GROUP + h;
+    for (int at = 4 * thread; at < columns * DIM; at += 4 * THREADS) {
+      const int column = at / DIM, reader = Readers::of_column(column);
+      const int taker = READERS > 1 ? column / 8 : 0, h = column - 8 * taker;  // in each crew
+      const int own = partial + reader * item.partials;
+      const int row = own * HEADS + kv_head * GROUP + Readers::head_of(column);
       Mean mean;
 #pragma unroll
       for (int w = 0; w < WARPS; w += SLICES) {
+        if (w / SLICES % crew != taker) continue;
         const WarpResult& result = shared.warps[w + at % DIM / WIDTH].result;
         mean.add(result.best[h], result.mass[h], (const float4&)result.weighted[h][at % WIDTH]);
       }
       if (item.partials == 1) {
-        (uint2&)attended[at] = mean.packed();
+        (uint2&)attended[at - reader * (HEADS + GROUP) * DIM] = mean.packed();
       } else {
         (float4&)means[u64(row) * DIM + at % DIM] = mean.value();
         if (at % DIM == 0) log_masses[row] = mean.best + log2f(mean.mass);
@@ -357,7 +424,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       if (shared.ticket < item.parts - 1) continue;
       if (thread == 0) *counter = 0;
     }
-    merge(means, log_masses, item, kv_head, attended);
+    for (int reader = 0; reader < readers.count; ++reader) {
+      merge(means, log_masses, item, kv_head, attended - reader * HEADS * DIM);
+      item.first_partial += item.partials;
+    }
   }
   wait_for_previous_kernel();  // even with no item, so that this kernel never ends before that one
 }
