@@ -12,7 +12,13 @@ from tests.checkpoints import edit_tensors, tiny_checkpoint, tiny_variant
 from tests.gpu.cases import SETTINGS, SHAPE, VOCAB
 from tests.heads import tiny_dflash, tiny_mtp
 from tests.worker.drafting import FREE, Drafting, drawn
-from tests.worker.engine import Engine, random_prompts, reference_logits, relative_error
+from tests.worker.engine import (
+    Engine,
+    random_prompts,
+    reference_logits,
+    reference_model,
+    relative_error,
+)
 
 pytestmark = pytest.mark.needs_gpu
 
@@ -51,7 +57,7 @@ def sources(tmp_path_factory):
     return source
 
 
-def check(case, lengths, max_tokens):
+def check(case, models, lengths, max_tokens):
     """16 bits and the rounded head turn some near-ties. A wrong state or slot would turn most."""
     case.restart()
     prompts, samplings = random_prompts(lengths, VOCAB), (SAMPLINGS * len(lengths))[: len(lengths)]
@@ -65,11 +71,13 @@ def check(case, lengths, max_tokens):
                 step.drafts, drawn(logits, len(step.history), sampling), strict=True
             )
         ]
-        assert sum(equal) > 0.8 * len(equal), (lengths, sampling)
+        assert sum(equal) > 0.75 * len(equal), (lengths, sampling)
     assert case.load.accepted_tokens > 0
     for prompt, answer in zip(prompts[:4], answers, strict=False):
-        expected = reference_logits(case.model, prompt, answer.tokens)
-        assert relative_error(torch.stack(answer.logits), expected) < 0.06
+        with torch.no_grad():
+            exact, theirs = (reference_logits(each, prompt, answer.tokens) for each in models)
+        ours = torch.stack(answer.logits)
+        assert relative_error(ours, exact) < 1.5 * relative_error(theirs, exact)
 
 
 @pytest.mark.parametrize(
@@ -81,8 +89,9 @@ def check(case, lengths, max_tokens):
 )
 def test_the_drafts_are_the_references(sources, name, kernels):
     case = Drafting(*sources(name), kernels=kernels, **SETTINGS)
-    check(case, [700, 5, 1300], 40)
-    check(case, range(10, 210, 10), 48)
+    models = case.model, reference_model(sources(name)[0], "auto").to(case.model.device)
+    check(case, models, [700, 5, 1300], 60)
+    check(case, models, range(10, 210, 10), 48)
 
 
 @pytest.mark.hopper

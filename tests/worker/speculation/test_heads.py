@@ -1,5 +1,6 @@
 """A head's drafts are those of a plain reference, whatever its requests go through."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,9 +11,11 @@ import torch
 from safetensors.torch import load_file
 from torch import distributed
 
+from headrace.server.process.download import resolve_draft
 from headrace.wire.drafts import DraftCosts
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Sampling
+from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.plain import ops
 from headrace.worker.start import draft_heads
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint, tiny_variant
@@ -163,9 +166,6 @@ def test_the_small_heads(sources, monkeypatch):
         errors = (step.logits - expected).abs()
         assert ((errors < 1e-5).sum(dim=1) >= 3).all()
         assert 0.01 < errors[:, :16].mean() / expected.std() < 0.2
-    case.engine.runner.forward.decoder.weights.head.dense.zero_()
-    case.head.weights_changed()
-    assert not any(each.dense.any() for each in case.head.weights.small_heads)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "dflash"])
@@ -227,6 +227,16 @@ def test_other_heads_are_refused_by_name(sources, tmp_path, changes, cause):
     edit_config(copy := shutil.copytree(head, tmp_path / "head"), **changes)
     with pytest.raises(StartupError, match=cause):
         Engine(model, speculate=str(copy), **LIMITS)
+
+
+def test_the_server_names_another_head_before_it_misses_the_weights(sources, tmp_path):
+    config = {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 32000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match="is an EAGLE-3 head, which is not supported"):
+        resolve_draft(EngineSettings(speculate=str(tmp_path)))
+    head = sources("dflash")[1]
+    assert resolve_draft(EngineSettings(speculate=str(head))) == head
+    assert resolve_draft(EngineSettings(speculate="mtp")) is None
 
 
 def test_an_mtp_head_loads_exactly_or_is_refused(sources, tmp_path):

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from headrace.wire.plan import Plan
 from headrace.worker.base.draws import FILTERS, PENALTIES
-from headrace.worker.loading.draft_heads import fill_small_heads
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec, DraftHeadWeights
 from headrace.worker.model.weights import Norm
@@ -49,9 +48,6 @@ class DraftHead(Drafter):
         for extras in (True, False):
             for narrow in self._vocabulary.choices:
                 self._forward.graphs.capture(self._draft, rows, width, extras, narrow)
-
-    def weights_changed(self) -> None:
-        fill_small_heads(self.spec, self.weights)
 
     def _prepare(self) -> None:
         """Plans any attention that the model has not."""

@@ -26,8 +26,6 @@ class Head(Protocol):
     def follow(self, tokens: int) -> None:
         """Launched once the step's tokens are drawn."""
 
-    def weights_changed(self) -> None: ...
-
 
 class Forward:
     routing: Routing | None = None  # if the server has room for adapters
