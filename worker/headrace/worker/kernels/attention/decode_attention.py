@@ -95,7 +95,8 @@ class DecodeAttention:
         self._launch(self._unfused, qkv, None, None, self._rope, None, kv, out=out, sinks=sinks)
 
     def _seen_tokens(self, batch: Batch) -> int:
-        return int(batch.lengths[:: batch.width].clip(max=self._heads.spec.window).sum())
+        reach = self._heads.spec.window or self._heads.limits.max_model_len
+        return int(batch.lengths[:: batch.width].clip(max=reach).sum())
 
     def _shortest_part(self, batch: Batch) -> int:
         spec = self._heads.spec
