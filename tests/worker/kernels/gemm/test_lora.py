@@ -45,6 +45,8 @@ def check(device, product, matvecs, batches):
     served = Linear(weight, bias, product.scale)
     exact = Linear(meant.float(), None if bias is None else bias.float(), product.scale)
     norm, stack = residual_norm(device, product.inputs), random_stack(device, product)
+    if product.packing and product.epilogue is Epilogue.GLU:
+        norm.weight.copy_(2 ** norm.weight.log2().round())  # for the reason in `check_product`
     routes = Routes(device, len(USED), max(map(len, batches)))
     ours, twin = CudaLora(CudaOps([]), routes, matvecs), PlainLora(PlainOps(), routes)
 
