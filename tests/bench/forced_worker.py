@@ -2,9 +2,13 @@
 
 Random weights repeat themselves, so their acceptance means nothing. With this a full-size model
 does all its work and says what a real small one said; drafting and accepting are untouched.
-The script is the file FORCED_ANSWERS. Other prompts get random tokens, which no draft foresees.
+The script is the file FORCED_ANSWERS. Other prompts get random tokens, which no n-gram foresees.
+
+A draft head does all its work too, and then says the script's tokens, but for every so many. That
+gives 2.9 tokens a step. After a prompt that begins with NEVER_RIGHT, it says none of them.
 """
 
+import itertools
 import json
 import os
 import runpy
@@ -15,17 +19,21 @@ import torch
 
 from headrace.worker.backends.plain.ops import PlainOps
 from headrace.worker.base.draws import NEXT_POSITION, TABLE_ROW
+from headrace.worker.speculation.draft_head import DraftHead
+from headrace.worker.start import speculation
 from headrace.worker.step.tables import Tables
 
-_RANDOM_IDS = 30_000
-_scripts = {}  # "rows" is shaped like the token table
+RANDOM_IDS, NEVER_RIGHT = 30_000, 7
+_STEPS = [4, 1, 4, 3, 2, 4, 4, 1, 4, 2]  # in tokens; the last of each is not drafted
+_scripts = {}  # "model" and "head" are shaped like the token table
+_speaker = ["model"]
 
 
 def force(ops):
     def draw(logits, draws, filtered, table, out, real=ops.draw):
         real(logits, draws, filtered, table, out)
         cells = draws[:, TABLE_ROW].long() * table.shape[1] + draws[:, NEXT_POSITION]
-        torch.index_select(_scripts["rows"].view(-1), 0, cells, out=out)
+        torch.index_select(_scripts[_speaker[-1]].view(-1), 0, cells, out=out)
         table.view(-1).index_copy_(0, cells, out)
 
     ops.draw = staticmethod(draw)
@@ -41,19 +49,33 @@ def main():
     def join(tables, join, real=Tables._join):
         real(tables, join)
         if not _scripts:
-            _scripts["random"] = torch.randint_like(tables.tokens[0], _RANDOM_IDS)
-            _scripts["rows"] = torch.zeros_like(tables.tokens)
+            length = tables.tokens.shape[1]
+            _scripts["random"] = torch.randint_like(tables.tokens[0], RANDOM_IDS)
+            _scripts["model"], _scripts["head"] = tables.tokens.new_zeros(2, *tables.tokens.shape)
+            wrong = itertools.cycle(at == n - 1 for n in _STEPS for at in range(n))
+            _scripts["wrong"] = tables.tokens.new_tensor([*itertools.islice(wrong, length)])
+        script = _scripts["model"][join.row]
         if join.tokens in whole:
-            tables.device.upload(_scripts["rows"][join.row], whole[join.tokens])
+            tables.device.upload(script, whole[join.tokens])
         else:
-            _scripts["rows"][join.row] = _scripts["random"]
+            script.copy_(_scripts["random"])
+        never = np.frombuffer(join.tokens, np.int32)[0] == NEVER_RIGHT
+        torch.add(script, 1 if never else _scripts["wrong"], out=_scripts["head"][join.row])
 
-    Tables._join = join
+    def draft(*arguments, real=DraftHead._draw):
+        _speaker.append("head")
+        real(*arguments)
+        _speaker.pop()
+
+    Tables._join, DraftHead._draw = join, draft
     force(PlainOps)
     if torch.cuda.is_available():
         from headrace.worker.backends.cuda.ops import CudaOps
 
         force(CudaOps)
+    else:  # a trial on the CPU should take the steps that a GPU would
+        for costs in (speculation._TOKEN_COST, speculation._LAYER_BYTES):
+            costs["cpu"] = costs["cuda"]
     runpy.run_module("headrace.worker", run_name="__main__")
 
 

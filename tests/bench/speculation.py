@@ -3,12 +3,21 @@
 python -m tests.bench.speculation record FILE          # SmolLM2's answers; needs no GPU
 python -m tests.bench.speculation replay MODEL FILE    # MODEL, forced to give those answers
 python -m tests.bench.speculation steps MODEL SOURCE   # a step's cost; SOURCE is as in --speculate
+python -m tests.bench.speculation heads [mtp] [dflash] [small]
+
+`heads` serves Qwen3.5-4B's shape with MTP and Qwen3-4B's with DFlash, with random weights and
+forced acceptance, and compares each with a server that has no head. `small` only shows that it
+runs.
 """
 
 import json
+import random
 import statistics
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +25,8 @@ from msgspec.structs import replace
 from headrace.cli import main as headrace
 from headrace.client import Client
 from headrace.wire.settings import EngineSettings
-from tests.checkpoints import real_checkpoint
+from tests.bench import shapes
+from tests.checkpoints import byte_tokenizer, real_checkpoint
 from tests.e2e.serving import Served
 
 LETTER = (
@@ -116,7 +126,7 @@ def _seconds(client, task):
 def steps(model, source):
     from headrace.worker.tools.rig import Rig
 
-    settings = EngineSettings(speculate=source, max_running=32, kv_blocks=1024)
+    settings = EngineSettings(speculate=source, max_running=64, kv_blocks=2560)
     steps_on(Rig(Path(model), settings))
 
 
@@ -128,7 +138,7 @@ def steps_on(rig):
     def step_ms(plan):
         return 1e3 * statistics.median(result.step_s for result in rig.repeat(plan, 25)[5:])
 
-    for rows, context in [(1, 576), (1, 8224), (4, 576), (10, 576)]:
+    for rows, context in [(1, 576), (1, 8224), (4, 576), (16, 576), (64, 576)]:
         plan = replace(rig.plan(Step(rows, context + 16)), starts=[context] * rows)
         cells = [f"plain {(plain := step_ms(plan)):.2f} ms"]
         for drafts in (n for n in limits.counts if limits.allow(rows, n)):
@@ -137,5 +147,111 @@ def steps_on(rig):
         print(f"{rows} x {context} tokens:", ", ".join(cells), flush=True)
 
 
+# Streams, a prompt's tokens, and an answer's: workloads A, C and E, and a busier one.
+LOADS = [(1, 512, 128), (16, 256, 128), (1, 8192, 64), (64, 256, 128)]
+SMALL_LOADS = [(1, 20, 29), (2, 20, 29)]
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 30_016}
+COLUMNS = "Streams", "Prompt / output", "Plain step, ms", "Step", "Tokens a step", "Drafted"
+COLUMNS += "Decoding", "Whole requests", "With no draft right"
+
+
+def heads(*words):
+    assert {*words} <= {"mtp", "dflash", "small"}, __doc__
+    small = "small" in words
+    for kind in [each for each in ("mtp", "dflash") if each in words] or ["mtp", "dflash"]:
+        with tempfile.TemporaryDirectory() as folder:
+            model, source, drafts = {"mtp": _with_mtp, "dflash": _with_dflash}[kind](folder, small)
+            (script := Path(folder, "none.json")).write_text("[]")
+            flags = {"random_weights": True, **({"max_model_len": 256} if small else {})}
+            loads, serve = (
+                SMALL_LOADS if small else LOADS,
+                partial(forced, model, str(script), **flags),
+            )
+            with serve() as server:
+                plain = [_measure(server, *load) for load in loads]
+                print(f"{kind}, without the head:", _warm_up_of(server), flush=True)
+            with serve(speculate=source) as server:
+                print(f"{kind}, with it:", _warm_up_of(server))
+                print(*COLUMNS, sep=" | ")
+                for load, (whole_s, token_s, _) in zip(loads, plain, strict=True):
+                    _compare(server, load, drafts, whole_s, token_s)
+
+
+def _with_mtp(folder, small):
+    fewer = SMALL | {"layers": 16, "head_dim": 64, "linear_num_key_heads": 1}
+    fewer |= {"linear_num_value_heads": 2}
+    return shapes.shape_folder(folder, "qwen3.5-4b", **fewer if small else {}), "mtp", 3
+
+
+def _with_dflash(folder, small):
+    family, sizes, options = shapes.SHAPES["qwen3-4b"]
+    fields = dict(zip(shapes.SIZES, sizes, strict=True)) | options | (SMALL if small else {})
+    fields |= {"num_hidden_layers": 4} if small else {}
+    fields |= {"model_type": family, "head_dim": 128, "rope_theta": 1e6, "dtype": "bfloat16"}
+    taps = [0, 2] if small else [1, 9, 17, 25, 33]
+    of_head = {"architectures": ["DFlashDraftModel"], "num_hidden_layers": len(taps)}
+    of_head |= {"block_size": 16, "dflash_config": {"target_layer_ids": taps, "mask_token_id": 9}}
+    model, head = Path(folder, "model"), Path(folder, "head")
+    for each, own in (model, {"architectures": ["Qwen3ForCausalLM"]}), (head, of_head):
+        byte_tokenizer(vocab_size=fields["vocab_size"]).save_pretrained(each)
+        (each / "config.json").write_text(json.dumps(fields | own))
+    return model, head, 7
+
+
+def _warm_up_of(server):
+    return next(line["message"] for line in server.logs() if line["message"].startswith("warm af"))
+
+
+def _compare(server, load, drafts, plain_whole_s, plain_token_s):
+    """All but the plain step are ratios to the server without a head, or counts."""
+    streams, prompt, output = load
+    whole_s, token_s, (drafted, accepted) = _measure(server, *load)
+    steps = drafted / drafts  # for each further token of a row, as `accepted` is
+    cells = [streams, f"{prompt} / {output}", f"{1e3 * plain_token_s:.2f}"]
+    # A step's cost can be told only if nearly all steps had drafts.
+    if steps + accepted > 0.95:
+        cells += [f"{token_s / plain_token_s / (1 - accepted):.3f}", f"{1 / (1 - accepted):.2f}"]
+    else:
+        cells += ["", ""]
+    cells += [f"{steps + accepted:.0%}", f"{plain_token_s / token_s:.3f}"]
+    wrong_s, _ = _time_batch(server, *load, never_right=True)
+    cells += [f"{plain_whole_s / whole_s:.3f}", f"{plain_whole_s / wrong_s:.3f}"]
+    print(*cells, sep=" | ", flush=True)
+
+
+def _measure(server, streams, prompt, output):
+    """The batch's seconds. Then, for each further token of its answers: seconds, and drafts."""
+    more = 290 if output > 29 else 58
+    (short_s, few), (long_s, many) = (
+        _time_batch(server, streams, prompt, n) for n in (output, output + more)
+    )
+    counts = [(b - a) / streams / more for a, b in zip(few, many, strict=True)]
+    return short_s, (long_s - short_s) / more, counts
+
+
+def _time_batch(server, streams, prompt, output, never_right=False, rounds=3):
+    """The median seconds for whole answers, and a round's drafts and accepted drafts."""
+    from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS
+
+    def counted():
+        server.wait_until_idle()
+        return [server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")]
+
+    before, seconds, first = counted(), [], NEVER_RIGHT + (not never_right)
+    with Client(server.target) as client, ThreadPoolExecutor(streams) as pool:
+        generate = partial(client.generate, max_tokens=output, ignore_eos=True, temperature=0)
+        for _ in range(rounds):
+            prompts = [
+                [first, *random.choices(range(RANDOM_IDS), k=prompt - 1)] for _ in range(streams)
+            ]
+            began = time.perf_counter()
+            answers = [*pool.map(generate, prompts)]
+            seconds.append(time.perf_counter() - began)
+            assert all(len(each.token_ids) == output for each in answers)
+    counts = [(b - a) / rounds for a, b in zip(before, counted(), strict=True)]
+    return statistics.median(seconds), counts
+
+
 if __name__ == "__main__":
-    {"record": record, "replay": replay, "steps": steps}[sys.argv[1]](*sys.argv[2:])
+    commands = {"record": record, "replay": replay, "steps": steps, "heads": heads}
+    commands[sys.argv[1]](*sys.argv[2:])

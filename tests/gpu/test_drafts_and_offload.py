@@ -1,12 +1,15 @@
 """Speculation and the host cache on a GPU, on each path."""
 
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from headrace.wire.plan import DraftCosts, Join, Plan, Sampling, Transfer
+from headrace.scheduler.acceptance import Acceptance
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import Join, Plan, Sampling, Transfer
 from tests.checkpoints import edit_tensors
 from tests.gpu.cases import SETTINGS, VOCAB, Case
 from tests.worker.engine import Engine, random_prompts
@@ -45,6 +48,30 @@ def test_ngrams(folder, kernels, cuda_graphs):
     case.check(prompts, case.engine.generate(prompts, 60, REPEATING, every=2), greedy=False)
     load = case.engine.scheduler.load()
     assert 30 < load.accepted_tokens < load.draft_tokens
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable", "general"])
+def test_padded_steps_of_64_requests_between_chunks(folder, kernels, monkeypatch):
+    case = Case(folder, kernels, speculate="ngram", max_running=64, max_batch_tokens=256)
+    case.engine.forget(draft_costs=FREE)
+    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts: 1.0 + drafts)
+    plans, run = [], case.engine.runner.run
+    monkeypatch.setattr(case.engine.runner, "run", lambda plan: plans.append(plan) or run(plan))
+    prompts = random_prompts([*range(5, 65), 4000], VOCAB)
+    case.check(prompts, case.engine.generate(prompts, 150, REPEATING), greedy=False)
+    assert any(48 < len(plan.rows) < 64 and plan.drafts for plan in plans)
+    assert any(not all(chunk.samples) and after.drafts for chunk, after in pairwise(plans))
+    load = case.engine.scheduler.load()
+    assert 1000 < load.accepted_tokens < load.draft_tokens
+
+
+def test_ngrams_in_a_draft_models_place(folder, similar):
+    case = Case(folder, "auto", speculate=str(similar))
+    case.engine.forget(draft_costs=DraftCosts(0, 0, 0, 0, offers_lookup=True))
+    prompts = random_prompts([5, 2500], VOCAB)
+    biased = Sampling(logit_bias=((4, 100.0),))  # which the draft model does not see
+    case.check(prompts, case.engine.generate(prompts, 80, biased), greedy=False)
+    assert case.engine.scheduler.load().accepted_tokens > 80
 
 
 @pytest.mark.hopper

@@ -7,7 +7,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from headrace.wire.plan import DraftCosts, Sampling
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import Sampling
 from tests.bench.shapes import FULL, SIZES, SLIDING, shape_fields
 from tests.checkpoints import randomize
 from tests.gpu.cases import SETTINGS, VOCAB
@@ -136,6 +137,7 @@ def test_every_route(family, kernels):
 
     engine.forget(draft_costs=DraftCosts(0, 0, 0, 0))
     answer(random_prompts([110, 1100], VOCAB, seed=3), 48, REPEATING)
+    answer(random_prompts(range(10, 200, 10), VOCAB, seed=4), 16, REPEATING)  # padded to 24 rows
     assert engine.scheduler.load().accepted_tokens > 0
     family.check(pairs)
 

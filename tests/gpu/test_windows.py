@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.wire.plan import DraftCosts
+from headrace.wire.drafts import DraftCosts
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.cases import SHAPE, VOCAB, Case
 from tests.worker.engine import random_prompts

@@ -7,7 +7,8 @@ import pytest
 from headrace.scheduler.budget import CROWD
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.prompts import MAX_LONG_PROMPTS, MAX_PASSES
-from headrace.wire.plan import AttentionCosts, CacheSpec, DraftCosts, StepCosts
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import AttentionCosts, CacheSpec, StepCosts
 from tests.scheduler.driving import answer, capacity, submit
 
 SIZES = (4, 8, 16, 32, 64, 128)

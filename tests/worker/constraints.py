@@ -11,8 +11,9 @@ import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from headrace.wire.drafts import DraftCosts
 from headrace.wire.grammar import build_tokenizer, new_matcher
-from headrace.wire.plan import DraftCosts, Sampling, Vocabulary
+from headrace.wire.plan import Sampling, Vocabulary
 from tests.worker.engine import Engine, random_prompts
 
 LIMITS = {"max_running": 6, "kv_blocks": 128, "block_size": 8, "max_model_len": 160}

@@ -2,7 +2,8 @@
 
 import torch
 
-from headrace.wire.plan import DraftCosts, Sampling
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import Sampling
 from tests.worker.engine import random_prompts
 
 SAMPLINGS = [

@@ -4,6 +4,7 @@
 # A model is right steadily, and a few misses in a row should not put it to rest.
 BURSTY, STEADY = 0.8, 0.95
 # A step without drafts counts as so much of a hit, so that drafting is tried again in time.
+# It is also about the share of the time that such tries take, if no draft is ever right.
 _HITS_PER_REST = 0.005
 _PRIOR_TRIALS = 2.0
 
@@ -17,9 +18,9 @@ class Acceptance:
         self._hits = self._hits * self._decay + accepted
         self._trials = self._trials * self._decay + min(accepted + 1, drafts)
 
-    def rest(self) -> None:
-        self._hits += _HITS_PER_REST
-        self._trials += _HITS_PER_REST
+    def rest(self, share: float) -> None:
+        self._hits += share * _HITS_PER_REST
+        self._trials += share * _HITS_PER_REST
 
     def expected_tokens(self, drafts: int) -> float:
         """The tokens that a step yields on average: its own, and the accepted drafts."""

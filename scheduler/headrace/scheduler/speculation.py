@@ -44,8 +44,11 @@ class Speculation:
 
     def track(self, request: Request) -> None:
         if costs := self._costs:
-            own = Acceptance(costs.prior, STEADY if costs.offers_lookup else BURSTY)
-            request.acceptances = own, Acceptance(_LOOKUP_PRIOR, BURSTY)
+            request.acceptances = (
+                (Acceptance(costs.prior, STEADY), Acceptance(_LOOKUP_PRIOR, BURSTY))
+                if costs.offers_lookup
+                else (Acceptance(costs.prior, BURSTY),)
+            )
 
     def suits(self, running: list[Request]) -> bool:
         return (
@@ -71,9 +74,9 @@ class Speculation:
             if choice.drafts and not choice.lookup and self._costs and self._costs.offers_lookup:
                 plan.promise = choice.speed * len(requests)
         if self._costs and (choice.lookup or not choice.drafts):
-            for own, lookup in (request.acceptances for request in requests):
-                own.rest()
-                lookup.rest()
+            for request in requests:
+                for each in request.acceptances:
+                    each.rest(1 / len(request.acceptances))
         # Only a speculative step can follow drafts without waiting for their result.
         if not (drafts := plan.most_drafts) and not any(request.slack for request in requests):
             return []
@@ -112,8 +115,8 @@ class Speculation:
                 self._load.draft_tokens += result.forced_drafts or plan.drafts
                 if plan.drafts and not (result.catching_up or result.forced_drafts):
                     request.acceptances[plan.lookup].record(plan.drafts, count - 1)
-                if result.foreseen:
-                    request.acceptances[1].record(count, result.foreseen[run])
+                for lookup in request.acceptances[1:] if result.foreseen else ():
+                    lookup.record(count, result.foreseen[run])
             owners += [request] * count
         return owners
 

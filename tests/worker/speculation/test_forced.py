@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from headrace.wire.drafts import DraftCosts
 from headrace.wire.plan import Sampling
 from tests.checkpoints import tiny_variant
 from tests.worker.constraints import (
@@ -109,6 +110,18 @@ def test_they_take_the_place_of_ngrams(tiny_folder, expected):
     engine.forget(draft_costs=FREE)
     assert tokens(engine.generate(THREE[1:2], MOST, SAMPLINGS[1:2])) == tokens(expected[1:2])
     assert engine.scheduler.load().accepted_tokens > 20
+
+
+@pytest.mark.parametrize(("prior", "forced"), [(0.1, True), (1.0, False)])
+def test_they_take_a_models_place_only_if_they_promise_more(tiny_folder, prior, forced):
+    """Three drafts are forced. The model drafts for itself, but does not see the masks."""
+    engine = start(tiny_folder, speculate=str(tiny_folder))
+    engine.runner.speculator.forced.costs = FREE
+    engine.forget(draft_costs=DraftCosts(0, 0, 0, 0, prior=prior, offers_lookup=True))
+    results, run = [], engine.runner.run
+    engine.runner.run = lambda plan: results.append(run(plan)) or results[-1]
+    (answer,) = engine.generate(THREE[1:2], 4, under('start: "ABCD" /[a-z]{9}/'))
+    assert len(answer.tokens) == 4 and bool(results[1]().forced_drafts) == forced
 
 
 def test_a_draft_model_catches_up_with_them(tiny_folder):

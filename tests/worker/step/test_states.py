@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from headrace.wire.plan import DraftCosts, Sampling
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import Sampling
 from tests.checkpoints import HYBRIDS, tiny_variant
 from tests.scheduler.driving import submit
 from tests.worker.engine import Engine, random_prompts, reference_model, relative_error

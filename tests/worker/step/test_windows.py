@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from headrace.wire.plan import RESERVED_BLOCK, DraftCosts
+from headrace.wire.drafts import DraftCosts
+from headrace.wire.plan import RESERVED_BLOCK
 from headrace.worker.base.batch import Kind
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.engine import (
