@@ -7,6 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from headrace.client import AsyncClient, Client, HeadraceError, build_request
+from headrace.client.retrying import Retrying
 from tests.client.scripted_server import ScriptedServer, answer, fail, hang_before_answering
 from tests.e2e.serving import eventually
 
@@ -14,6 +15,8 @@ from tests.e2e.serving import eventually
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr("headrace.client.retrying._PAUSE_S", (0.01, 0.02))
+    for module in ("feeder", "many"):
+        monkeypatch.setattr(f"headrace.client.{module}.POLL_S", 0.03)
 
 
 def blocking(target, prompts, **options):
@@ -73,7 +76,7 @@ def test_results_keep_their_order_and_the_window_is_bounded(server, many):
 
 def test_a_failure_is_a_value_and_a_passing_one_is_retried(server, many):
     passing = [StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.RESOURCE_EXHAUSTED] * 2
-    server.script = [fail(StatusCode.INTERNAL), *map(fail, passing), answer]
+    server.script = [*map(fail, passing), *[fail(StatusCode.INTERNAL)] * 2, answer]
     server.script += [fail(StatusCode.INVALID_ARGUMENT), *[fail(StatusCode.INTERNAL)] * 3]
     results = many(server.target, ["a", "b", "c", 4.5, "e"], max_ahead=1, max_tokens=2)
     refused = StatusCode.INVALID_ARGUMENT
@@ -89,6 +92,13 @@ def test_what_would_fail_every_prompt_is_raised(server, many):
     server.script = [fail(StatusCode.UNAVAILABLE)] * 1000
     with pytest.raises(HeadraceError, match="UNAVAILABLE"):
         next(many(server.target, ["a"], patience_s=0.05))
+
+
+def test_a_refusal_ends_an_outage():
+    retrying = Retrying(600)
+    assert retrying.pause_s(HeadraceError(StatusCode.UNAVAILABLE, ""), 0) and retrying.outage
+    assert retrying.pause_s(HeadraceError(StatusCode.INVALID_ARGUMENT, ""), 0) is None
+    assert retrying.outage is None
 
 
 def test_it_outlasts_a_restart(many):

@@ -4,8 +4,6 @@ import json
 import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
 import tracemalloc
 
@@ -14,72 +12,19 @@ from grpc import StatusCode
 
 from headrace.batch.backlog import Backlog
 from headrace.batch.output import Output
-from headrace.cli import main
 from headrace.client import Client
 from tests.checkpoints import real_checkpoint
 from tests.client.scripted_server import ScriptedServer, answer, fail
-from tests.e2e.serving import SOURCES, Served, eventually
+from tests.e2e.batches import CHAT, COMPLETIONS, RESPONSES, Files, line
+from tests.e2e.serving import Served, eventually
 
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 LARGE = os.environ.get("HEADRACE_TEST_LARGE") == "1"
 HELLO = [{"role": "user", "content": "Grüße 🌊\u2028"}]
-
-
-def line(id, url=COMPLETIONS, **body):
-    body = body or {"prompt": f"about {id}", "max_tokens": 8}
-    fields = {"custom_id": id, "method": "POST", "url": url, "body": body}
-    return json.dumps(fields, ensure_ascii=False)
-
-
-class Files:
-    def __init__(self, folder, target):
-        self.source, self.out, self.target = folder / "in.jsonl", folder / "out.jsonl", target
-
-    @property
-    def command(self):
-        return ["batch", str(self.source), str(self.out), "--target", self.target]
-
-    def write(self, lines):
-        self.source.write_text("".join(each + "\n" for each in lines))
-
-    def run(self, lines=None):
-        if lines is not None:
-            self.write(lines)
-        return main(self.command)
-
-    def start(self, **options):
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, SOURCES))}
-        command = [sys.executable, "-m", "headrace.cli", *self.command]
-        return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, **options)
-
-    def wait_for(self, count):
-        eventually(lambda: self.out.exists() and self.out.read_bytes().count(b"\n") >= count)
-
-    @property
-    def results(self):
-        return [*map(json.loads, self.out.read_text().splitlines())]
-
-    def check_answers(self, ids):
-        """Each id is there once, with the answer to its own prompt."""
-        results = self.results
-        assert sorted(each["custom_id"] for each in results) == sorted(ids)
-        for each in results:
-            assert each["error"] is None
-            text = each["response"]["body"]["choices"][0]["text"]
-            assert text.startswith(f"about {each['custom_id']}")
 
 
 @pytest.fixture
 def files(tmp_path, echo):
     return Files(tmp_path, echo.target)
-
-
-def steady(value):
-    """Less what differs from call to call."""
-    if isinstance(value, dict):
-        varying = ("id", "created", "created_at", "cached_tokens")
-        return {key: key in varying or steady(each) for key, each in value.items()}
-    return [*map(steady, value)] if isinstance(value, list) else value
 
 
 def test_a_line_gets_the_body_that_http_gives(files, echo):
@@ -102,28 +47,15 @@ def test_a_line_gets_the_body_that_http_gives(files, echo):
         (COMPLETIONS, {"prompt": "fine", "n": 1000}),
         (RESPONSES, {"input": "hi", "background": True}),
     ]
-    assert files.run(line(str(at), url, **body) for at, (url, body) in enumerate(bodies)) == 0
-    check_against_http(files, echo, bodies)
+    files.check_against_http(echo, bodies)
     assert sum(each["error"] is None for each in files.results) == 10
 
 
-def check_against_http(files, server, bodies, same=steady):
-    results = {int(each["custom_id"]): each["response"] for each in files.results}
-    for index, (url, body) in enumerate(bodies):
-        status, text = server.post(url, body)
-        ours = results[index]
-        assert (ours["status_code"], same(ours["body"])) == (status, same(json.loads(text))), body
-
-
 def test_a_prompts_logprobs_and_a_prompt_too_long_are_as_over_http(tmp_path, real):
-    def rounded(value):
-        return steady(json.loads(json.dumps(value), parse_float=lambda _: "a float"))
-
     scoring = {"prompt": ["a 🌊", "The mill"], "echo": True, "logprobs": 0, "max_tokens": 0, "n": 2}
     bodies = [(COMPLETIONS, scoring), (COMPLETIONS, {"prompt": [5] * 2000})]
     files = Files(tmp_path, real.target)
-    assert files.run(line(str(at), url, **body) for at, (url, body) in enumerate(bodies)) == 0
-    check_against_http(files, real, bodies, rounded)
+    files.check_against_http(real, bodies)
     assert "context_length_exceeded" in files.out.read_text()
 
 
@@ -166,7 +98,8 @@ def test_each_bad_line_gets_an_error_once_and_the_rest_go_on(files, capsys):
     assert sorted(each["custom_id"] for each in files.results if not each["error"]) == ["a", "b"]
     before = files.out.read_bytes()
     assert files.run() == 0 and files.out.read_bytes() == before
-    summary = capsys.readouterr().err.splitlines()[-1]
+    *_, hint, summary = capsys.readouterr().err.splitlines()
+    assert hint.startswith("14 of those are errors")
     assert summary.startswith("16 of 16 lines") and ", 14 failed" in summary
 
 
@@ -231,11 +164,14 @@ def test_a_file_that_is_not_ours_is_left_alone(files, capsys):
     assert files.run() == 2 and "the same file" in capsys.readouterr().err
 
 
-def test_an_in_that_is_no_batch_is_refused(files, capsys):
+def test_an_in_that_is_no_batch_is_refused(files, capsys, monkeypatch):
     assert files.run() == 2 and "cannot read" in capsys.readouterr().err
     assert files.run(["id,prompt", "a,hi"]) == 2 and "no line of" in capsys.readouterr().err
     files.source.write_text(line("a") + "\n" + line("é"), "latin-1")
     assert files.run() == 2 and "line 2, is not UTF-8" in capsys.readouterr().err
+    monkeypatch.setattr("headrace.batch.backlog._MAX_LINE_MIB", 1)
+    assert files.run([line("a"), "", "x" * (2 << 20)]) == 2
+    assert "line 3, is over 1 MiB" in capsys.readouterr().err
     assert files.run([]) == 0 and files.results == []
 
 
@@ -246,27 +182,49 @@ def test_a_second_run_at_once_is_refused(files, capsys):
     assert "another run is writing" in capsys.readouterr().err and files.results == []
 
 
-def test_a_full_disk_leaves_whole_lines(files):
-    files.write(map(line, ids := [*map(str, range(30))]))
-    process = files.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000,) * 2))
-    assert "cannot write" in process.communicate()[1] and process.returncode == 1
-    assert 0 < len(files.results) < 30 and files.run() == 0
+def test_a_full_disk_leaves_whole_lines(files, capsys):
+    ids, limits = [*map(str, range(30))], resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert files.run([line(ids[0])]) == 0
+    files.write(map(line, ids))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        status = files.run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "cannot write" in capsys.readouterr().err
+    assert 1 < len(files.results) < 30 and files.run() == 0
     files.check_answers(ids)
 
 
-@pytest.mark.parametrize("code", [StatusCode.UNAUTHENTICATED, StatusCode.NOT_FOUND])
-def test_a_fault_of_the_server_is_written_for_no_line(tmp_path, code):
+def test_a_fault_of_the_server_is_written_for_no_line(tmp_path):
     with ScriptedServer() as server:
         files = Files(tmp_path, server.target)
-        server.script = [fail(code)]
-        assert files.run([line("a")]) == 1 and files.results == []
+        for code in (StatusCode.UNAUTHENTICATED, StatusCode.NOT_FOUND):
+            server.script = [fail(code)]
+            assert files.run([line("a")]) == 1 and files.results == []
         server.script = [*[fail(StatusCode.RESOURCE_EXHAUSTED, pushback_ms=1)] * 12, answer]
         assert files.run() == 0 and [each["error"] for each in files.results] == [None]
 
 
-def test_memory_does_not_grow_with_in(tmp_path):
+def test_an_adapter_that_has_gone_stops_this_run_and_the_next(tmp_path, capsys):
+    def then_gone(server, request, context):
+        server.script = [fail(StatusCode.NOT_FOUND)] * 9
+        return answer(server, request, context)
+
+    with ScriptedServer() as server:
+        server.load.max_running, server.load.max_waiting = 1, 0
+        server.script, files = [then_gone], Files(tmp_path, server.target)
+        for _ in range(2):
+            assert files.run(line(id, prompt="x", model="sql") for id in "ab") == 1
+            assert [each["custom_id"] for each in files.results] == ["a"]
+            assert "no longer has the model 'sql'" in (said := capsys.readouterr().err)
+        assert "has answers of 'sql', which the server lacks" in said
+
+
+def test_memory_does_not_grow_with_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.batch.backlog._CHUNK_BYTES", 1 << 14)
     files = Files(tmp_path, "")
-    files.write(line(str(id) * 200, prompt="x" * 10_000) for id in range(3000))
+    files.write(line(f"{id:3000}", prompt="x" * 3000) for id in range(300))
     tracemalloc.start()
     with (
         files.source.open("rb") as source,
@@ -277,7 +235,7 @@ def test_memory_does_not_grow_with_in(tmp_path):
         count = sum(1 for _ in backlog)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 3000 and peak < files.source.stat().st_size / 4
+    assert count == 300 and peak < files.source.stat().st_size / 4
 
 
 def test_a_batch_that_is_killed_twice_has_each_id_once(files):

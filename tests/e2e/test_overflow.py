@@ -3,15 +3,20 @@ import shutil
 from safetensors.torch import load_file
 
 from headrace.client import build_request
+from headrace.v1.inference_pb2 import ScoreRequest
 from tests.checkpoints import edit_tensors
 from tests.e2e.serving import Served, failure
 
 
 def test_a_float16_overflow_is_internal_counted_and_harmless(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
-    embedding[319] = 1e5
-    edit_tensors(folder, **{"model.embed_tokens.weight": embedding})
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][319] = 1e5
+    # This token overflows only in the last MLP, so the tokens behind it are finite.
+    tensors["model.embed_tokens.weight"][318, 0] = 1e3
+    for name in ("gate", "up"):
+        tensors[f"model.layers.1.mlp.{name}_proj.weight"][0, 0] = 50
+    edit_tensors(folder, **tensors)
     with Served(folder, dtype="float16", kv_blocks=4) as server:
 
         def generate(prompt):
@@ -23,4 +28,7 @@ def test_a_float16_overflow_is_internal_counted_and_harmless(tiny_folder, tmp_pa
         assert generate([10, 11, 12]).token_ids == before.token_ids
         assert server.metric("non_finite_requests_total") == 1
         assert "overflows this --dtype" in "".join(server.lines)
+        score = ScoreRequest(token_ids={"ids": [10]}, continuation_ids={"ids": [318, 11]})
+        assert failure(lambda: server.stub.Score(score))[0] == "INTERNAL"
+        assert server.metric("non_finite_requests_total") == 1  # the engine saw no fault
         server.wait_until_idle()

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from headrace.client import AsyncClient, Client, HeadraceError
 from tests.checkpoints import as_embedder, real_checkpoint, tiny_checkpoint
+from tests.e2e.batches import Files
 from tests.e2e.serving import Served
 from tests.worker.engine import reference_model
 
@@ -142,6 +143,14 @@ def test_embeddings_are_transformers_last_states(embedder):
 def test_a_bad_embedding_request_is_refused(embedder, body, cause):
     status, text = embedder[1].post("/v1/embeddings", body)
     assert status == 400 and cause in text
+
+
+def test_a_batch_of_embeddings_gets_the_bodies_that_http_gives(embedder, tmp_path, capsys):
+    bodies = [{"input": TEXTS, "dimensions": 8}, {"input": [[1], [2, 3]]}]
+    bodies += [{"input": ["a", "b" * 128]}, {"input": ["a"] * 5}, {"input": "a", "model": "ada"}]
+    files = Files(tmp_path, (server := embedder[1]).target)
+    files.check_against_http(server, [("/v1/embeddings", body) for body in bodies])
+    assert "3 failed" in (said := capsys.readouterr().err) and "prompt tokens/s" in said
 
 
 def test_each_model_refuses_what_it_lacks(smol, embedder):

@@ -5,7 +5,7 @@ change to IN does not reach a run that has begun.
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from io import BufferedReader
 
 from headrace.batch.lines import UNREADABLE, Line, WrongFile, custom_id_of, key_of
@@ -31,6 +31,7 @@ _TABLES = """
 class Backlog:
     def __init__(self) -> None:
         self.total = self.done = self.failed = 0  # the last two are of earlier runs
+        self.models: set[str] = set()  # those that answered in earlier runs
         # Without a name, SQLite makes a file that it unlinks at once, so no kill leaves it behind.
         self._db = sqlite3.connect("")
         self._db.executescript(_TABLES)
@@ -39,7 +40,7 @@ class Backlog:
     def read(self, source: BufferedReader, output: Output) -> None:
         self._read_results(output)
         has_object = False
-        for number, text in enumerate(decode_lines(_chunks(source), source.name), 1):
+        for number, text in _lines(source):
             # Files that were joined have a byte-order mark in the middle.
             if text := text.removeprefix("\ufeff").strip():
                 try:
@@ -78,6 +79,8 @@ class Backlog:
                 ) from None
             self.done += 1
             self.failed += result.error is not None
+            if result.response and (model := result.response.body.model):
+                self.models.add(model)
 
     def _add(self, number: int, text: str, custom_id: str | None) -> None:
         execute, key = self._db.execute, key_of(text)
@@ -106,14 +109,20 @@ class Backlog:
             )
 
 
-def _chunks(source: BufferedReader) -> Iterable[bytes]:
-    """A file without line ends would otherwise be held whole."""
-    unbroken = 0
-    try:
+def _lines(source: BufferedReader) -> Iterator[tuple[int, str]]:
+    number = 0
+
+    def chunks() -> Iterator[bytes]:
+        """A file without line ends would otherwise be held whole."""
+        unbroken = 0
         while chunk := source.read(_CHUNK_BYTES):
             unbroken = 0 if b"\n" in chunk or b"\r" in chunk else unbroken + len(chunk)
             if unbroken >= _MAX_LINE_MIB << 20:
-                raise WrongFile(f"{source.name} has a line of more than {_MAX_LINE_MIB} MiB")
+                raise WrongFile(f"{source.name}, line {number + 1}, is over {_MAX_LINE_MIB} MiB")
             yield chunk
+
+    try:
+        for number, text in enumerate(decode_lines(chunks(), source.name), 1):
+            yield number, text
     except OSError as error:
         raise WrongFile(f"cannot read {source.name}: {error.strerror}") from None

@@ -14,6 +14,7 @@ from headrace.server.http.errors import code_of
 from headrace.server.http.jobs import encode
 from headrace.server.http.openai.errors import error_body
 from headrace.server.refusal import Refusal
+from headrace.v1 import inference_pb2 as api
 
 # OUT is all that a run keeps. A result's id ties it to its line, and has the version of that rule.
 VERSION = 1
@@ -56,12 +57,21 @@ class Request(Struct, forbid_unknown_fields=True):
     method: str = "POST"
 
 
+class _StoredBody(Struct):
+    model: str = ""  # an error has none
+
+
+class _StoredResponse(Struct):
+    body: _StoredBody
+
+
 class Stored(Struct):
     """What resuming reads of a result."""
 
     id: str
     custom_id: str | None
     error: dict[str, Any] | None
+    response: _StoredResponse | None = None
 
     @property
     def version_and_key(self) -> tuple[int, str] | None:
@@ -73,7 +83,7 @@ class Result:
     line: Line
     data: bytes
     error: str | None = None
-    output_tokens: int = 0
+    usage: api.Usage | None = None
 
 
 def key_of(text: str, copies_before: int = 0) -> str:
@@ -109,9 +119,9 @@ def read_request(line: Line) -> Request:
     return request
 
 
-def answered(line: Line, body: bytes, output_tokens: int) -> Result:
+def answered(line: Line, body: bytes, usage: api.Usage) -> Result:
     data = _result(line, _response(line, HTTPStatus.OK, Raw(body)), None)
-    return Result(line, data, None, output_tokens)
+    return Result(line, data, None, usage)
 
 
 def refused(line: Line, refusal: Refusal) -> Result:

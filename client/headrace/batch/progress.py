@@ -17,17 +17,21 @@ _QUIET_OUTAGE_S = 2.0  # a shorter one may be that of one replica among several
 class Progress:
     def __init__(self, total: int, done: int, failed: int) -> None:
         self._total, self._done, self._failed = total, done, failed
-        self._tokens = self._shown_errors = 0
+        self._prompt_tokens = self._output_tokens = self._shown_errors = 0
         self._outage_due = 0.0  # when to tell of one
         self._began = self._told = time.monotonic()
         if done:
             _say(f"{done} of {total} lines have their results already")
+        if failed:
+            _say(f"{failed} of those are errors; to try one again, remove it from OUT")
         self._bar = tqdm(total=total, initial=done, unit="line", leave=False, disable=None)
         self.close = self._bar.close
 
     def add(self, result: Result) -> None:
         self._done += 1
-        self._tokens += result.output_tokens
+        if usage := result.usage:
+            self._prompt_tokens += usage.prompt_tokens
+            self._output_tokens += usage.output_tokens
         self._bar.update()
         if result.error is not None:
             self._failed += 1
@@ -55,8 +59,9 @@ class Progress:
         return f"{self._done} of {self._total} lines after {elapsed}, {self._figures()}"
 
     def _figures(self) -> str:
-        rate = self._tokens / (time.monotonic() - self._began)
-        return f"{self._failed} failed, {rate:.0f} output tokens/s"
+        kind = "prompt" if self._prompt_tokens and not self._output_tokens else "output"
+        rate = (self._output_tokens or self._prompt_tokens) / (time.monotonic() - self._began)
+        return f"{self._failed} failed, {rate:.0f} {kind} tokens/s"
 
 
 def _say(text: str) -> None:

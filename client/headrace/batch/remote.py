@@ -1,6 +1,5 @@
 """The server at the other end of a channel, as the HTTP APIs' writers need to see it."""
 
-import itertools
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +12,8 @@ import grpc
 
 from headrace.client.connection import Connection
 from headrace.client.errors import HeadraceError, translate_errors
-from headrace.client.retrying import Retrying, is_too_large
+from headrace.client.feeder import Future
+from headrace.client.retrying import Retrying, is_doubtful, is_too_large
 from headrace.client.sync import blocking_calls
 from headrace.server.http.errors import HttpRefusal
 from headrace.server.refusal import PromptTooLong, Refusal, Status
@@ -23,8 +23,8 @@ from headrace.v1.inference_pb2_grpc import InferenceServiceStub
 Response = TypeVar("Response")
 
 _OWN_FAULTS = ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED")
-# Over gRPC, only its words tell this refusal from others.
-_TOO_LONG = re.compile(r"the prompt in \w+ has [\w ]+ tokens, but ")
+# Over gRPC, only their words tell these refusals from others.
+_TOO_LONG = re.compile(r"(the prompt in \w+|inputs\[\d+\]) has [\w ]+ tokens\b")
 _QUOTE = re.compile(r""": ['"]""")
 _IDS_AT_ONCE = 1 << 16
 
@@ -38,11 +38,23 @@ class Remote:
         patience_s: float,
     ) -> None:
         self.info = info
+        # If one of these is not found, that is the server's fault and not a line's.
+        self.models = {info.model, *info.adapters}
         self.retrying = Retrying(patience_s)
         self._connection = connection
         self._stub = InferenceServiceStub(channel)
         self.calls = blocking_calls(connection, self._stub)
         self._token_bytes: dict[int, bytes] = {}  # no larger than the vocabulary
+
+    def name_model(self, *requests: api.GenerateRequest | api.EmbedRequest) -> str:
+        """Or a server that came back with another model would answer under this one's name."""
+        for request in requests:
+            request.model = request.model or self.info.model
+        return requests[0].model
+
+    def embed(self, request: api.EmbedRequest) -> Future:
+        future: Future = self._connection.start(self._stub.Embed.future, request, None)
+        return future
 
     def encode(self, request: api.GenerateRequest) -> Sequence[int]:
         if request.HasField("token_ids"):
@@ -71,14 +83,15 @@ class Remote:
             self._token_bytes.update(zip(some, found, strict=True))
 
     def _call(self, method: Callable[..., Response], request: object) -> Response:
-        tries = itertools.count(1)
+        doubts = 0
         while True:
             try:
                 with translate_errors():
                     return self._connection.start(method, request, None)
             except HeadraceError as error:
-                if (pause_s := self.retrying.pause_s(error, next(tries))) is None:
+                if (pause_s := self.retrying.pause_s(error, doubts)) is None:
                     raise refusal_of(error) from None
+                doubts += is_doubtful(error)
             time.sleep(pause_s)
 
 

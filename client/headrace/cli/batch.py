@@ -63,6 +63,10 @@ def _run(args: argparse.Namespace) -> None:
         if os.fstat(source.fileno()).st_size > _SLOW_BYTES:
             print(f"reading {args.source}", file=sys.stderr)
         backlog.read(source, output)
+        if gone := sorted(backlog.models - remote.models):
+            warning = f"{args.out} has answers of {gone[0]!r}, which the server lacks"
+            print(f"warning: {warning}", file=sys.stderr)
+        remote.models |= backlog.models
         output.begin()
         progress = enter(closing(Progress(backlog.total, backlog.done, backlog.failed)))
         try:

@@ -10,11 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from headrace.client.errors import HeadraceError, translate_errors
 from headrace.client.pacing import Pacer
-from headrace.client.retrying import Retrying
+from headrace.client.retrying import Retrying, is_doubtful
 from headrace.v1 import inference_pb2 as pb
 
 POLL_S = 0.1
@@ -41,21 +42,30 @@ class Calls:
     load: Callable[[], Future]
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    start: Callable[[], Future]  # makes one attempt
+    samples: int  # the places that it takes in a server's batch or queue
+
+
+def generation(calls: Calls, request: pb.GenerateRequest) -> Call:
+    return Call(partial(calls.generate, request), max(request.n, 1))
+
+
 @dataclass(slots=True, eq=False)
 class _Task(Generic[Tag]):
     tag: Tag
-    request: pb.GenerateRequest
-    tries: int = 0
-
-    @property
-    def samples(self) -> int:
-        return max(self.request.n, 1)
+    start: Callable[[], Future]
+    samples: int
+    doubts: int = 0  # its doubtful failures so far
 
 
 class Feeder(Generic[Tag]):
-    def __init__(self, calls: Calls, retrying: Retrying, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, load: Callable[[], Future], retrying: Retrying, wake: Callable[[], None]
+    ) -> None:
         """`wake` is called whenever a call ends, on a thread of gRPC's if the calls are sync."""
-        self._calls = calls
+        self._load = load
         self._retrying = retrying
         self._wake = wake
         self._pacer = Pacer()
@@ -77,13 +87,16 @@ class Feeder(Generic[Tag]):
     def has_room(self) -> bool:
         return self.is_idle or (not self._unsent and self._pacer.allows(self._samples))
 
-    def submit(self, tag: Tag, request: pb.GenerateRequest) -> None:
-        self._unsent.append(task := _Task(tag, request))
-        self._samples += task.samples
+    def submit(self, tag: Tag, call: Call) -> None:
+        self._unsent.append(_Task(tag, call.start, call.samples))
+        self._samples += call.samples
         self._send()
 
-    def advance(self) -> tuple[Tag, Outcome] | None:
-        """A request that has ended, if there is one. Raises HeadraceError if none can succeed."""
+    def advance(self) -> tuple[Tag, Any] | None:
+        """A call that has ended, if any, with its response or its own HeadraceError.
+
+        Raises a HeadraceError if no call can succeed.
+        """
         now = time.monotonic()
         self._watch_load(now)
         while self._paused and self._paused[0][0] <= now:
@@ -108,18 +121,18 @@ class Feeder(Generic[Tag]):
             self._ended.append(task)
             self._wake()
 
-        task.tries += 1
         self._open_samples += task.samples
-        self._open[task] = future = self._calls.generate(task.request)
+        self._open[task] = future = task.start()
         future.add_done_callback(on_end)
 
-    def _settle(self, task: _Task[Tag], now: float) -> tuple[Tag, Outcome] | None:
+    def _settle(self, task: _Task[Tag], now: float) -> tuple[Tag, Any] | None:
         self._open_samples -= task.samples
-        outcome: Outcome = _outcome(self._open.pop(task))
+        outcome = _outcome(self._open.pop(task))
         if not isinstance(outcome, HeadraceError):
             self._retrying.succeeded()
             self._pacer.finished(task.samples, now)
-        elif (pause_s := self._retrying.pause_s(outcome, task.tries)) is not None:
+        elif (pause_s := self._retrying.pause_s(outcome, task.doubts)) is not None:
+            task.doubts += is_doubtful(outcome)
             self._pacer.refused(self._open_samples)
             heapq.heappush(self._paused, (now + pause_s, next(self._order), task))
             return None
@@ -135,7 +148,7 @@ class Feeder(Generic[Tag]):
             elif not self._has_connected:  # more likely a wrong address than an outage
                 raise load
         if self._poll is None and now >= self._next_poll and not self.is_idle:
-            self._poll, self._next_poll = self._calls.load(), now + POLL_S
+            self._poll, self._next_poll = self._load(), now + POLL_S
             self._poll.add_done_callback(lambda _: self._wake())
 
     def _ended_samples(self) -> int:

@@ -19,7 +19,7 @@ import grpc
 
 from headrace.client.chats import Message
 from headrace.client.errors import HeadraceError
-from headrace.client.feeder import POLL_S, Calls, Feeder, Outcome
+from headrace.client.feeder import POLL_S, Calls, Feeder, Outcome, generation
 from headrace.client.requests import GenerateOptions, Prompt, build_request
 from headrace.client.retrying import Retrying
 from headrace.v1 import inference_pb2 as pb
@@ -113,7 +113,7 @@ class _Window:
 
     def __init__(self, many: Many, wake: Callable[[], None]) -> None:
         self._many = many
-        self._feeder: Feeder[int] = Feeder(many.calls, many.retrying, wake)
+        self._feeder: Feeder[int] = Feeder(many.calls.load, many.retrying, wake)
         self._results: dict[int, Outcome] = {}
         self._taken = self._given = 0
         self._ending: Exception | None = None  # what the iterable has raised
@@ -150,7 +150,7 @@ class _Window:
         except (TypeError, ValueError) as error:
             self._results[index] = HeadraceError(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         else:
-            self._feeder.submit(index, request)
+            self._feeder.submit(index, generation(self._many.calls, request))
 
     def advance(self) -> None:
         while ended := self._feeder.advance():

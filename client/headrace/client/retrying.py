@@ -14,14 +14,17 @@ _PAUSE_S = (0.25, 1.0)
 _OUTAGES = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
 # These say nothing of the request, so each later one would fail too.
 _FATAL = (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED)
-# These come from a broken connection, or else from a request that would fail every time.
-_DOUBTFUL = (StatusCode.INTERNAL, StatusCode.UNKNOWN)
-_DOUBTFUL_TRIES = 3
+_DOUBTFUL_RETRIES = 2
 
 
 def is_too_large(error: HeadraceError) -> bool:
     """gRPC gives this the status of an overload, and a proxy's overload has no pushback either."""
     return error.code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in error.details
+
+
+def is_doubtful(error: HeadraceError) -> bool:
+    """It comes from a broken connection, or else from a request that would fail every time."""
+    return error.code in (StatusCode.INTERNAL, StatusCode.UNKNOWN)
 
 
 class Retrying:
@@ -35,8 +38,11 @@ class Retrying:
     def succeeded(self) -> None:
         self.outage = None
 
-    def pause_s(self, error: HeadraceError, tries: int) -> float | None:
-        """When to try again, or None if the error is the request's own. Raises it to end all."""
+    def pause_s(self, error: HeadraceError, doubts: int) -> float | None:
+        """When to try again, or None if the error is the request's own. Raises it to end all.
+
+        `doubts` counts the request's earlier failures that were doubtful.
+        """
         if error.code in _FATAL:
             raise error
         if error.code is StatusCode.RESOURCE_EXHAUSTED and not is_too_large(error):
@@ -47,6 +53,7 @@ class Retrying:
             self.outage = error
             if time.monotonic() - self._outage_began >= self._patience_s:
                 raise error
-        elif error.code not in _DOUBTFUL or tries >= _DOUBTFUL_TRIES:
+        elif not is_doubtful(error) or doubts >= _DOUBTFUL_RETRIES:
+            self.outage = None  # a refusal is an answer too
             return None
         return error.retry_after_s or random.uniform(*_PAUSE_S)

@@ -1,6 +1,7 @@
 """What Score and Embed make of a tokenizer, and of sentence-transformers' files."""
 
 import json
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -89,11 +90,20 @@ def test_pooling_is_read_in_its_old_form_and_its_new(tmp_path, config, pooling):
         (BERT, {"do_lower_case": True}, "do_lower_case"),
         (BERT, {"modality_config": {"text": {}, "message": {}}}, "modality_config"),
         (BERT, {"max_seq_length": "long"}, "max_seq_length"),
+        (PROMPTS, {"prompts": {"a": "b"}, "default_prompt_name": "c"}, "default_prompt_name 'c'"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(tmp_path, name, content, cause):
     with pytest.raises(StartupError, match=cause):
         read_modules(saved(tmp_path, {name: content}))
+
+
+def test_a_newer_folder_has_its_limit_with_the_tokenizer(tmp_path):
+    def limit(most, **older):
+        files = {"tokenizer_config.json": {"model_max_length": most}, BERT: older}
+        return read_modules(saved(tmp_path, files)).max_tokens
+
+    assert (limit(7), limit(7, max_seq_length=9), limit(int(1e30))) == (7, 9, sys.maxsize)
 
 
 def test_that_stops_the_start_only_of_a_model_without_a_head(tmp_path):

@@ -52,8 +52,12 @@ class _Model(Struct):
 
 
 class _Transformer(Struct):
-    max_seq_length: int = sys.maxsize
+    max_seq_length: int | None = None
     modality_config: dict[str, Any] = {}
+
+
+class _Tokenizer(Struct):
+    model_max_length: float = sys.maxsize  # transformers writes 1e30 for no limit
 
 
 class _Pooling(Struct):
@@ -78,10 +82,12 @@ def read_modules(folder: Path) -> Modules:
     transformer = _read(path := folder / "sentence_bert_config.json", _Transformer)
     if "message" in transformer.modality_config:
         raise StartupError(f"{path}: modality_config makes chats of texts, which is not supported")
-    prompts = _read(folder / "config_sentence_transformers.json", _Prompts)
-    prefix = prompts.prompts.get(prompts.default_prompt_name, "")
+    # Newer folders keep their max_seq_length with the tokenizer.
+    tokenizer = _read(folder / "tokenizer_config.json", _Tokenizer)
+    most = transformer.max_seq_length or int(min(tokenizer.model_max_length, sys.maxsize))
+    prefix = _default_prompt(folder / "config_sentence_transformers.json")
     pooling = _pooling(pooling_folder / "config.json")
-    return Modules(pooling, bool(normalizing), prefix, transformer.max_seq_length)
+    return Modules(pooling, bool(normalizing), prefix, most)
 
 
 def _module_folders(folder: Path) -> list[Path]:
@@ -105,6 +111,15 @@ def _module_folders(folder: Path) -> list[Path]:
     if len(modules) < 2:
         raise StartupError(f"{path} names no pooling")
     return [folder / module.path for module in modules]
+
+
+def _default_prompt(path: Path) -> str:
+    config = _read(path, _Prompts)
+    # sentence-transformers has these two even where the file lacks them.
+    prompts = {"": "", "query": "", "document": ""} | config.prompts
+    if (name := config.default_prompt_name) not in prompts:
+        raise StartupError(f"{path}: default_prompt_name {name!r:.80} is not among the prompts")
+    return prompts[name]
 
 
 def _pooling(path: Path) -> Pooling:

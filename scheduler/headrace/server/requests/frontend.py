@@ -181,7 +181,7 @@ class Frontend:
             raise unavailable(reason)
         if samples > self._most_requests:
             raise invalid(
-                f"the prompts and n ask for at least {samples} samples, "
+                f"the request has at least {samples} samples or inputs, "
                 f"but the batch and the queue together hold {self._most_requests}"
             )
         # Our own count is never stale; the scheduler's sees a batch that the KV pool keeps small.
