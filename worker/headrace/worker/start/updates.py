@@ -32,6 +32,7 @@ from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import ModelSpec
 from headrace.worker.model.weights import Weights
+from headrace.worker.start.adapters import check_update
 from headrace.worker.start.choices import served_spec
 from headrace.worker.start.head_updates import UpdatedHead
 from headrace.worker.step.sleep import Sleeper
@@ -126,6 +127,7 @@ class Updater:
             refuse_any(checkpoint, others)
         for head in self._heads:
             head.check(checkpoint)
+        check_update(checkpoint, self._weights, self._settings)
         return checkpoint, spec
 
     def _read_folder(self, folder: Path) -> tuple[Checkpoint, ModelSpec]:
