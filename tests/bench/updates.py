@@ -1,15 +1,14 @@
 """Times weight updates, sleep and waking through a real server, as a trainer on its GPU sees them.
 
+python -m tests.bench.shapes qwen3-4b FOLDER
 python -m tests.bench.updates FOLDER [--quantization fp8]
 
-Each line has the first time, which may load kernels or pin memory, and the median of the rest.
+Each call is printed as it ends. The first of a kind may load kernels or pin memory.
 """
 
 import argparse
-import statistics
 import time
-from collections import defaultdict
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,55 +16,62 @@ from safetensors.torch import load_file
 
 from headrace.client import AdminClient, Client
 from tests.e2e.serving import Served
+from tests.worker.updating import log_on_failure
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+report = partial(print, flush=True)
 
 
-class Times(defaultdict):
-    @contextmanager
-    def of(self, name):
-        began = time.perf_counter()
-        yield
-        self[name].append(time.perf_counter() - began)
+def timed(name, call, *args, **options):
+    began = time.perf_counter()
+    result = call(*args, **options)
+    report(f"{name:40}{time.perf_counter() - began:7.2f} s")
+    return result
 
 
-def used_bytes(server):
+def used_gib(server):
     """Of the whole card, or on the CPU the worker's own."""
     if DEVICE == "cuda":
         free, total = torch.cuda.mem_get_info()
-        return total - free
+        return (total - free) / 2**30
     memory = server.child("worker").memory_info()
-    return memory.rss - memory.shared
+    return (memory.rss - memory.shared) / 2**30
 
 
-def measure(server, client, admin, folder, tensors, rounds):
+def measure(client, admin, held_gib, folder, tensors, rounds):
+    """What needs CUDA IPC comes last, since a container may forbid it."""
+
     def ask():
         return list(client.generate([1, 2, 3], max_tokens=8, temperature=0, logprobs=0).logprobs)
 
-    times, expected, asleep = Times(list), ask(), {}
-    for turn in range(rounds):
-        routes = {"from the folder": (folder, False)}
-        routes |= {"by CUDA IPC": (tensors, True)} if DEVICE == "cuda" else {}
-        routes |= {} if turn else {"streamed": (tensors, False)}
-        for name, (weights, same_gpu) in routes.items():
-            with times.of(f"update {name}"):
-                admin.update_weights(weights, same_gpu=same_gpu)
+    def update(how, weights, **options):
+        timed(f"update {how}", admin.update_weights, weights, **options)
+
+    def sleep(how, **options):
+        timed(f"sleep, {how} the weights", admin.sleep, **options)
+        report(
+            f"  {(left := held_gib()):.2f} of {awake:.2f} GiB stay: {1 - left / awake:.1%} freed"
+        )
+
+    def wake():
+        timed("wake", admin.wake)
+        assert timed("the next answer", ask) == expected
+
+    expected, awake, same_gpu = ask(), held_gib(), DEVICE == "cuda"
+    for _ in range(rounds):
+        update("from the folder", folder)
+        assert ask() == expected
+        sleep("keeping")
+        wake()
+    update("streamed", tensors)
+    assert ask() == expected
+    for _ in range(rounds):
+        if same_gpu:
+            update("by CUDA IPC", tensors, same_gpu=True)
             assert ask() == expected
-    for keeps in [True] * rounds + [False] * rounds:
-        how = "keeping the weights" if keeps else "discarding them"
-        with times.of(f"sleep, {how}"):
-            admin.sleep(keep_weights=keeps)
-        asleep[how] = used_bytes(server)
-        if not keeps:
-            with times.of("update while asleep"):
-                admin.update_weights(
-                    tensors if DEVICE == "cuda" else folder, same_gpu=DEVICE == "cuda"
-                )
-        with times.of(f"wake, after {how}"):
-            admin.wake()
-        with times.of("the next answer"):
-            assert ask() == expected
-    return times, asleep
+        sleep("discarding", keep_weights=False)
+        update("while asleep", tensors if same_gpu else folder, same_gpu=same_gpu)
+        wake()
 
 
 def main():
@@ -74,24 +80,25 @@ def main():
     parser.add_argument("--quantization")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    files = sorted(given.folder.glob("*.safetensors"))
+    if not (files := sorted(given.folder.glob("*.safetensors"))):
+        parser.error(f"{given.folder} has no weights")
     tensors = {name: each.to(DEVICE) for file in files for name, each in load_file(file).items()}
-    trainers = used_bytes(None) if DEVICE == "cuda" else 0
+    report(
+        f"{sum(each.nbytes for each in tensors.values()) / 2**30:.2f} GiB of weights on {DEVICE}"
+    )
+    trainers = used_gib(None) if DEVICE == "cuda" else 0
     flags = {"quantization": given.quantization} if given.quantization else {}
     with (
         Served(given.folder, admin=True, device=DEVICE, gpu_memory_fraction=0.8, **flags) as server,
+        log_on_failure(server),
         Client(server.target) as client,
         AdminClient(server.target) as admin,
     ):
-        awake = used_bytes(server) - trainers
-        times, asleep = measure(server, client, admin, given.folder, tensors, given.rounds)
-    print(f"{sum(each.nbytes for each in tensors.values()) / 2**30:.2f} GiB of weights on {DEVICE}")
-    for name, (first, *rest) in times.items():
-        print(f"{name:40}{first:7.2f} s" + (f"{statistics.median(rest):7.2f} s" if rest else ""))
-    print(f"awake, the server holds {awake / 2**30:.2f} GiB")
-    for how, used in asleep.items():
-        left = used - trainers
-        print(f"asleep and {how}, {left / 2**30:.2f} GiB: {1 - left / awake:.1%} is freed")
+
+        def held_gib():
+            return used_gib(server) - trainers
+
+        measure(client, admin, held_gib, given.folder, tensors, given.rounds)
 
 
 if __name__ == "__main__":

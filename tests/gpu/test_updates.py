@@ -1,5 +1,6 @@
 """New weights and sleep under captured graphs, and CUDA IPC between two real processes."""
 
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +15,7 @@ from tests.checkpoints import tiny_checkpoint, tiny_variant
 from tests.e2e.serving import Served
 from tests.gpu.cases import SHAPE, VOCAB
 from tests.worker.engine import Engine, random_prompts, reference_model
-from tests.worker.updating import addresses, bits, command, trained
+from tests.worker.updating import addresses, bits, command, log_on_failure, trained
 
 pytestmark = pytest.mark.needs_gpu
 
@@ -42,6 +43,12 @@ def weights_of(engine):
     return engine.runner.forward.decoder.weights
 
 
+def unequal_tensors(*engines):
+    """Their places only, since pytest would take minutes to explain a difference in bytes."""
+    pairs = zip(*(bits(weights_of(each)) for each in engines), strict=True)
+    return [index for index, (one, other) in enumerate(pairs) if one != other]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_an_update_equals_a_fresh_load_and_outlasts_sleep(case, tmp_path):
     variant, config, settings = CASES[case]
@@ -63,7 +70,7 @@ def test_an_update_equals_a_fresh_load_and_outlasts_sleep(case, tmp_path):
         ]:
             for order in orders:
                 command(engine, order)
-            assert bits(weights_of(engine)) == bits(weights_of(fresh))
+            assert not unequal_tensors(engine, fresh), orders
             assert answers(engine) == expected
     assert addresses([weights_of(engine), engine.pools]) == before
 
@@ -92,6 +99,7 @@ def test_a_trainer_on_the_same_gpu(folder, tmp_path):
     new = trained(folder, tmp_path / "new")
     with (
         Served(folder, admin=True, kv_blocks=400, **SETTINGS) as server,
+        log_on_failure(server),
         Client(server.target) as client,
         AdminClient(server.target) as admin,
     ):
@@ -104,10 +112,11 @@ def test_a_trainer_on_the_same_gpu(folder, tmp_path):
         admin.update_weights(new)
         expected = ask()
         assert expected != before
-        for dtype in (torch.bfloat16, torch.float32):
+        for dtype, same_gpu in product((torch.bfloat16, torch.float32), (False, True)):
             admin.update_weights(folder)
+            assert ask() == before
             model = reference_model(new, dtype).cuda()
-            admin.update_weights(model.named_parameters(), same_gpu=True)
+            admin.update_weights(model.named_parameters(), same_gpu=same_gpu)
             assert ask() == expected
         admin.sleep(keep_weights=False)
         admin.update_weights(model.state_dict(), same_gpu=True)

@@ -1,6 +1,8 @@
 """A rank's weights with their updater, and the forms in which new ones come."""
 
 import shutil
+import sys
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -65,6 +67,16 @@ def streamed(named, path):
     """The file that the server makes of a stream."""
     save_file({name: each.detach().clone() for name, each in dict(named).items()}, path)
     return TensorFile(str(path))
+
+
+@contextmanager
+def log_on_failure(server):
+    """A client hears only that the engine has failed."""
+    try:
+        yield
+    except Exception:
+        sys.stderr.writelines(server.lines[-40:])
+        raise
 
 
 def command(engine, order):
