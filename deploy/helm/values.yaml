@@ -34,6 +34,7 @@ tls:
   secret: "" # with tls.crt and tls.key
   mutual: false # callers need a certificate from the secret's ca.crt
 tokenSecret: "" # with bearer tokens, one a line, under the key "tokens"
+adminTokenSecret: "" # the same for AdminService, which it turns on
 
 maxUnavailable: 1 # in a voluntary disruption, such as a node's drain
 

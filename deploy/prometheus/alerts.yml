@@ -12,6 +12,7 @@ groups:
         expr: |
           group by (model_name) (last_over_time(headrace_ready[1h]))
             unless group by (model_name) (headrace_ready == 1)
+            unless group by (model_name) (headrace_server_state{state="asleep"} == 1)
           or absent_over_time(headrace_ready[1h])
         for: 2m
         labels: { severity: page }
@@ -44,11 +45,12 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
 
       - alert: HeadraceReplicaNotReady
-        expr: headrace_ready == 0
+        # A trainer puts its replicas to sleep on purpose.
+        expr: headrace_ready == 0 unless ignoring (state) headrace_server_state{state="asleep"} == 1
         for: 15m
         labels: { severity: ticket }
         annotations:
-          summary: "{{ $labels.instance }} has been loading or draining for 15 minutes."
+          summary: "{{ $labels.instance }} has been loading, draining or without weights for 15 minutes."
 
       - alert: HeadraceRestarting
         expr: changes(process_start_time_seconds{job="headrace"}[30m]) >= 3

@@ -36,6 +36,22 @@ tests:
           - { labels: '{alertname="HeadraceReplicaNotReady"}', value: 1 }
           - { labels: '{alertname="HeadraceRestarting"}', value: 1 }
 
+  - name: the only replica sleeps, and then wakes without weights
+    interval: 1m
+    input_series:
+      - series: 'headrace_ready{model_name="m",instance="a"}'
+        values: 0x60
+      - series: 'headrace_server_state{model_name="m",instance="a",state="asleep"}'
+        values: 1x20 0x40
+    promql_expr_test:
+      - expr: group by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+      - expr: group by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="HeadraceNoReplicaReady"}', value: 1 }
+          - { labels: '{alertname="HeadraceReplicaNotReady"}', value: 1 }
+
   - name: calls fail, but callers' own mistakes do not count
     interval: 1m
     input_series:

@@ -18,6 +18,7 @@ LEAST = {"image": "headrace:1", "model": "Qwen/Qwen3-4B"}
 GATEWAY = {"gateway": {"enabled": True, "image": "smg:1", "apiKeySecret": "key"}}
 SECURED = {"tls": {"secret": "tls", "mutual": True}, "tokenSecret": "tokens"}
 EXTRAS = {
+    "adminTokenSecret": "admins",
     "autoscaling": {"enabled": True},
     "http": {"enabled": True},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
@@ -85,7 +86,8 @@ def test_values_reach_the_server_and_the_drain_fits_the_grace_period():
     (container,) = pod["containers"]
     mounts = tuple(each["mountPath"] + "/" for each in container["volumeMounts"])
     files = server.tls_cert, server.tls_key, server.tls_client_ca, server.token_file
-    assert all(file.startswith(mounts) for file in files)
+    assert all(file.startswith(mounts) for file in (*files, server.admin_token_file))
+    assert engine.admin and not settings_of(plain)[1].admin
     (http,) = manifests["Service", "mill-headrace-http"]["spec"]["ports"]
     assert {"name": "http", "containerPort": server.http_port} in container["ports"]
     assert (http["port"], http["appProtocol"]) == (server.http_port, "https")

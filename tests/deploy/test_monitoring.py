@@ -45,7 +45,7 @@ def test_prometheus_answers_every_dashboard_query_that_needs_no_gpu(tiny_folder,
         unanswered.difference_update([query for query in unanswered if has_data(port, query)])
         return not unanswered
 
-    with Served(tiny_folder) as server:
+    with Served(tiny_folder, admin=True) as server:
         changes = {"headrace:9470": server.http_target, "interval: 5s": "interval: 1s"}
         changes["alerts.yml"] = ALERTS
         config = adapted(DEPLOY / "prometheus/prometheus.yml", tmp_path, changes)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import threading
@@ -22,7 +23,7 @@ from headrace.server.settings import ServerSettings
 from headrace.v1 import admin_pb2 as api
 from headrace.v1.admin_pb2_grpc import AdminServiceStub
 from headrace.wire.errors import StartupError
-from tests.checkpoints import edit_tensors, tiny_checkpoint
+from tests.checkpoints import as_embedder, edit_tensors, tiny_checkpoint
 from tests.e2e.serving import Served, eventually, failure
 
 PROMPT = [*range(10, 50)]  # over two blocks, so that it is found in the cache
@@ -34,6 +35,8 @@ AS_ADMIN = [("authorization", "Bearer root")]
 def shared(tiny_folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("admin")
     other = tiny_checkpoint(home / "other", initializer_range=0.05)
+    with_head = (other / "model.safetensors").read_bytes()
+    (as_embedder(other) / "model.safetensors").write_bytes(with_head)
     (home / "users").write_text("user\n")
     (home / "admins").write_text("root\n")
     flags = {"token_file": home / "users", "admin_token_file": home / "admins", "http_port": 0}
@@ -106,7 +109,7 @@ def manifest_of(folder):
         yield api.StreamWeightsRequest(tensors=[entry])
 
 
-@pytest.mark.parametrize("form", ["folder", "parameters", "state dict"])
+@pytest.mark.parametrize("form", ["folder", "parameters", "state dict", "wrapped"])
 def test_logprobs_after_an_update_are_a_fresh_servers(rig, tiny, form):
     with Client(tiny.target) as fresh:
         expected = fresh.generate(
@@ -120,6 +123,10 @@ def test_logprobs_after_an_update_are_a_fresh_servers(rig, tiny, form):
 
     model = AutoModelForCausalLM.from_pretrained(rig.new)
     forms = {"parameters": model.named_parameters(), "state dict": model.state_dict()}
+    forms["wrapped"] = {  # by DistributedDataParallel, with each layer compiled
+        "module." + re.sub(r"layers\.\d+\.", r"\g<0>_orig_mod.", name): each
+        for name, each in model.named_parameters()
+    }
     status = rig.admin.update_weights(forms.get(form, rig.new), version=form)
     assert (status.state, status.weights_version) == (api.SERVER_STATE_SERVING, form)
     after = ask(rig.client)
@@ -131,12 +138,14 @@ def test_every_kind_of_response_names_its_weights(rig):
     version = rig.admin.update_weights(rig.new, version='step "7"').weights_version
     samples = rig.client.generate(PROMPT, max_tokens=2, n=2)
     responses = [samples, *samples.other_samples, *rig.client.stream(PROMPT, max_tokens=4)]
-    responses += [rig.client.score(PROMPT, [1, 2])]
+    responses += [rig.client.score(PROMPT, [1, 2]), rig.client.embed([PROMPT])]
     assert {each.weights_version for each in responses} == {version}
     body, headers = {"prompt": "a", "max_tokens": 2}, {"Authorization": "Bearer user"}
     whole = rig.server.post("/v1/completions", body, headers)[1]
     chunk = rig.server.post("/v1/completions", body | {"stream": True}, headers)[1].split("\n")[0]
-    assert [json.loads(each)["weights_version"] for each in (whole, chunk[6:])] == [version] * 2
+    vectors = rig.server.post("/v1/embeddings", {"input": "a"}, headers)[1]
+    bodies = whole, chunk[6:], vectors
+    assert [json.loads(each)["weights_version"] for each in bodies] == [version] * 3
     assert rig.server.metric("weights_info", version=version) == 1
     updates = rig.server.metric("weight_updates_total", outcome="done")
     assert rig.admin.update_weights(rig.new).weights_version == f"{updates + 1:g}"
@@ -147,6 +156,8 @@ def test_weights_that_do_not_fit_are_refused_and_harm_nothing(rig, tmp_path):
     tensors, name = load_file(rig.new / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
     assert name in refusal(update, tensors | {name: tensors[name][1:]})
     assert name in refusal(update, {key: each for key, each in tensors.items() if key != name})
+    with pytest.raises(TypeError, match="named_parameters"):
+        update(tensors.values())
     assert "twice" in refusal(update, [*tensors.items(), (name, tensors[name])])
     cut = shutil.copytree(rig.new, tmp_path / "cut")
     os.truncate(cut / "model.safetensors", 20_000)
@@ -239,6 +250,24 @@ def test_a_kept_request_goes_on_as_if_the_new_weights_had_read_it(rig):
     assert rig.server.metric("num_preemptions_total") == 0
 
 
+def test_the_vectors_of_one_call_never_mix_weights(rig):
+    worker, inputs = rig.server.child("worker"), [[id] * 200 for id in range(4)]  # one fits at once
+    worker.suspend()
+    try:
+        embedding = rig.later(refusal, rig.client.embed, inputs)
+        eventually(lambda: rig.client.load().waiting)
+        keep = api.PauseRequest(mode=api.PAUSE_MODE_KEEP)
+        pausing = rig.stub.Pause.future(keep, metadata=AS_ADMIN)
+        for _ in range(3):  # On the same connection, so the pause has begun by then.
+            rig.stub.GetStatus(api.GetStatusRequest(), metadata=AS_ADMIN)
+    finally:
+        worker.resume()
+    pausing.result()
+    rig.admin.update_weights(rig.new, version="new")
+    rig.admin.resume()
+    assert embedding.result().startswith("UNAVAILABLE: the weights changed between the inputs")
+
+
 def test_a_reset_forgets_the_devices_cache_and_the_hosts(rig):
     for salt in range(14):
         rig.client.generate(PROMPT, max_tokens=1, cache_salt=str(salt))
@@ -257,7 +286,7 @@ def test_sleep_keeps_the_weights_or_needs_new_ones(rig):
     assert rig.admin.wake().state == api.SERVER_STATE_SERVING
     assert logprobs(ask(rig.client)) == before
 
-    rig.admin.sleep(keep_weights=False)
+    assert rig.admin.sleep(keep_weights=False).state == api.SERVER_STATE_ASLEEP
     assert rig.admin.wake().state == api.SERVER_STATE_NEEDS_WEIGHTS
     rig.admin.sleep(keep_weights=False)
     assert rig.admin.update_weights(rig.old).state == api.SERVER_STATE_ASLEEP

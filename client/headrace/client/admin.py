@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, Unpack
 
@@ -18,6 +19,8 @@ _MODES = {"drain": pb.PAUSE_MODE_DRAIN, "abort": pb.PAUSE_MODE_ABORT, "keep": pb
 _MESSAGE_BYTES = 1 << 20
 _FRAMING_BYTES = 16  # at least what a message adds to its data, or to an entry of the manifest
 _PIECE_ELEMENTS = 8 << 20  # So many are copied to the host at once.
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to names.
+_WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 class _OneServer(Connection):
@@ -72,9 +75,7 @@ class AdminClient:
         if isinstance(weights, str | os.PathLike):
             request = pb.UpdateWeightsRequest(folder=os.fspath(weights), version=version, mode=how)
             return self._call(self._stub.UpdateWeights, request, timeout_s)
-        named = [*(weights.items() if isinstance(weights, Mapping) else weights)]
-        if not named:
-            raise ValueError("there are no tensors; an iterator of them can be used only once")
+        named = _named(weights)
         first = pb.StreamWeightsRequest(version=version, mode=how)
         if same_gpu:
             shared = share(named)  # it keeps the memory alive
@@ -145,9 +146,22 @@ def _mode(mode: Mode) -> pb.PauseMode.ValueType:
     return _MODES[mode]
 
 
+def _named(weights: Tensors) -> list[tuple[str, Any]]:
+    """Whole tensors, by the names that a checkpoint would give them."""
+    named = []
+    for pair in weights.items() if isinstance(weights, Mapping) else weights:
+        if not (isinstance(pair, tuple | list) and hasattr(pair[-1], "is_meta")):
+            raise TypeError("weights must be PyTorch tensors with names, as named_parameters() has")
+        name, tensor = pair
+        if hasattr(tensor, "full_tensor") or tensor.is_meta:
+            raise ValueError(f"{name} is sharded or has no values: gather the whole tensor first")
+        named.append((_WRAPPERS.sub("", name), tensor))
+    if not named:
+        raise ValueError("there are no tensors; an iterator of them can be used only once")
+    return named
+
+
 def _entry(name: str, tensor: Any) -> pb.Tensor:
-    if hasattr(tensor, "full_tensor") or tensor.is_meta:
-        raise ValueError(f"{name} is sharded or has no values: gather the whole tensor first")
     return pb.Tensor(name=name, dtype=dtype_name(name, tensor), shape=tensor.shape)
 
 

@@ -11,6 +11,9 @@
 {{- if .Values.tokenSecret }}
 {{- $_ = set $own "token-file" "/secrets/tokens/tokens" }}
 {{- end }}
+{{- if .Values.adminTokenSecret }}
+{{- $own = merge $own (dict "admin" true "admin-token-file" "/secrets/admin-tokens/tokens") }}
+{{- end }}
 {{- if (.Values.http).enabled }}
 {{- $_ = set $own "http-port" 8000 }}
 {{- end }}
@@ -116,6 +119,9 @@ spec:
             {{- if .Values.tokenSecret }}
             - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
             {{- end }}
+            {{- if .Values.adminTokenSecret }}
+            - {name: admin-tokens, mountPath: /secrets/admin-tokens, readOnly: true}
+            {{- end }}
       volumes:
         - {name: shm, emptyDir: {medium: Memory}} # NCCL needs more than the default 64 MiB
         - name: cache
@@ -125,4 +131,7 @@ spec:
         {{- end }}
         {{- with .Values.tokenSecret }}
         - {name: tokens, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with .Values.adminTokenSecret }}
+        - {name: admin-tokens, secret: {secretName: {{ quote . }}}}
         {{- end }}

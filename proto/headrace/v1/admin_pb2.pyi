@@ -59,12 +59,12 @@ class _ServerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ServerSta
     """It is ready, and computes."""
     SERVER_STATE_PAUSED: _ServerState.ValueType  # 2
     """It is ready, but requests wait."""
-    SERVER_STATE_ASLEEP: _ServerState.ValueType  # 3
-    """It is not ready, and refuses requests until Wake."""
-    SERVER_STATE_NEEDS_WEIGHTS: _ServerState.ValueType  # 4
+    SERVER_STATE_NEEDS_WEIGHTS: _ServerState.ValueType  # 3
     """An update broke off, or Sleep discarded the weights. It is paused and not ready, and refuses
     requests until an update succeeds.
     """
+    SERVER_STATE_ASLEEP: _ServerState.ValueType  # 4
+    """It is not ready, and refuses requests until Wake."""
 
 class ServerState(_ServerState, metaclass=_ServerStateEnumTypeWrapper):
     """If several of these hold, the server is in the last."""
@@ -75,12 +75,12 @@ SERVER_STATE_SERVING: ServerState.ValueType  # 1
 """It is ready, and computes."""
 SERVER_STATE_PAUSED: ServerState.ValueType  # 2
 """It is ready, but requests wait."""
-SERVER_STATE_ASLEEP: ServerState.ValueType  # 3
-"""It is not ready, and refuses requests until Wake."""
-SERVER_STATE_NEEDS_WEIGHTS: ServerState.ValueType  # 4
+SERVER_STATE_NEEDS_WEIGHTS: ServerState.ValueType  # 3
 """An update broke off, or Sleep discarded the weights. It is paused and not ready, and refuses
 requests until an update succeeds.
 """
+SERVER_STATE_ASLEEP: ServerState.ValueType  # 4
+"""It is not ready, and refuses requests until Wake."""
 Global___ServerState: _TypeAlias = ServerState  # noqa: Y015
 
 @_typing.final

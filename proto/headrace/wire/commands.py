@@ -35,6 +35,7 @@ class Obeyed(Struct, tag=True, array_like=True):
 
     refusal: str = ""  # the cause, if it was not done
     spoiled: bool = False  # it was refused after some of the weights were overwritten
+    no_room: bool = False  # it was refused for lack of memory
 
 
 class Outcome(Struct, tag=True, array_like=True):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.wire.adapters import Adapter, FillAdapter
 from headrace.wire.errors import StartupError
+from headrace.wire.weights import CheckWeights, Folder
 from tests.adapters import peft_adapter
 from tests.bench.adapters import random_adapter
 from tests.checkpoints import edit_tensors, tiny_checkpoint
@@ -114,3 +115,6 @@ def test_settings_that_adapters_do_not_go_with(tiny_folder, tmp_path):
     edit_tensors(scaled, **{"model.layers.0.self_attn.k_scale": torch.tensor(2.0)})
     with pytest.raises(StartupError, match="KV scales"):
         Engine(scaled, max_loras=1, kv_cache_dtype="fp8")
+    engine = Engine(tiny_folder, max_loras=1, kv_cache_dtype="fp8", admin=True, kv_blocks=4)
+    with pytest.raises(StartupError, match="KV scales"):
+        engine.runner.handlers[CheckWeights](CheckWeights(Folder(str(scaled))))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.wire.errors import StartupError
+from headrace.wire.errors import NoRoom
 from headrace.wire.weights import FillWeights, Folder, Sleep, Wake
 from headrace.worker.backends.plain import memory
 from headrace.worker.backends.plain.device import CpuDevice
@@ -81,13 +81,13 @@ def test_without_memory_it_stays_as_it_is(mapped, monkeypatch):
     sleeper.zeros((1 << 20,), torch.uint8)
     with monkeypatch.context() as patch:
         patch.setattr(sleep, "host_room", lambda: 100)
-        with pytest.raises(StartupError, match="host's memory to sleep in"):
+        with pytest.raises(NoRoom, match="host's memory to sleep in"):
             sleeper.sleep(keep_weights=True)
     assert len(mapped) == 2
     sleeper.sleep(keep_weights=True)
     with monkeypatch.context() as patch:
         patch.setattr(memory, "host_room", lambda: 10_000)  # enough for the weights alone
-        with pytest.raises(StartupError, match="stays asleep"):
+        with pytest.raises(NoRoom, match="stays asleep"):
             sleeper.wake()
     assert not mapped
     sleeper.wake()

@@ -18,7 +18,6 @@ Mode: TypeAlias = "api.PauseMode.ValueType"
 
 _DRAIN_POLL_S = 0.005
 _PROBE_EVERY_S = 1.0
-_BROKEN_OFF = "an update of its weights broke off"
 
 
 class Control:
@@ -81,21 +80,19 @@ class Control:
         await self._command(ClearCache())
 
     async def check(self, source: WeightsSource) -> None:
-        with _refused_as(Status.INVALID_ARGUMENT):
-            await self._command(CheckWeights(source))
+        await self._command(CheckWeights(source))
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """If the block fails, the update has broken off, unless the workers refused it whole."""
-        with _refused_as(Status.INVALID_ARGUMENT):
-            try:
-                yield
-            except BaseException as error:
-                if not isinstance(error, CommandRefused) or error.spoiled or error.partly:
-                    self._needs_weights_because = _BROKEN_OFF
-                    self.broken_updates += 1
-                    log.error("an update broke off, so nothing is served until one succeeds")
-                raise
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, CommandRefused) or error.spoiled or error.partly:
+                self._needs_weights_because = "an update of its weights broke off"
+                self.broken_updates += 1
+                log.error("an update broke off, so nothing is served until one succeeds")
+            raise
 
     async def fill(self, source: WeightsSource, version: str, mode: Mode) -> None:
         """Call this inside `updating`."""
@@ -112,18 +109,16 @@ class Control:
         before, self._asleep = (self._asleep, self._needs_weights_because), True
         if not keep_weights:
             self._needs_weights_because = "Sleep discarded them"
-        with _refused_as(Status.RESOURCE_EXHAUSTED):
-            try:
-                await self._command(Sleep(keep_weights))
-            except CommandRefused as refused:
-                if not refused.partly:
-                    self._asleep, self._needs_weights_because = before
-                raise
+        try:
+            await self._command(Sleep(keep_weights))
+        except CommandRefused as refused:
+            if not refused.partly:
+                self._asleep, self._needs_weights_because = before
+            raise
 
     async def wake(self) -> None:
         if self._asleep:
-            with _refused_as(Status.RESOURCE_EXHAUSTED):
-                await self._command(Wake())
+            await self._command(Wake())
             self._asleep = False
 
     def retire(self) -> None:
@@ -133,10 +128,10 @@ class Control:
             self._publish()
 
     async def probe(self) -> None:
-        """Gives the watchdogs something to time while there are no steps."""
+        """Gives the watchdogs something to time while requests wait and there are no steps."""
         while True:
             await asyncio.sleep(_PROBE_EVERY_S)
-            if self._stopped and not self._engine.commands:
+            if self._engine.holding and not self._engine.commands:
                 with contextlib.suppress(Refusal):  # the engine has closed
                     await self._engine.command(Probe())
 
@@ -153,10 +148,10 @@ class Control:
 
     def _publish(self) -> None:
         engine, refusal = self._engine, None
-        if cause := self._needs_weights_because:
-            self.state, refusal = api.SERVER_STATE_NEEDS_WEIGHTS, f"the server is paused: {cause}"
-        elif self._asleep:
+        if self._asleep:
             self.state, refusal = api.SERVER_STATE_ASLEEP, "the server is asleep"
+        elif cause := self._needs_weights_because:
+            self.state, refusal = api.SERVER_STATE_NEEDS_WEIGHTS, f"the server is paused: {cause}"
         else:
             paused = self._asked_to_pause
             self.state = api.SERVER_STATE_PAUSED if paused else api.SERVER_STATE_SERVING
@@ -174,11 +169,3 @@ class Control:
         except asyncio.CancelledError:
             await asyncio.gather(task, return_exceptions=True)
             raise
-
-
-@contextlib.contextmanager
-def _refused_as(status: Status) -> Iterator[None]:
-    try:
-        yield
-    except CommandRefused as refused:
-        raise Refusal(status, refused.reason) from None

@@ -44,12 +44,13 @@ _FAILURES = {
 }
 
 
-class CommandRefused(Exception):
+class CommandRefused(Refusal):
     def __init__(self, ranks: list[Obeyed]) -> None:
-        self.reason = next(each.refusal for each in ranks if each.refusal)
+        first = next(each for each in ranks if each.refusal)
+        status = Status.RESOURCE_EXHAUSTED if first.no_room else Status.INVALID_ARGUMENT
+        super().__init__(status, first.refusal)
         self.spoiled = any(each.spoiled for each in ranks)  # weights are partly overwritten
         self.partly = not all(each.refusal for each in ranks)  # some ranks carried it out
-        super().__init__(self.reason)
 
 
 class Engine(asyncio.Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from headrace.wire.commands import Obeyed, Probe, WorkerCommand
-from headrace.wire.errors import Spoiled, StartupError
+from headrace.wire.errors import NoRoom, Spoiled, StartupError
 from headrace.worker.step.runner import Runner
 
 _BEATS_PER_TIMEOUT = 4
@@ -24,7 +24,7 @@ def obey(runner: Runner, command: WorkerCommand) -> Obeyed:
     try:
         handler(command)
     except StartupError as error:
-        return Obeyed(str(error), spoiled=isinstance(error, Spoiled))
+        return Obeyed(str(error), isinstance(error, Spoiled), isinstance(error, NoRoom))
     return Obeyed()
 
 

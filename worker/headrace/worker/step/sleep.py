@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.errors import StartupError
+from headrace.wire.errors import NoRoom, StartupError
 from headrace.worker.backends.plain.memory import host_room
 from headrace.worker.base.device import Device
 from headrace.worker.base.memory import Region
@@ -104,7 +104,7 @@ class Sleeper:
                 region.unmap()
             needed = sum(each.size for each in groups)
             needed += max(cached_bytes - self._memory.cached_bytes(), 0)
-            raise StartupError(
+            raise NoRoom(
                 f"the server stays asleep: it needs {needed / 2**30:.2f} GiB of "
                 f"{self._device.name}, where {self._memory.free_bytes() / 2**30:.2f} are free. "
                 "Free more, as with torch.cuda.empty_cache() in the trainer, and try again"
@@ -133,7 +133,7 @@ class Sleeper:
             for each in groups:
                 each.on_host = self._device.host_bytes((each.size,))
         except RuntimeError as error:
-            raise StartupError(
+            raise NoRoom(
                 f"the weights need {needed / 2**30:.2f} GiB of the host's memory to sleep in "
                 f"({error}); sleep without keeping them, and send them again"
             ) from None
