@@ -30,5 +30,7 @@ def test_a_float16_overflow_is_internal_counted_and_harmless(tiny_folder, tmp_pa
         assert "overflows this --dtype" in "".join(server.lines)
         score = ScoreRequest(token_ids={"ids": [10]}, continuation_ids={"ids": [318, 11]})
         assert failure(lambda: server.stub.Score(score))[0] == "INTERNAL"
-        assert server.metric("non_finite_requests_total") == 1  # the engine saw no fault
+        scored = build_request([10, 318, 11], max_tokens=1, prompt_logprobs=True)
+        assert failure(lambda: server.stub.Generate(scored))[0] == "INTERNAL"
+        assert server.metric("non_finite_requests_total") == 3
         server.wait_until_idle()

@@ -8,6 +8,7 @@ plans may be in flight, as long as their results are committed in order.
 from bisect import insort
 from collections import Counter, deque
 from itertools import islice
+from math import isnan
 from typing import NamedTuple
 
 from msgspec import structs
@@ -127,6 +128,11 @@ class Scheduler:
             request = owners[index]
             if not request.live or (ended and request.id in ended):
                 continue
+            if request.owes_readout and token >= 0:
+                if _has_nan_score(request):  # the worker checks only the logits that it draws from
+                    token = Failure.NOT_FINITE
+                else:
+                    _report_readout(request, events)
             if token < 0:
                 self._isolate_or_fail(request, Failure(token), events)
                 continue
@@ -135,8 +141,6 @@ class Scheduler:
             ids.append(request.id)
             tokens.append(token)
             request.tokens.append(token)
-            if request.owes_readout:
-                _report_readout(request, events)
             if token in request.stop_ids:
                 ended[request.id] = Ending.STOP
             elif len(request.tokens) == request.max_len:
@@ -338,6 +342,10 @@ def _collect_readouts(step: _Step, result: Result) -> None:
             request.prompt_logprobs[earlier:] = result.prompt_logprobs[row]
         if row in result.embeddings:
             request.embedding = result.embeddings[row]
+
+
+def _has_nan_score(request: Request) -> bool:
+    return any(isnan(each.logprob) for each in request.prompt_logprobs)
 
 
 def _report_readout(request: Request, events: Events) -> None:

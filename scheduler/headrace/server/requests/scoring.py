@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace.server.refusal import Refusal, Status, invalid
+from headrace.server.refusal import invalid
 from headrace.server.requests.admitted import Admitted
 from headrace.server.requests.answers import Answers
 from headrace.server.requests.gate import Gate
@@ -49,9 +49,6 @@ def scores_of(answers: Answers) -> api.ScoreResponse:
     (generation,) = answers.generations
     request, scored = generation.request, generation.prompt_logprobs
     logprobs, top_ids, top_logprobs = zip(*scored, strict=True)
-    # The engine checks only the logits behind the last token.
-    if np.isnan(logprobs).any():
-        raise Refusal(Status.INTERNAL, "the model's logits for this request are not finite")
     return api.ScoreResponse(
         token_ids=request.prompt_ids[request.sampling.first_scored :],
         logprobs=logprobs,
