@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 _BATCH, _LIKELIEST = 96, 8
 
 
-def record(model, prompts, layers, length, folder):
+def record(model, prompts, layers, length, most_batches, folder):
     """Saves a file for each batch, and skips those that an earlier run has saved."""
     folder.mkdir(parents=True, exist_ok=True)
     batches = []
@@ -18,6 +18,7 @@ def record(model, prompts, layers, length, folder):
         count = -(-len(alike) // _BATCH)
         batches += [alike[at::count] for at in range(count)]
     random.Random(0).shuffle(batches)
+    del batches[most_batches:]
     shared = [len({*column}) == 1 for column in zip(*prompts, strict=False)].index(False)
     for at, batch in enumerate(batches):
         if not (file := folder / f"{at:03}.safetensors").exists():

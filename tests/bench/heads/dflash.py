@@ -14,6 +14,7 @@ from tests.heads import DFlashHead, load_model
 TAPS, ANSWER_LENGTH, BLOCK_SIZE = [1, 14, 27], 64, 8
 SHAPE = {"num_hidden_layers": 2, "intermediate_size": 768, "rope_theta": 10_000.0}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+_BATCHES = 14  # of the 24 that the prompts fill. Answering takes as long as training does.
 _ANSWERS, _ANCHORS = 12, 20  # in a step, and in each of its answers
 # Short blocks cost less, and the first drafts matter most.
 _BLOCK_SIZES = [3, 3, 3, 5, 5, BLOCK_SIZE]
@@ -31,7 +32,7 @@ def main(folder, work, steps):
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
     seen, held_out = questions.split()
-    answers.record(model, encoded(seen), TAPS, ANSWER_LENGTH, work / "answers")
+    answers.record(model, encoded(seen), TAPS, ANSWER_LENGTH, _BATCHES, work / "answers")
     batches = answers.recorded(work / "answers", model.device)
 
     torch.manual_seed(0)
@@ -81,4 +82,4 @@ def _losses(model, head, scales, vocabulary, tokens, states, likeliest, logits):
 
 
 if __name__ == "__main__":
-    main(**vars(training.arguments(__doc__, steps=1500)))
+    main(**vars(training.arguments(__doc__, steps=800)))
