@@ -39,7 +39,8 @@ SHAPE = {
     "mtp_num_hidden_layers": 1,
 }
 _ROWS, _LENGTH = 8, 128  # of a step
-_HELD_OUT, _PROMPTS, _PROMPT_LENGTH = 16, 120, 48  # modules, their prompts, and tokens in each
+_HELD_OUT, _PROMPTS = 16, 120  # modules, and prompts from them
+_PROMPT_LENGTH = 72  # A shorter one would leave no snapshot in the prefix cache.
 
 
 def main(folder, work, steps):
