@@ -18,7 +18,8 @@ from tests.checkpoints import real_checkpoint
 from tests.e2e.serving import Served
 
 MTP_DRAFTS, TOLERANCE = 3, 0.03
-_MAX_TOKENS = 64
+_MAX_TOKENS, _PASSES = 64, ("cold", "cached")
+_ACCEPTED = "spec_decode_num_accepted_tokens_total"
 _LOOP = 6  # tokens in a row that an answer has had before
 _COMPARED = 6  # tokens, as in --speculate ngram
 
@@ -55,8 +56,15 @@ def main(folder, most, reference_only, **flags):
 
     source = "mtp" if is_mtp else folder
     with serve(speculate=source, worker="tests.bench.heads.free_drafts") as server:
-        passes = [(kind, cache) for kind in cases for cache in ("cold", "cached")]
-        results = [_check(server, kind, cache, *cases[kind]) for kind, cache in passes]
+        results = []
+        for kind, (pairs, expected) in cases.items():
+            # Each is sent again at once, before other prompts push it out of the cache.
+            twice = [
+                [_send(server, f"{kind} {at}", *pair) for _ in _PASSES]
+                for at, pair in enumerate(pairs)
+            ]
+            for cache, outcomes in zip(_PASSES, zip(*twice, strict=True), strict=True):
+                results.append(_check(kind, cache, outcomes, _tokens(pairs), expected))
     return all(results)
 
 
@@ -89,29 +97,29 @@ def _ngrams(tokens):
     return drafts
 
 
-def _check(server, kind, cache, pairs, expected):
-    """Each prompt has a salt of its own, so it finds nothing the first time that it is sent."""
-    steps, cached, equal = [], 0, 0
-    accepted = partial(server.metric, "spec_decode_num_accepted_tokens_total")
+def _send(server, salt, prompt, answer):
+    """The steps that it takes, the tokens that it finds cached, and whether it gives `answer`."""
+    before = server.metric(_ACCEPTED)
     with Client(server.target) as client:
-        for at, (prompt, answer) in enumerate(pairs):
-            before, options = accepted(), {"cache_salt": f"{kind} {at}", "temperature": 0}
-            served = client.generate([*prompt], max_tokens=len(answer), **options)
-            server.wait_until_idle()
-            steps.append(len(served.token_ids) - 1 - round(accepted() - before))
-            cached += served.usage.cached_tokens
-            equal += (*served.token_ids,) == answer
+        served = client.generate([*prompt], max_tokens=len(answer), cache_salt=salt, temperature=0)
+    server.wait_until_idle()
+    steps = len(served.token_ids) - 1 - round(server.metric(_ACCEPTED) - before)
+    return steps, served.usage.cached_tokens, (*served.token_ids,) == answer
+
+
+def _check(kind, cache, outcomes, tokens, expected):
+    steps, cached, equal = zip(*outcomes, strict=True)
     ratio = sum(expected) / sum(steps)
     alike = sum(ours == theirs for ours, theirs in zip(steps, expected, strict=True))
     print(
-        f"{kind}, {cache} ({cached} tokens from the cache): "
-        f"Headrace {_tokens(pairs) / sum(steps):.3f}, "
-        f"{ratio - 1:+.1%}. Of {len(pairs)} answers, {equal} are plain decoding's, "
+        f"{kind}, {cache} ({sum(cached)} tokens from the cache): "
+        f"Headrace {tokens / sum(steps):.3f}, "
+        f"{ratio - 1:+.1%}. Of {len(steps)} answers, {sum(equal)} are plain decoding's, "
         f"and {alike} take as many steps as the reference.",
         flush=True,
     )
-    is_cache_right = bool(cached) == (cache == "cached")
-    return abs(ratio - 1) <= TOLERANCE and equal == len(pairs) and is_cache_right
+    is_cache_right = all(cached) if cache == "cached" else not any(cached)
+    return abs(ratio - 1) <= TOLERANCE and all(equal) and is_cache_right
 
 
 if __name__ == "__main__":
