@@ -4,6 +4,7 @@ model: "" # required: a Hugging Face name, or a folder under /cache
 replicas: 2
 
 # Flags of `headrace serve`, without their dashes. For example: {max-running: 128, quantization: fp8}
+# A list repeats its flag: {lora: [sql=/cache/sql, poems=/cache/poems]}
 # Unless these or `env` say otherwise, the chart gives `device: cuda` to a pod with a GPU in its
 # limits, and `max-connection-age-s: 300` where there is no gateway. A null drops either.
 settings: {}

@@ -32,6 +32,7 @@ EXTRAS = {
         "gpu-memory-fraction": 0.85,
         "served-model-name": 'a: "b" #c',
         "metrics-prefix": "vllm:",
+        "lora": ["a=/cache/a", "b=/cache/b, c"],
     },
 }
 
@@ -75,6 +76,7 @@ def test_values_reach_the_server_and_the_drain_fits_the_grace_period():
     server, engine = settings_of(pod := pod_of(manifests))
     assert (server.max_request_bytes, server.model_name) == (8_000_000, 'a: "b" #c')
     assert (engine.prefix_cache, engine.gpu_memory_fraction) == (False, 0.85)
+    assert engine.lora == ("a=/cache/a", "b=/cache/b, c")
     assert (
         pod["terminationGracePeriodSeconds"] > server.drain_notice_s + server.drain_timeout_s > 305
     )

@@ -124,7 +124,7 @@ def test_an_answer_keeps_its_adapter_while_the_name_changes(server, client, admi
     stream = client.stream(PROMPT, max_tokens=2000, model="a", **GREEDY)
     responses = [next(stream)]
     admin.pause("keep")
-    assert "adapter_config.json" in refusal(admin.load_adapter, "a", home)
+    assert refusal(admin.load_adapter, "a", home).startswith(f"INVALID_ARGUMENT: {home} has no")
     admin.load_adapter("a", home / "b")
     assert "RESOURCE_EXHAUSTED" in refusal(admin.load_adapter, "c", home / "a")
     admin.unload_adapter("b")

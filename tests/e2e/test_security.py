@@ -8,6 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from headrace.client import Client, HeadraceError, Tls
+from headrace.server.telemetry.tracing import Tracer
 from tests.e2e.serving import Served, eventually
 
 
@@ -122,3 +123,13 @@ def test_a_span_joins_the_callers_trace(tiny_folder, collector):
     assert [span.name for span in spans][1:] == ["POST /v1/completions"]
     for span in spans:
         assert (span.trace_id.hex(), span.parent_span_id.hex()) == ("ab" * 16, "cd" * 8)
+
+
+def test_a_span_names_the_adapter_as_its_model(collector):
+    endpoint, spans = collector
+    tracer = Tracer(endpoint, "base")
+    for fields in ({}, {"adapter": "sql"}):
+        tracer.record("Generate", {}, {"duration_s": 0, "status": "OK"} | fields)
+    tracer.close()
+    named = (each for span in spans for each in span.attributes if each.key.endswith(".model"))
+    assert [each.value.string_value for each in named] == ["base", "sql"]

@@ -87,6 +87,10 @@ spec:
             {{- range $flag, $value := $own }}
             {{- if kindIs "bool" $value }}
             - {{ printf "--%s%s" (ternary "" "no-" $value) $flag | quote }}
+            {{- else if kindIs "slice" $value }}
+            {{- range $value }}
+            - {{ printf "--%s=%s" $flag (include "headrace.text" .) | quote }}
+            {{- end }}
             {{- else if not (kindIs "invalid" $value) }}
             - {{ printf "--%s=%s" $flag (include "headrace.text" $value) | quote }}
             {{- end }}

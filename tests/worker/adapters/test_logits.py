@@ -1,12 +1,14 @@
 """Adapters against PEFT, in batches that mix them."""
 
 import os
+import shutil
 from copy import deepcopy
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headrace.wire.adapters import Adapter, FillAdapter
 from headrace.wire.plan import Pooling, Sampling
@@ -18,6 +20,7 @@ from headrace.worker.loading.fill import load_weights
 from headrace.worker.model.adapters import Routes
 from tests import packers
 from tests.adapters import peft_adapter
+from tests.bench.adapters import random_adapter
 from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint, tiny_variant
 from tests.worker.engine import (
     Engine,
@@ -27,9 +30,11 @@ from tests.worker.engine import (
     relative_error,
 )
 from tests.worker.ranks import TwoRanks
+from tests.worker.updating import Rank
 
 large = pytest.mark.skipif(not os.environ.get("HEADRACE_TEST_LARGE"), reason="it takes long")
 
+TENSORS = "adapter_model.safetensors"
 KINDS = {
     "all": {"r": 20, "lora_alpha": 40},
     "some": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}
@@ -140,6 +145,30 @@ def test_a_slot_keeps_nothing_of_its_last_adapter(engine, models, home):
         answers = engine.generate(prompts, 2, adapters=[Adapter(3, version)])
         assert not answers[0].cached_tokens
         assert_logits_of([model], prompts, answers)
+
+
+def test_one_that_was_trained_on_a_compiled_model(engine, models, home, tmp_path):
+    tensors = load_file(home / "all" / TENSORS)
+    compiled = {
+        name.replace(".model.", ".model._orig_mod.", 1): each for name, each in tensors.items()
+    }
+    save_file(compiled, shutil.copytree(home / "all", tmp_path / "lora") / TENSORS)
+    engine.runner.handlers[FillAdapter](FillAdapter(3, str(tmp_path / "lora")))
+    prompts = random_prompts([9], 256)
+    assert_logits_of(models[:1], prompts, engine.generate(prompts, 1, adapters=[Adapter(3, 9)]))
+
+
+def test_a_load_does_not_read_the_activation_order_of_sleeping_weights(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    folder = random_adapter(base, tmp_path / "lora")
+    packers.autogptq(base, 4, act_order=True)
+    rank = Rank(base)
+    adapters = Adapters(read_spec(base), rank.weights, rank.device, 1, 16)
+    order = (down := rank.weights.layers[0].mlp.down).order.clone()
+    rank.updater.sleeper.sleep(keep_weights=True)
+    adapters.fill(0, folder)
+    a = load_file(folder / TENSORS)["base_model.model.model.layers.0.mlp.down_proj.lora_A.weight"]
+    assert torch.equal(adapters.stacks[id(down)].a[0, 0, 0], a[:, order])
 
 
 def family_with_adapter(folder, name):

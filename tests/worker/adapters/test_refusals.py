@@ -105,7 +105,8 @@ def test_bad_files(refuses, folder, tiny_folder):
     refuses(folder / "gone", "not a folder")
     refuses(folder / ("x" * 300), "cannot be read|not a folder")
     refuses("~no-such-user/lora", "cannot be read")
-    refuses(tiny_folder, "no adapter_config.json")
+    refuses(tiny_folder, "no adapter_config.json, so")
+    refuses(folder.parent, f"no adapter_config.json, but {folder} has")
 
 
 def test_settings_that_adapters_do_not_go_with(tiny_folder, tmp_path):

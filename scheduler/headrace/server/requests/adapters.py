@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from headrace.server.refusal import invalid
 from headrace.server.requests.adapter_slots import AdapterSlots
-from headrace.server.requests.engine import CommandRefused, Engine
+from headrace.server.requests.engine import Engine
 from headrace.wire.adapters import FillAdapter
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,7 @@ class Adapters:
             raise invalid(f"folder must have 1 to {_MAX_PATH_CHARS} characters")
         adapters = (each.request.adapter for each in self.engine.live.values())
         slot = self.slots.slot_for(name, {each.slot for each in adapters if each})
-        try:
-            await self.engine.command(FillAdapter(slot, folder))
-        except CommandRefused as refused:
-            raise invalid(refused.reason) from None
+        await self.engine.command(FillAdapter(slot, folder))
         self.slots.publish(name, slot)
         log.info("loaded an adapter", extra={"adapter": name, "folder": folder})
 

@@ -40,7 +40,7 @@ class Tracer:
         self, name: str, headers: Mapping[str, str], line: Mapping[str, Any], **attributes: Any
     ) -> None:
         """Makes a span of the log line of a call that has just ended, so no answer waits for it."""
-        attributes["gen_ai.request.model"] = self._model_name
+        attributes["gen_ai.request.model"] = line.get("adapter", self._model_name)
         attributes |= {key: line[field] for field, key in _ATTRIBUTES.items() if field in line}
         span = self._tracer.start_span(
             name,

@@ -117,6 +117,7 @@ def test_the_segmented_gemm(device, product):
         (Epilogue.STORE, (2048, 1024, 1024), 1024),
         (Epilogue.GLU, (9728, 9728), 2560),
         (Epilogue.GLU, (12288, 12288), 4096),
+        (Epilogue.GLU, (25600, 25600), 5120),  # more blocks than the card holds at once
         (Epilogue.ADD, (2560,), 9728),
     ],
 )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -72,7 +73,10 @@ def _read(
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder")
     if not (folder / _CONFIG).is_file():
-        raise StartupError(f"{folder} has no {_CONFIG}, so it is not a PEFT adapter")
+        # A Trainer saves its checkpoints one level down, and PEFT an adapter that has a name.
+        inside = max(folder.glob(f"*/{_CONFIG}"), key=os.path.getmtime, default=None)
+        why = f", but {inside.parent} has" if inside else ", so it is not a PEFT adapter"
+        raise StartupError(f"{folder} has no {_CONFIG}{why}")
     config, path = _read_config(folder / _CONFIG), folder / _TENSORS
     if not path.is_file():
         why = f"; {_PICKLE} is a pickle, which is never loaded" * (folder / _PICKLE).exists()
@@ -119,7 +123,8 @@ def _modules(
     modules: dict[str, tuple[str, dict[str, str]]] = {}
     unused = 0
     for name in names:
-        within = name.removeprefix("base_model.model.")
+        # torch.compile puts its own name into the path.
+        within = name.removeprefix("base_model.model.").replace("_orig_mod.", "")
         if within.startswith(skipped):
             unused += 1
             continue

@@ -9,10 +9,16 @@
 // multiprocessors do it while the rest keep memory busy with the weights.
 //
 // An addend is its own flag, so nobody needs a fence: its cell holds 0 until it is posted, and
-// whoever collects it puts the 0 back. The posting blocks start first and wait for no other block.
+// whoever collects it puts the 0 back. Both come after the wait for the previous kernel.
+//
+// Why the wait ends. A posting block needs only a place on the card: earlier kernels end without
+// it, and the next cannot start before it has. So only this grid's other blocks could keep it out,
+// by filling the card ahead of it. Cards start blocks in order, but CUDA does not promise that, so
+// the wait has a limit. It counts tries and not time, of which another process may take any amount.
 #pragma once
 
 constexpr int SLAB = 16, OUTPUTS = 2 * PAIRS;
+constexpr int MOST_TRIES = 1 << 23;  // seconds, where an addend takes microseconds
 
 // As model/adapters.py lays them out. With this few tokens, each adapter has one tile.
 struct Routes {
@@ -185,7 +191,9 @@ struct Collector {
   }
   template <class Sum>
   DEVICE void add_to(Sum sum_of) {
-    while (lacks_any()) __nanosleep(100), ask();
+#pragma unroll 1
+    for (int tries = 0; lacks_any(); ++tries, __nanosleep(100), ask())
+      if (tries == MOST_TRIES) __trap();
 #pragma unroll
     for (int i = 0; i < MOST; ++i) {
       if (first + i * step >= end) break;
