@@ -220,10 +220,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   let_next_kernel_start();
   init_ring(shared.filled, shared.emptied);
   if (warp_index() >= WARPS) {
-    give_up_registers<FP8 ? 88 : 56>();
+    give_up_registers<88>();  // with fewer, these warps spill
     fill_ring(shared.ring, shared.filled, shared.emptied, Shares{work, places}, kv);
   } else {
-    take_registers<FP8 ? 208 : 224>();
+    take_registers<208>();
     Cursor<STAGES> at;
     for_each_item(Shares{work, places}, [&](Share share, int kv_head, const int* tables) {
       Rows rows = {share, tables, kv_head, 16 * warp_index()};
