@@ -76,7 +76,7 @@ def test_arrivals_are_poisson():
 def test_the_load_that_arrives(server, tmp_path):
     file = tmp_path / "report.json"
     flags = "--streams 4 --prompt-tokens 20 --output-tokens 5 --repeats 2 --processes 2"
-    sampling = "--temperature 0.5 --top-k 20 --top-p 0.75 --model a --model b"
+    sampling = "--temperature 0.5 --top-k 20 --top-p 0.75 --logprobs 0 --model a --model b"
     assert main(f"bench --target {server.target} {flags} {sampling} --json {file}".split()) == 0
     requests = [call.request for call in server.calls]
     # A warm-up and two rounds, then two that stop after the first token.
@@ -86,10 +86,12 @@ def test_the_load_that_arrives(server, tmp_path):
     assert {(r.sampling.temperature, r.sampling.top_k, r.sampling.top_p) for r in requests} == {
         (0.5, 20, 0.75)
     }
+    assert all(request.HasField("logprobs") for request in requests)
     assert sorted(request.model for request in requests) == ["a"] * 10 + ["b"] * 10
     assert len({call.peer for call in server.calls}) == 2
     assert json.loads(file.read_text())["sampling"] == {
         "json_schema": None,
+        "logprobs": 0,
         "models": ["a", "b"],
         "temperature": 0.5,
         "top_k": 20,

@@ -16,7 +16,7 @@ SIZES = (4, 8, 16, 32, 64, 128)
 
 def timed(max_step_ms, per_key=0.0, per_pair=0.0, window=None, **changes):
     """A token takes 1 ms, and one request decodes."""
-    attention = (AttentionCosts(window, per_key, per_pair),)
+    attention = (AttentionCosts(window, per_key, per_pair, per_key),)
     costs = StepCosts(SIZES, tuple(size / 1000 for size in SIZES), 0, attention, least_chunk=3)
     sizes = {"kv_blocks": 2000, "max_batch_tokens": 128, "step_costs": costs, **changes}
     scheduler = Scheduler(capacity(**sizes), max_step_ms=max_step_ms)

@@ -111,6 +111,7 @@ class BenchSampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    logprobs: int | None = None
     json_schema: str | None = None  # with one, answers may end early
     models: list[str] = []  # adapters, which conversations take in turn
 

@@ -48,6 +48,7 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     add("--temperature", metavar="X", type=float, default=0.0)
     add("--top-k", metavar="N", type=int, default=0)
     add("--top-p", metavar="X", type=float, default=1.0)
+    add("--logprobs", metavar="N", type=int, help="ask for logprobs, with so many alternatives")
     add("--json-schema", metavar="JSON", help="a JSON Schema that constrains every answer")
     about = "an adapter; if it is repeated, requests take each in turn"
     parser.add_argument(
@@ -57,6 +58,8 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if not 0 <= args.top_k < 1 << 31:
         raise UsageError(f"--top-k must be from 0 to {(1 << 31) - 1}")
+    if not 0 <= (args.logprobs or 0) < 1 << 31:
+        raise UsageError(f"--logprobs must be from 0 to {(1 << 31) - 1}")
     if args.temperature == 0 and (args.top_k or args.top_p != 1):
         raise UsageError("--top-k and --top-p do nothing without a --temperature above 0")
     return args

@@ -212,8 +212,10 @@ class AttentionCosts(Struct, frozen=True, array_like=True):
     """In seconds, for all the layers that have one window."""
 
     window: int | None
-    per_key: float  # for each token of KV that a run reads
+    per_key: float  # for each token of KV that a decoding row reads
     per_pair: float  # for each token of a chunk, and each that it attends to
+    # At least, for each token before a chunk: a small one waits for memory, or leaves SMs idle.
+    per_chunk_key: float
 
 
 class StepCosts(Struct, frozen=True, array_like=True):
@@ -246,7 +248,7 @@ class StepCosts(Struct, frozen=True, array_like=True):
             before = min(start, window)
             growing = min(end, window) - before  # the tokens that see more than the one before
             pairs = growing * (before + growing / 2) + (count - growing) * window
-            seconds += each.per_key * before + each.per_pair * pairs
+            seconds += max(each.per_chunk_key * before, each.per_pair * pairs)
         return seconds
 
 

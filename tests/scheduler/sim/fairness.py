@@ -16,7 +16,7 @@ def random_costs(capacity: Capacity, rng: random.Random) -> StepCosts:
     sizes = (*(size for size in (1, 2, 4, 6, 8, 12, 16, 32) if size < most), most)
     seconds = tuple(max(fixed, size * 1e-3) for size in sizes)
     attention = tuple(
-        AttentionCosts(each.window, rng.choice([0, 2e-5]), rng.choice([0, 2e-4]))
+        AttentionCosts(each.window, key := rng.choice([0, 2e-5]), rng.choice([0, 2e-4]), 15 * key)
         for each in capacity.caches
     )
     return StepCosts(sizes, seconds, rng.choice([0, 1e-4]), attention, rng.choice([1, 2]))
@@ -28,10 +28,11 @@ def modelled_s(costs: StepCosts, decoding: list[int], chunks: list[tuple[int, in
     seconds = min(s for size, s in zip(costs.sizes, costs.seconds, strict=True) if size >= tokens)
     for each in costs.attention:
         window = each.window or 1 << 30
-        for start in [*decoding, *(start for start, _ in chunks)]:
+        for start in decoding:
             seconds += each.per_key * min(start, window)
         for start, count in chunks:
-            seconds += each.per_pair * sum(min(start + n + 0.5, window) for n in range(count))
+            pairs = sum(min(start + n + 0.5, window) for n in range(count))
+            seconds += max(each.per_pair * pairs, each.per_chunk_key * min(start, window))
     return seconds + len(decoding) * costs.per_row
 
 

@@ -29,7 +29,7 @@ def test_nothing_is_timed_without_the_flag(untimed):
 def test_the_probes_recover_the_costs_of_a_known_device(untimed):
     sizes = tuple(range(1, 1025))
     seconds = tuple(max(2e-3, size * 1e-3 / 32) for size in sizes)
-    true = StepCosts(sizes, seconds, 2e-5, (AttentionCosts(None, 5e-7, 1e-8),), 16)
+    true = StepCosts(sizes, seconds, 2e-5, (AttentionCosts(None, 5e-7, 1e-8, 9e-7),), 16)
 
     def step_s(probe):
         if probe.tokens == 1:
@@ -39,8 +39,8 @@ def test_the_probes_recover_the_costs_of_a_known_device(untimed):
     costs = fit(untimed, step_s)
     assert costs.seconds == pytest.approx([true.of_tokens(size) for size in costs.sizes])
     (attention,) = costs.attention
-    found = costs.per_row, attention.per_key, attention.per_pair
-    assert found == pytest.approx((2e-5, 5e-7, 1e-8), rel=1e-3)
+    found = costs.per_row, attention.per_key, attention.per_pair, attention.per_chunk_key
+    assert found == pytest.approx((2e-5, 5e-7, 1e-8, 9e-7), rel=1e-3)
 
 
 def test_noise_makes_no_cost_negative_and_no_larger_step_cheaper(untimed):

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from headrace.worker.base.batch import Batch, Kind, Limits, offsets
 from headrace.worker.base.packed import to_fp8
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import Heads
-from headrace.worker.kernels.attention.work import plan_chunks
 from tests.worker.kernels.twins import (
     assert_rows_close,
     attention_spec,
@@ -22,7 +22,7 @@ from tests.worker.kernels.twins import (
 pytestmark = pytest.mark.hopper
 
 
-def check(device, spec, block_size, sm_count, counts, lengths):
+def check(device, spec, block_size, sm_count, counts, lengths, make=None):
     """Behind two decoding runs, and with NaN in the slots that earlier requests left."""
     counts, lengths = np.array([[1, 1, *counts], [40, 9, *lengths]], np.int32)
     heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
@@ -47,14 +47,17 @@ def check(device, spec, block_size, sm_count, counts, lengths):
     for block, length in zip(blocks[starts[1:] - 1], lengths, strict=True):
         kv[block, :, :, (length - 1) % block_size + 1 :] = math.nan
 
-    kernel = ChunkAttention(Heads(spec, limits, device, sm_count), prefixes=False)
-    kernel.prepare(plan_chunks(batch, slice(2, len(counts)), kernel.most_queries, spec.window))
+    kernel = (make or partial(ChunkAttention, prefixes=False))(
+        Heads(spec, limits, device, sm_count)
+    )
+    kernel.plan(batch, slice(2, len(counts)))
     first, second = poison(device, 2, tokens + 1, heads * dim)
     for out in (first, second):
         kernel.attend(qkv, kv, out, sinks=sinks)
     assert_rows_close(first[2:-1], expected[2:])
     assert first[[0, 1, -1]].isnan().all()
     assert torch.equal(first[2:-1], second[2:-1])
+    return kernel
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from headrace.worker.kernels.attention import (
     gate,
     invariant_attention,
     rotate,
+    split_attention,
 )
 from headrace.worker.kernels.experts import ends, grouped_matmul
 from headrace.worker.kernels.gemm import matmul, matvec
@@ -84,7 +85,7 @@ def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
     for module in (matvec, matmul, decode_attention, chunk_attention, invariant_attention, rotate):
         patch.setattr(module, "Kernel", EmulatedKernel)
-    for module in (ends, gate, grouped_matmul, norm_add, delta_step):
+    for module in (ends, gate, grouped_matmul, norm_add, delta_step, split_attention):
         patch.setattr(module, "Kernel", EmulatedKernel)
 
     # The CPU's product has no `out_dtype`.

@@ -32,6 +32,7 @@ class Limits:
     max_batch_tokens: int
     block_size: int
     drafts: DraftLimits = DraftLimits()  # noqa: RUF009  # it is frozen
+    splits_chunks: bool = False  # along their keys, which takes room for partials
 
     @property
     def blocks_per_row(self) -> int:

@@ -112,4 +112,5 @@ def decide_limits(settings: EngineSettings, spec: ModelSpec, device: Device) -> 
         max_running=max_running,
         max_batch_tokens=batch_tokens,
         block_size=settings.block_size,
+        splits_chunks=bool(settings.max_step_ms),
     )

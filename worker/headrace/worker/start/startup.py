@@ -97,8 +97,10 @@ def start(
     runner, caches, states, max_running, drafter = warm_up(forwards, settings, offered, zeros)
     runner.handlers |= handlers
     draft_costs = speculation.estimate_costs(forwards[0], drafter) if settings.speculate else None
+    sizes = asdict(replace(offered, max_running=max_running))
+    del sizes["splits_chunks"]
     capacity = Capacity(
-        **asdict(replace(offered, max_running=max_running)),
+        **sizes,
         vocab_size=spec.vocab_size,
         caches=caches,
         states=states,

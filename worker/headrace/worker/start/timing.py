@@ -80,22 +80,30 @@ def fit_costs(
 
     kv_bytes, flops = forward.pools.token_bytes, _flops_per_pair(forward)
 
-    def with_rates(per_byte: float, per_flop: float) -> StepCosts:
-        parts = (AttentionCosts(w, per_byte * kv_bytes[w], per_flop * flops[w]) for w in flops)
+    def with_rates(byte: float = 0, flop: float = 0, chunk_byte: float = 0) -> StepCosts:
+        parts = (
+            AttentionCosts(w, byte * kv_bytes[w], flop * flops[w], chunk_byte * kv_bytes[w])
+            for w in flops
+        )
         return StepCosts((), (), 0.0, tuple(parts), least)
 
-    def rate(unit: StepCosts, known: StepCosts, near: Probe, far: Probe, near_s: float) -> float:
-        work, known_s = (_attention(each, far) - _attention(each, near) for each in (unit, known))
-        return (seconds(far) - near_s - known_s) / work if work > 0 else 0.0
+    def rate(unit: StepCosts, near: Probe, far: Probe, near_s: float) -> float:
+        work = _attention(unit, far) - _attention(unit, near)
+        return (seconds(far) - near_s) / work if work > 0 else 0.0
+
+    def behind_a_history(unit: StepCosts, rung: int) -> float:
+        near = [*ladder][: rung + 1][-1]
+        far = near._replace(start=min(longest(near.rows), 256 * least) - near.tokens)
+        return rate(unit, near, far, ladder[near])
 
     rows = min(capacity.max_running, least)
     near, far = Probe(rows, 0, 1), Probe(rows, min(longest(rows), 32 * least) - 1, 1)
     rows_s = seconds(near)
-    per_byte = max(rate(with_rates(1, 0), with_rates(0, 0), near, far, rows_s), _LEAST_S_PER_BYTE)
-    near = [*ladder][:4][-1]
-    far = near._replace(start=min(longest(near.rows), 256 * least) - near.tokens)
-    per_flop = rate(with_rates(0, 1), with_rates(per_byte, 0), near, far, ladder[near])
-    costs = with_rates(per_byte, max(per_flop, _LEAST_S_PER_FLOP))
+    per_byte = max(rate(with_rates(byte=1), near, far, rows_s), _LEAST_S_PER_BYTE)
+    per_flop = max(behind_a_history(with_rates(flop=1), rung=3), _LEAST_S_PER_FLOP)
+    # The least chunk shows how well attention spreads a few tokens over the card.
+    per_chunk_byte = max(behind_a_history(with_rates(chunk_byte=1), rung=1), _LEAST_S_PER_BYTE)
+    costs = with_rates(per_byte, per_flop, per_chunk_byte)
 
     sizes = _step_sizes(forward, capacity.max_batch_tokens, least)
     measured = {
@@ -179,7 +187,9 @@ def _describe(costs: StepCosts) -> str:
     steps = ", ".join(f"{n} tokens {costs.of_tokens(n) * 1e3:.1f} ms" for n in shown)
     per_key = sum(each.per_key for each in costs.attention)
     per_pair = sum(each.per_pair for each in costs.attention)
+    per_chunk_key = sum(each.per_chunk_key for each in costs.attention)
     return (
         f"{steps}; a decoding row {costs.per_row * 1e6:.1f} us, "
-        f"a token of KV {per_key * 1e9:.1f} ns, an attended pair {per_pair * 1e9:.2f} ns"
+        f"a token of KV {per_key * 1e9:.1f} ns, an attended pair {per_pair * 1e9:.2f} ns, "
+        f"a token before the least chunk {per_chunk_key * 1e9:.1f} ns"
     )

@@ -28,7 +28,7 @@ def with_sharing(batches: list[Batch], limits: Limits, least_saving: int) -> lis
         kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
         batch = replace(batch, kind=kind, shared=shared)
         batches = [batch, *(replace(each, kind=kind) for each in others)]
-    if not 0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS:
+    if limits.splits_chunks or not 0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS:
         return batches
     history = int(batch.lengths[batch.decodes :].max())
     if history < _LONG_HISTORY_TOKENS or batch.tokens > limits.max_running:

@@ -12,7 +12,7 @@ from headrace.worker.kernels.attention.general_attention import Planned, TritonA
 from headrace.worker.kernels.attention.general_rotate import rotate_and_store
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
-from headrace.worker.kernels.attention.work import plan_chunks
+from headrace.worker.kernels.attention.split_attention import SplitAttention
 from headrace.worker.model.weights import HeadWeights
 
 # Up to this window the time goes to reading Q and writing the result, which sinks make FlashInfer
@@ -130,10 +130,11 @@ class HopperAttention:
         self.decode = DecodeAttention(heads, part_tokens)
         # Sharing adds two launches a layer, which take as long as reading about this many tokens.
         self.least_shared_saving = 16384 if self.decode.can_share else None
-        self._heads, self._window = heads, heads.spec.window
+        self._heads = heads
         self._gate = Gate(heads) if heads.spec.gated else None
         self._rotate = Rotate(heads)
-        self._chunks = ChunkAttention(heads, prefixes=False)
+        splits = heads.limits.splits_chunks and SplitAttention.can_gain(heads)
+        self._chunks = SplitAttention(heads) if splits else ChunkAttention(heads, prefixes=False)
         ours = _ours_takes_long_chunks(heads)
         self._long_chunks = paged = None if ours else PagedAttention(heads, torch.bfloat16, "fa3")
         self.reads_unwritten_slots = paged is not None and paged.reads_unwritten_slots
@@ -150,7 +151,7 @@ class HopperAttention:
         if self._long_chunks and not batch.graphed:
             self._planned = self._long_chunks.plan(batch, runs)
         else:
-            self._chunks.prepare(plan_chunks(batch, runs, self._chunks.most_queries, self._window))
+            self._chunks.plan(batch, runs)
 
     def attend(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> Tensor:
         out = qkv.new_empty(len(qkv), self._heads.spec.heads * self._heads.spec.head_dim)

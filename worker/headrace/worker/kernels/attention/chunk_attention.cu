@@ -1,6 +1,7 @@
 // FlashAttention over a paged history, once Q is rotated and K and V are stored. The queries are
 // adjacent tokens of a prompt (chunked prefill). With PREFIX they are decoding runs that share the
 // history (cascade attention): each gets a partial, which decode_attention.cu merges with its own.
+// With SPLIT_KV an item may be a piece of a history, whose partials merge_pieces.cu merges.
 //
 // Layout. The host cuts the work into items (work.py). A block goes from item to item, for one KV
 // head at a time. Each of its WARPGROUPS has 64 rows: the GQA GROUP's query heads of each token.
@@ -18,15 +19,15 @@ struct Shared {
 };
 
 DEVICE void take_item(Shared& shared, Cursor<STAGES>& at, const Rows& rows, const bf16* qkv,
-                      const bf16* sinks, void* out, float* log_masses) {
+                      const bf16* sinks, void* out, float2* means, float* log_masses) {
   const int lane = threadIdx.x % 32;
   Staged& staged = shared.staged[rows.first / 16];
   fetch_queries(staged, rows, qkv, lane);
   Attender attender(rows, sinks);
   attender.take_queries(staged, lane);
   attender.walk(shared, at, rows.item, rows.item.start, rows.item.end);
-  if constexpr (PREFIX)
-    attender.store_partials(rows, (float2*)out, log_masses, [](int slab) { return slab; });
+  if (rows.item.leaves_partials())
+    attender.store_partials(rows, means, log_masses, [](int slab) { return slab; });
   else
     attender.store_means(staged, rows, out, lane);
   __syncwarp();
@@ -48,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     Cursor<STAGES> at;
     for_each_item(work, [&](Item item, int kv_head, const int* tables) {
       const Rows rows = {item, tables, kv_head, 16 * warp_index()};
-      take_item(shared, at, rows, qkv, sinks, out, log_masses);
+      take_item(shared, at, rows, qkv, sinks, out, means_of(out, log_masses), log_masses);
     });
   }
 }

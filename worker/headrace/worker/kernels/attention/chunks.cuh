@@ -20,6 +20,15 @@ struct Item {
   int start, end;    // of the keys: at least one, from a multiple of 8
   int first, count;  // of the tokens; with PREFIX the tables list them, then their first partials
   int part;          // with PREFIX: of the partials that each reader gets
+#if SPLIT_KV
+  // The keys may be a piece of the history, of which each query sees at least one. Then `part` is
+  // the first query's partial, and otherwise -1.
+  int length;
+  DEVICE int history() const { return length; }
+#else
+  DEVICE int history() const { return end; }
+#endif
+  DEVICE bool leaves_partials() const { return PREFIX || (SPLIT_KV && part >= 0); }
 };
 static_assert(sizeof(Item) == ITEM_FIELDS * sizeof(int), "work.py lays out another record");
 
@@ -118,10 +127,19 @@ struct Rows {
   }
 };
 
+// Where the partials' means go. With SPLIT_KV, where `out` is taken, they follow the log masses.
+DEVICE float2* means_of(void* out, float* log_masses) {
+#if SPLIT_KV
+  return (float2*)(log_masses + PARTIALS * HEADS);
+#else
+  return (float2*)out;
+#endif
+}
+
 // Whether some row may not see some key of the tile at `first`.
 DEVICE bool is_cut(Item item, int first) {
-  const int seen_by_all = PREFIX ? item.end : item.end - item.count + 1;
-  return first + KEYS > seen_by_all || (WINDOW && first < item.end - WINDOW);
+  const int seen_by_all = PREFIX ? item.end : item.history() - item.count + 1;
+  return first + KEYS > seen_by_all || (WINDOW && first < item.history() - WINDOW);
 }
 
 // A warp's online softmax. Lane 4g + t has rows g and g + 8; scores are laid out as `mma`'s sums.
@@ -131,13 +149,13 @@ struct Softmax {
   float best[2] = {NOTHING, NOTHING}, mass[2] = {}, keep[2];
   int last_seen[2];  // token
 
-  // A prefix has no sink, since each reader's own part brings that.
+  // A prefix has no sink, since each reader's own part brings that. Of pieces, the last has it.
   DEVICE Softmax(const Rows& rows, const bf16* sinks) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int lane = threadIdx.x % 32, row = lane / 4 + 8 * h;
-      last_seen[h] = rows.item.end - (PREFIX ? 1 : rows.item.count - rows.query(row));
-      if (SINKS && !PREFIX)
+      last_seen[h] = rows.item.history() - (PREFIX ? 1 : rows.item.count - rows.query(row));
+      if (SINKS && !PREFIX && rows.item.end == rows.item.history())
         best[h] = low(sinks[rows.head(row)]) * float(LOG2_E / SCALE), mass[h] = lane % 4 == 0;
     }
   }
@@ -225,7 +243,8 @@ struct Softmax {
     const int* first_partials = rows.tables + rows.item.first + rows.item.count;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int row = lane / 4 + 8 * h, partial = first_partials[rows.query(row)];
+      const int row = lane / 4 + 8 * h;
+      const int partial = PREFIX ? first_partials[rows.query(row)] : rows.query(row);
       if (!rows.present(row)) continue;
       const u64 result = (partial + rows.item.part) * HEADS + rows.head(row);
       float2* to = means + result * DIM / 2 + lane % 4;

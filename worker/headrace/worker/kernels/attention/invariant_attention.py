@@ -28,6 +28,7 @@ class InvariantAttention:
             **heads.defines,
             **warpgroup.product_defines(CHUNK_TILE),
             "PREFIX": 0,
+            "SPLIT_KV": 0,
             "WARPGROUPS": _WARPGROUPS,
             "ITEM_FIELDS": CHUNK_ITEM_FIELDS,
             "SHARE_FIELDS": _SHARE_FIELDS,

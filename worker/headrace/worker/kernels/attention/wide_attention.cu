@@ -69,7 +69,7 @@ DEVICE void walk(Shared& shared, Cursor<STAGES>& at, Item item, Softmax& softmax
 }
 
 DEVICE void take_item(Shared& shared, Cursor<STAGES>& at, const Rows& rows, const bf16* qkv,
-                      const bf16* sinks, void* out, float* log_masses) {
+                      const bf16* sinks, void* out, float2* means, float* log_masses) {
   const int lane = threadIdx.x % 32, warpgroup = warp_index() / 4;
   const int team = warpgroup / SLICES, own = warpgroup % SLICES * OWN;  // a team shares its rows
   const auto queries = shared.queries + team * SLABS;
@@ -91,8 +91,8 @@ DEVICE void take_item(Shared& shared, Cursor<STAGES>& at, const Rows& rows, cons
   walk(shared, at, rows.item, softmax, queries, own);
   sync_warps(1 + team, 4 * SLICES);  // from here on, no product reads the queries
 
-  if constexpr (PREFIX) {
-    softmax.store_partials(rows, (float2*)out, log_masses, slab_of);
+  if (rows.item.leaves_partials()) {
+    softmax.store_partials(rows, means, log_masses, slab_of);
   } else {
 #pragma unroll
     for (int k = 0; k < WIDTH / 16; ++k)
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     Cursor<STAGES> at;
     for_each_item(work, [&](Item item, int kv_head, const int* tables) {
       const Rows rows = {item, tables, kv_head, 16 * (warp_index() % (WARPS / SLICES))};
-      take_item(shared, at, rows, qkv, sinks, out, log_masses);
+      take_item(shared, at, rows, qkv, sinks, out, means_of(out, log_masses), log_masses);
     });
   }
 }

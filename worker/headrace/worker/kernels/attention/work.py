@@ -15,8 +15,8 @@ TILE = 16
 CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
 
-# The Item of chunks.cuh: blocks at, start, end, first, count, part.
-_ChunkItem = tuple[int, int, int, int, int, int]
+# The Item of chunks.cuh: blocks at, start, end, first, count, part, and with SPLIT_KV length.
+ChunkItem = tuple[int, ...]
 
 
 def chunk_words(
@@ -32,13 +32,19 @@ def chunk_words(
 def plan_chunks(
     batch: Batch, runs: slice, most_queries: int, window: int | None, align: int = TILE
 ) -> Ints:
+    return chunk_work(*chunk_items(batch, runs, most_queries, window, align))
+
+
+def chunk_items(
+    batch: Batch, runs: slice, most_queries: int, window: int | None, align: int = TILE
+) -> tuple[list[ChunkItem], list[Ints]]:
     """Only decoding runs may come before `runs`. In plain Python: a first token waits for this, and
     NumPy's many code paths are slow while the processor's caches are cold.
     """
     counts, lengths, block_offsets = (
         each.tolist()[runs] for each in (batch.counts, batch.lengths, batch.block_offsets)
     )
-    items: list[_ChunkItem] = []
+    items: list[ChunkItem] = []
     token = runs.start
     for count, length, blocks_at in zip(counts, lengths, block_offsets, strict=True):
         for position in range(length - count, length, most_queries):
@@ -48,7 +54,7 @@ def plan_chunks(
             items.append((at, start, position + queries, token, queries, 0))
             token += queries
     blocks = batch.blocks[block_offsets[0] : batch.block_offsets[runs.stop]]
-    return _chunk_work(items, [blocks])
+    return items, [blocks]
 
 
 def plan_decodes(
@@ -91,7 +97,7 @@ def plan_decodes(
     table = table[np.argsort(start - end, kind="stable")]  # the longest first, for a short tail
     own = np.concatenate([[len(table)], table.ravel(), blocks], dtype=np.int32)
 
-    shared: list[_ChunkItem] = []
+    shared: list[ChunkItem] = []
     tables, at = [], 0
     for runs, tokens in readerships:
         count = prefix_parts[runs[0]]
@@ -102,10 +108,10 @@ def plan_decodes(
         history = blocks[batch.block_offsets[runs[0]] : batch.block_offsets[runs[0] + 1]]
         tables += [runs, first_partials[runs], history]
         at += 2 * len(runs) + len(history)
-    return own, _chunk_work(shared, tables)
+    return own, chunk_work(shared, tables)
 
 
-def _chunk_work(items: list[_ChunkItem], tables: list[Ints]) -> Ints:
+def chunk_work(items: list[ChunkItem], tables: list[Ints]) -> Ints:
     items.sort(key=lambda item: item[1] - item[2])  # the longest first
     assert all(start < end for _, start, end, *_ in items[-1:]), "an empty item hangs the kernel"
     return np.concatenate([np.array([len(items), *chain(*items)], np.int32), *tables])
