@@ -343,7 +343,7 @@ def _random_caches(rng: random.Random) -> tuple[CacheSpec, ...]:
     windows = rng.choice(
         [[None], [None], [short], [None, short], [None, long], [long, short], [None, long, short]]
     )
-    hosts = [2, 10, 100] if rng.random() < 0.6 else [0]
+    hosts = [2, 10, 100] if rng.random() < 0.7 else [0]
     return tuple(CacheSpec(each, rng.randint(1, 24), rng.choice(hosts), 1) for each in windows)
 
 

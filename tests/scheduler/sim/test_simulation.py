@@ -308,6 +308,7 @@ def test_a_planted_fault_is_caught(
 
 def hit_where_there_is_no_snapshot(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(StateCache, "longest_hit", lambda self, keys, most: most)
+    patch.setattr(StateCache, "restore", lambda self, request, in_pieces: True)
 
 
 def make_the_copies_in_another_order(patch: pytest.MonkeyPatch) -> None:
