@@ -218,6 +218,7 @@ def test_the_log_mentions_a_head_that_is_not_used(sources, caplog):
         ({"dflash_config": {"mask_token_id": 24, "target_layer_ids": [0]}}, "24 is beyond"),
         ({"sample_from_anchor": True}, "sample_from_anchor = True is not supported"),
         ({"hidden_size": 128}, "for another model: its hidden_size is 128, not 64"),
+        ({"vocab_size": 128256}, "for another model: its vocab_size is 128256, not 24"),
         ({"num_target_layers": 36}, "its num_target_layers is 36, not 4"),
         (SLIDING | {"sliding_window": 8, "is_causal": False}, "without a causal mask"),
     ],
@@ -248,7 +249,8 @@ def test_an_mtp_head_loads_exactly_or_is_refused(sources, tmp_path):
     for dropped, added, cause in [
         ([], {second: torch.ones(64)}, f"{second} has no place"),
         (["mtp.norm.weight"], {}, "has no tensor mtp.norm.weight"),
-        (own, {}, r"has no mtp\.\* tensors"),
+        (["mtp.fc.weight"], {}, "has no tensor mtp.fc.weight"),
+        ([*own, second], {}, r"has no mtp\.\* tensors"),
     ]:
         edit_tensors(folder, *dropped, **added)
         with pytest.raises(StartupError, match=cause):

@@ -1,5 +1,6 @@
 """The specs of draft heads: MTP's follows from its model, and DFlash's from its own config.json."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from headrace.worker.model.specs import AttentionSpec, LayerSpec, ModelSpec
 MTP_ROOT = "mtp"
 _MTP_DRAFTS = 3
 _MOST_DFLASH_DRAFTS = 7
+_MOST_PADDING = 0.01  # of a vocabulary, which fine-tuning may cut off or add to
 
 _Index = Annotated[int, Meta(ge=0)]
 # These change what a head computes, and leave no tensor that would give them away.
@@ -103,6 +105,11 @@ def _check_fit(config: _DFlash, own: ModelSpec, model: ModelSpec) -> None:
     ]:
         if theirs != ours:
             raise ValueError(f"the head is for another model: its {name} is {theirs}, not {ours}")
+    if not math.isclose(own.vocab_size, model.vocab_size, rel_tol=_MOST_PADDING):
+        raise ValueError(
+            "the head is for another model: "
+            f"its vocab_size is {own.vocab_size}, not {model.vocab_size}"
+        )
     # Engines disagree on whether the last layer's output includes the final norm.
     if deepest >= layers - 1:
         raise ValueError(

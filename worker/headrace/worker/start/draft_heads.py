@@ -80,7 +80,7 @@ def attach(head: Head, forward: Forward, build: Callable[..., Decoder]) -> Decod
 
 
 def _has_mtp(checkpoint: Checkpoint) -> bool:
-    return f"{MTP_ROOT}.fc" in checkpoint.modules
+    return any(name.startswith(f"{MTP_ROOT}.") for name in checkpoint.modules)
 
 
 def _small_vocabularies(spec: DraftHeadSpec, device: Device) -> tuple[int, ...]:
