@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.drafts import DraftCosts, DraftLimits
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.wire.settings import NGRAM, EngineSettings
 from headrace.worker.base.batch import Limits
 from headrace.worker.base.packed import Packed
-from headrace.worker.model.specs import ModelSpec
+from headrace.worker.model.specs import AttentionSpec, ModelSpec
 from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.placing import Placer
 from headrace.worker.start.choices import served_spec
@@ -33,6 +34,8 @@ _DEAR_TOKENS = 32  # On a GPU, the first so many tokens cost twice as much as la
 _FUSED_TOKENS, _LARGE_PACKED_STEP_COST = 16, 0.15
 # What a draft pays of reading its history: if it shares one read, and if only the cache helps.
 _SHARED_READ, _OWN_READ = 0.15, 2 / 3
+# So many query heads of up to 128 features share a read in our decode attention.
+_SHARING_HEADS = 32
 
 
 def draft_model(
@@ -112,14 +115,16 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         return experts + dear + (packed and tokens > _FUSED_TOKENS) * _LARGE_PACKED_STEP_COST
 
     per_key = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS / step
-    reads_once = on_gpu and limits.has_drafter and served.decoder.mixers.follow_places
+    mixers, reread = served.decoder.mixers, _OWN_READ
+    if on_gpu and limits.has_drafter and mixers.follow_places:
+        reread = max(share_reread(each, max(limits.counts)) for each in mixers)
     # The pass in which accepted tokens enter the states has a launch for each layer.
     keeping = len(served.pools.states) * _LAYER_BYTES[kind] / 5
     return DraftCosts(
         fixed=_FIXED_COST + keeping / step,
         per_pass=(drafter.pass_bytes + drafter.pass_layers * _LAYER_BYTES[kind]) / step,
         per_token=per_token,
-        per_reread=per_key * (_SHARED_READ if reads_once else _OWN_READ),
+        per_reread=per_key * reread,
         per_key=per_key,
         per_drafters_key=drafter.key_bytes / step,
         per_state=served.pools.state_bytes / step,
@@ -128,3 +133,10 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         prior=drafter.prior,
         offers_lookup=drafter.is_model,
     )
+
+
+def share_reread(spec: AttentionSpec, drafts: int) -> float:
+    """What each draft pays of reading its history. Large GQA groups leave room for few of them."""
+    at_once = _SHARING_HEADS // ceil_div(spec.head_dim, 128) // (spec.heads // spec.kv_heads)
+    further_reads = drafts // max(at_once, 1)
+    return _SHARED_READ + (_OWN_READ - _SHARED_READ) * further_reads / drafts
