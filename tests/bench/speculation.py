@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,9 @@ from headrace.client import Client
 from headrace.wire.settings import EngineSettings
 from tests.bench import shapes
 from tests.checkpoints import byte_tokenizer, real_checkpoint
-from tests.e2e.serving import Served
+from tests.e2e.serving import Served, eventually
+
+START_S = 600  # a first start compiles every kernel, of the model and of its head
 
 LETTER = (
     "Dear neighbours, on Saturday the water will be turned off between eight in the morning and "
@@ -88,9 +91,13 @@ def record(file):
     Path(file).write_text(json.dumps(recorded))
 
 
+@contextmanager
 def forced(model, file, **flags):
-    env = {"FORCED_ANSWERS": file}
-    return Served(model, device="auto", worker="tests.bench.forced_worker", env=env, **flags)
+    flags |= {"worker": "tests.bench.forced_worker", "env": {"FORCED_ANSWERS": file}}
+    with Served(model, wait=False, device="auto", **flags) as server:
+        eventually(lambda: server.logs("ready") or server.process.poll() is not None, START_S)
+        server.wait_for_log("ready")
+        yield server
 
 
 def replay(model, file):
