@@ -24,9 +24,6 @@ class FillAdapter(Struct, tag=True, array_like=True):
     folder: str
 
 
-AdapterCommand = FillAdapter
-
-
 def first_adapters(settings: EngineSettings) -> dict[str, Path]:
     """Those of --lora, by name. They take the first slots, in order."""
     folders: dict[str, Path] = {}

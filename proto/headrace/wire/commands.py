@@ -6,7 +6,7 @@ carries it out or passes it to every rank, and answers the server with one `Outc
 
 from msgspec import Struct
 
-from headrace.wire.adapters import AdapterCommand
+from headrace.wire.adapters import FillAdapter
 from headrace.wire.weights import WeightsCommand
 
 
@@ -42,5 +42,5 @@ class Outcome(Struct, tag=True, array_like=True):
     ranks: list[Obeyed] = []  # empty for a command that only the scheduler carries out
 
 
-WorkerCommand = Probe | WeightsCommand | AdapterCommand
+WorkerCommand = Probe | WeightsCommand | FillAdapter
 Command = Pause | Resume | ClearCache | WorkerCommand

@@ -229,7 +229,7 @@ def check_experts(case, kernels, pieces):
 @pytest.mark.parametrize(("packing", "options"), [(None, {}), (MXFP4, GPT_OSS)], ids=str)
 def test_experts(device, monkeypatch, packing, options):
     tilings = {8: grouped_matmul.Tiling(1, 1, 8, 1), 1 << 30: grouped_matmul.Tiling(2, 1, 16, 2)}
-    monkeypatch.setattr(deterministic, "fitted_tilings", lambda *_: tilings)
+    monkeypatch.setattr("headrace.worker.backends.cuda.experts.fitted_tilings", lambda *_: tilings)
     case = Case(device, 4, 2, 128, 64, packing, **options)
     kernels = DeterministicExperts(case.spec, case.products, SPARE_ROW, sm_count=2)
     check_experts(case, kernels, [slice(11, 12), slice(3, 10), slice(1, 131)])

@@ -15,7 +15,6 @@ from headrace.worker.kernels.attention import (
     chunk_attention,
     decode_attention,
     gate,
-    invariant_attention,
     rotate,
     split_attention,
 )
@@ -83,7 +82,7 @@ def _as_word(parameter):
 
 def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
-    for module in (matvec, matmul, decode_attention, chunk_attention, invariant_attention, rotate):
+    for module in (matvec, matmul, decode_attention, chunk_attention, rotate):
         patch.setattr(module, "Kernel", EmulatedKernel)
     for module in (ends, gate, grouped_matmul, norm_add, delta_step, split_attention):
         patch.setattr(module, "Kernel", EmulatedKernel)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from headrace.wire.drafts import MAX_DRAFTS
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.worker.loading.sharding import names_of
@@ -17,7 +18,6 @@ from headrace.worker.model.specs import AttentionSpec, LayerSpec, ModelSpec
 
 MTP_ROOT = "mtp"
 _MTP_DRAFTS = 3
-_MOST_DFLASH_DRAFTS = 7
 _MOST_PADDING = 0.01  # of a vocabulary, which fine-tuning may cut off or add to
 
 _Index = Annotated[int, Meta(ge=0)]
@@ -79,7 +79,7 @@ def dflash_spec(folder: Path, own: ModelSpec, model: ModelSpec) -> DraftHeadSpec
         root="",
         fc_states=len(config.target_layer_ids),
         fc_norms=("hidden_norm",),
-        drafts=min(config.block_size - 1, _MOST_DFLASH_DRAFTS),
+        drafts=min(config.block_size - 1, MAX_DRAFTS),
         taps=config.target_layer_ids,
         mask_token=config.mask_token_id,
     )

@@ -8,6 +8,7 @@ from headrace.worker.base.device import Device
 from headrace.worker.base.packed import Packed, round_to_nearest
 from headrace.worker.loading.allocate import Departures, allocate
 from headrace.worker.loading.checkpoint import Checkpoint, Reader, Span
+from headrace.worker.loading.draft_head_config import MTP_ROOT
 from headrace.worker.loading.fill import Filler
 from headrace.worker.loading.fp8_pool import fit_to_fp8_pool
 from headrace.worker.loading.random_weights import random_weights
@@ -17,6 +18,10 @@ from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm, RoundedHead, Weights
 
 _ROWS_AT_ONCE = 4096  # of the output head, so that rounding it takes little memory
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith(f"{MTP_ROOT}.") for name in checkpoint)
 
 
 def load_head(

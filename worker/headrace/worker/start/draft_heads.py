@@ -15,7 +15,7 @@ from headrace.worker.base.device import Device
 from headrace.worker.base.packed import UNIT
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.draft_head_config import MTP_ROOT, dflash_spec, mtp_spec
-from headrace.worker.loading.draft_heads import load_head
+from headrace.worker.loading.draft_heads import has_mtp, load_head
 from headrace.worker.loading.fill import as_stored
 from headrace.worker.loading.sharding import shard
 from headrace.worker.model.decoder import Decoder
@@ -52,7 +52,7 @@ def find_head(folder: Path, model: ModelSpec, settings: EngineSettings, rank: in
     _, spec = shard([model, whole], rank, settings.tensor_parallel)
     checkpoint = None if settings.random_weights else Checkpoint(folder)
     if checkpoint:
-        if settings.speculate == MTP and not _has_mtp(checkpoint):
+        if settings.speculate == MTP and not has_mtp(checkpoint):
             raise StartupError(
                 f"--speculate {MTP}: {folder} has no {MTP_ROOT}.* tensors; "
                 "saving or quantizing a model often leaves its head out"
@@ -63,7 +63,7 @@ def find_head(folder: Path, model: ModelSpec, settings: EngineSettings, rank: in
 
 
 def mention_unused_head(checkpoint: Checkpoint, settings: EngineSettings) -> None:
-    if settings.speculate != MTP and _has_mtp(checkpoint):
+    if settings.speculate != MTP and has_mtp(checkpoint):
         log.info("the checkpoint has an MTP head that is not used; --speculate %s uses it", MTP)
 
 
@@ -77,10 +77,6 @@ def attach(head: Head, forward: Forward, build: Callable[..., Decoder]) -> Decod
     else:
         forward.head = DFlashHead(forward, own)
     return own
-
-
-def _has_mtp(checkpoint: Checkpoint) -> bool:
-    return any(name.startswith(f"{MTP_ROOT}.") for name in checkpoint.modules)
 
 
 def _small_vocabularies(spec: DraftHeadSpec, device: Device) -> tuple[int, ...]:

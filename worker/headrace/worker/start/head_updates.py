@@ -3,7 +3,7 @@
 from headrace.worker.base.device import Device
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.draft_head_config import MTP_ROOT
-from headrace.worker.loading.draft_heads import fill_head, fill_small_heads
+from headrace.worker.loading.draft_heads import fill_head, fill_small_heads, has_mtp
 from headrace.worker.loading.inventory import Inventory, refuse_any
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec, DraftHeadWeights
@@ -27,4 +27,4 @@ class UpdatedHead:
 
     def _is_in(self, update: Checkpoint) -> bool:
         """Only MTP's head can be, and transformers leaves that out."""
-        return self._spec.root == MTP_ROOT and any(n.startswith(f"{MTP_ROOT}.") for n in update)
+        return self._spec.root == MTP_ROOT and has_mtp(update)

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts, TiledExperts
-from headrace.worker.backends.cuda.ops import CudaOps
+from headrace.worker.backends.cuda.ops import CudaOps, key_of_call
 from headrace.worker.backends.cuda.recurrence import CudaRecurrence
 from headrace.worker.base.batch import Batch, Kind, Limits
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
@@ -19,8 +19,7 @@ from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.invariant_attention import LARGEST_HEAD, InvariantAttention
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import CHUNK_TILE, plan_chunks
-from headrace.worker.kernels.experts.ends import Combine, Route
-from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, fitted_tilings
+from headrace.worker.kernels.experts.ends import Route
 from headrace.worker.kernels.gemm.matmul import Matmul, tilings_for
 from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
@@ -78,8 +77,7 @@ class DeterministicOps(CudaOps):
     """The GEMM takes every product. All else already works on each token by itself."""
 
     def _ours(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matmul:
-        options = linear.bias is not None, linear.scale, linear.glu, linear.cap
-        return self._matmuls[epilogue, *linear.weight.shape, *options, None]
+        return self._matmuls[key_of_call(epilogue, linear)]
 
 
 class DeterministicExperts(HopperExperts):
@@ -88,14 +86,9 @@ class DeterministicExperts(HopperExperts):
     def __init__(
         self, spec: ExpertsSpec, products: tuple[Product, ...], spare_row: int, sm_count: int
     ) -> None:
-        router, gate_up, down = products
-        self.spec, self._route = spec, Route(router, spec, spare_row)
+        super().__init__(spec, products, spare_row, sm_count, STRICT_HOPPER)
+        assert self._route, "`uncovered_part` has checked the router"
         self._route.most_tokens = 1 << 30
-        self.gate_up, self.down = (
-            GroupedMatmul(each, fitted_tilings(each, spec, sm_count), sm_count, STRICT_HOPPER)
-            for each in (gate_up, down)
-        )
-        self._combine = Combine(down, spec)
 
     def arranged(self, experts: ExpertsWeights) -> ExpertsWeights:
         if not isinstance(arranged := super().arranged(experts), TiledExperts):

@@ -13,6 +13,7 @@ from headrace.worker.kernels.experts import general, tiled
 from headrace.worker.kernels.experts.ends import Combine, Route
 from headrace.worker.kernels.experts.grouped_matmul import GroupedMatmul, fitted_tilings
 from headrace.worker.kernels.experts.routing import Routing
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.loading.experts import ArrangedExperts
 from headrace.worker.model.specs import ExpertsSpec, Product
 from headrace.worker.model.weights import ExpertsWeights, MlpWeights
@@ -60,13 +61,18 @@ class GeneralExperts:
 
 class HopperExperts:
     def __init__(
-        self, spec: ExpertsSpec, products: tuple[Product, ...], spare_row: int, sm_count: int
+        self,
+        spec: ExpertsSpec,
+        products: tuple[Product, ...],
+        spare_row: int,
+        sm_count: int,
+        target: Target = HOPPER,
     ) -> None:
         router, gate_up, down = products
         self.spec, self._general = spec, GeneralExperts(spare_row)
         self._route = Route(router, spec, spare_row) if Route.covers(router, spec) else None
         self.gate_up, self.down = (
-            GroupedMatmul(each, fitted_tilings(each, spec, sm_count), sm_count)
+            GroupedMatmul(each, fitted_tilings(each, spec, sm_count), sm_count, target)
             for each in (gate_up, down)
         )
         self._combine = Combine(down, spec)

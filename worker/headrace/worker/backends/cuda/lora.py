@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
+from headrace.worker.backends.cuda.ops import in_order
 from headrace.worker.kernels import fused
 from headrace.worker.kernels.gemm.lora import add_low_rank
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, LoraMatvec, default_schedule
@@ -33,31 +34,27 @@ class CudaLora:
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, stack: Stack) -> Tensor:
         if matvec := self._matvec(x, stack):
             out = x.new_empty(len(x), stack.product.outputs)
-            return matvec.adapted(_in_order(x, linear), norm, linear, stack, self._routes, out)
+            return matvec.adapted(in_order(x, linear), norm, linear, stack, self._routes, out)
         return self._apart(x, norm, linear, stack)
 
     def norm_glu(self, x: Tensor, norm: Norm, gate_up: Linear, stack: Stack) -> Tensor:
         if matvec := self._matvec(x, stack):
             out = x.new_empty(len(x), stack.product.outputs // 2)
-            return matvec.adapted(_in_order(x, gate_up), norm, gate_up, stack, self._routes, out)
+            return matvec.adapted(in_order(x, gate_up), norm, gate_up, stack, self._routes, out)
         return fused.glu(self._apart(x, norm, gate_up, stack), gate_up.glu)
 
     def linear_add(self, x: Tensor, linear: Linear, stack: Stack, residual: Tensor) -> None:
         if matvec := self._matvec(x, stack):
-            matvec.adapted(_in_order(x, linear), None, linear, stack, self._routes, residual)
+            matvec.adapted(in_order(x, linear), None, linear, stack, self._routes, residual)
         else:
             self._own.linear_add(x, linear, residual)
-            add_low_rank(_in_order(x, linear), stack, self._routes, linear.scale, residual)
+            add_low_rank(in_order(x, linear), stack, self._routes, linear.scale, residual)
 
     def _apart(self, x: Tensor, norm: Norm, linear: Linear, stack: Stack) -> Tensor:
         out = self._own.norm_linear(x, norm, linear)
-        add_low_rank(fused.rms_norm(_in_order(x, linear), norm), stack, self._routes, 1.0, out)
+        add_low_rank(fused.rms_norm(in_order(x, linear), norm), stack, self._routes, 1.0, out)
         return out
 
     def _matvec(self, x: Tensor, stack: Stack) -> LoraMatvec | None:
         tokens = next((size for size in TOKEN_SIZES if len(x) <= size), 0)
         return self._matvecs.get((stack.product, tokens))
-
-
-def _in_order(x: Tensor, linear: Linear) -> Tensor:
-    return x if linear.order is None else x.index_select(1, linear.order)

@@ -66,7 +66,7 @@ class CudaOps:
                 weights.layers[index] = replace(layer, experts=ours.arranged(layer.experts))
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        x = _in_order(x, linear)
+        x = in_order(x, linear)
         if ours := self._ours(Epilogue.STORE, x, linear):
             return ours(x, norm, linear, x.new_empty(len(x), linear.weight.shape[0]))
         if matrix := self._for_fp8_cores(x, linear):
@@ -75,13 +75,13 @@ class CudaOps:
         return general.linear(fused.rms_norm(x, norm), linear)
 
     def norm_glu(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        x = _in_order(x, gate_up)
+        x = in_order(x, gate_up)
         if ours := self._ours(Epilogue.GLU, x, gate_up):
             return ours(x, norm, gate_up, x.new_empty(len(x), gate_up.weight.shape[0] // 2))
         return fused.glu(general.linear(fused.rms_norm(x, norm), gate_up), gate_up.glu)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        x = _in_order(x, linear)
+        x = in_order(x, linear)
         if ours := self._ours(Epilogue.ADD, x, linear):
             ours(x, None, linear, residual)
         elif matrix := self._for_fp8_cores(x, linear):
@@ -131,14 +131,19 @@ class CudaOps:
         return None
 
     def _ours(self, epilogue: Epilogue, x: Tensor, linear: Linear) -> Matvec | Matmul | None:
-        packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
-        options = linear.bias is not None, linear.scale, linear.glu, linear.cap
-        key = epilogue, *linear.weight.shape, *options, packing
+        key = key_of_call(epilogue, linear)
         if tokens := next((size for size in TOKEN_SIZES if len(x) <= size), None):
             return self._matvecs.get((key, tokens))
         matmul = self._matmuls.get(key)
         return matmul if matmul and beats_cublas(matmul.product, len(x)) else None
 
 
-def _in_order(x: Tensor, linear: Linear) -> Tensor:
+def key_of_call(epilogue: Epilogue, linear: Linear) -> tuple[object, ...]:
+    """Equal to the `_key` of its product."""
+    packing = linear.weight.packing if isinstance(linear.weight, Packed) else None
+    options = linear.bias is not None, linear.scale, linear.glu, linear.cap
+    return epilogue, *linear.weight.shape, *options, packing
+
+
+def in_order(x: Tensor, linear: Linear) -> Tensor:
     return x if linear.order is None else x.index_select(1, linear.order)

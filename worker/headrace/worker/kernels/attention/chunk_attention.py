@@ -9,26 +9,27 @@ from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS, chunk_word
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 
-_WARPGROUPS = 2
+WARPGROUPS = 2
 
 
 def queries_in_item(heads: Heads) -> int:
-    rows = warpgroup.ROWS if heads.spec.head_dim > 256 else _WARPGROUPS * warpgroup.ROWS
+    rows = warpgroup.ROWS if heads.spec.head_dim > 256 else WARPGROUPS * warpgroup.ROWS
     return rows // heads.group
 
 
-def chunk_kernel(heads: Heads, name: str, **variant: int) -> Kernel:
+def chunk_kernel(heads: Heads, name: str, file: str = "", **variant: int) -> Kernel:
+    """Of a file that includes chunks.cuh; by default, the one that suits the head size."""
     defines = {
         **heads.defines,
         **warpgroup.product_defines(columns=64),
         "PREFIX": 0,
         "SPLIT_KV": 0,
-        "WARPGROUPS": _WARPGROUPS,
+        "WARPGROUPS": WARPGROUPS,
         "ITEM_FIELDS": CHUNK_ITEM_FIELDS,
         **variant,
     }
-    threads = (_WARPGROUPS + 1) * warpgroup.THREADS
-    file = "wide_attention.cu" if heads.spec.head_dim > 128 else "chunk_attention.cu"
+    threads = (WARPGROUPS + 1) * warpgroup.THREADS
+    file = file or ("wide_attention.cu" if heads.spec.head_dim > 128 else "chunk_attention.cu")
     return Kernel(file, name, defines, threads, warpgroup.SHARED_BYTES, heads.target)
 
 

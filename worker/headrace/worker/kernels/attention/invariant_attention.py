@@ -6,16 +6,18 @@ from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.base.batch import Batch, Ints, Kind, expand, offsets
+from headrace.worker.kernels.attention.chunk_attention import (
+    WARPGROUPS,
+    chunk_kernel,
+    queries_in_item,
+)
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.work import CHUNK_ITEM_FIELDS, CHUNK_TILE, chunk_words
-from headrace.worker.kernels.runtime import warpgroup
-from headrace.worker.kernels.runtime.nvrtc import Kernel
 
 LARGEST_HEAD = 128
 # This decides the bits. With 8 KV heads, one history of 8,192 tokens gives each SM a segment.
 _SEGMENT = 512
 _MOST_PARTIALS = 4096  # each is of one token over one segment; histories beyond them stay whole
-_WARPGROUPS = 2
 _SHARE_FIELDS = CHUNK_ITEM_FIELDS + 3
 
 
@@ -23,27 +25,16 @@ class InvariantAttention:
     def __init__(self, heads: Heads, segment: int = _SEGMENT) -> None:
         assert not heads.target.contracts
         self._heads, self._segment, spec, limits = heads, segment, heads.spec, heads.limits
-        self._most_queries = _WARPGROUPS * warpgroup.ROWS // heads.group
-        defines = {
-            **heads.defines,
-            **warpgroup.product_defines(CHUNK_TILE),
-            "PREFIX": 0,
-            "SPLIT_KV": 0,
-            "WARPGROUPS": _WARPGROUPS,
-            "ITEM_FIELDS": CHUNK_ITEM_FIELDS,
-            "SHARE_FIELDS": _SHARE_FIELDS,
-            "SEGMENT": segment,
-        }
-        name, threads = "invariant_attention", (_WARPGROUPS + 1) * warpgroup.THREADS
-        self._kernel = Kernel(
-            f"{name}.cu", name, defines, threads, warpgroup.SHARED_BYTES, heads.target
+        self._most_queries, name = queries_in_item(heads), "invariant_attention"
+        self._kernel = chunk_kernel(
+            heads, name, f"{name}.cu", SHARE_FIELDS=_SHARE_FIELDS, SEGMENT=segment
         )
 
         segments = ceil_div(limits.max_model_len, segment)
         partials = min(_MOST_PARTIALS, limits.max_batch_tokens * segments)
         words = chunk_words(limits, self._most_queries, partials, _SHARE_FIELDS)
         self._work = torch.zeros(words, dtype=torch.int32, device=heads.device.torch)
-        self._tickets = self._work.new_zeros(partials, spec.kv_heads, 4 * _WARPGROUPS)
+        self._tickets = self._work.new_zeros(partials, spec.kv_heads, 4 * WARPGROUPS)
         self._sums = heads.rope.new_zeros(partials, spec.heads, spec.head_dim)
         self._states = heads.rope.new_zeros(partials, spec.heads, 2)
 
