@@ -54,8 +54,10 @@ class GeneralExperts:
         for_router = normed = fused.rms_norm(x, experts.norm)
         if experts.spec.router_norm:
             for_router = fused.rms_norm(x, experts.router_norm)
-        logits = torch.mm(for_router, experts.router.dense.T, out_dtype=torch.float32)
-        general.choose(logits, experts, places, self._spare_row, routing)
+        # A shared expert's gate goes apart, since cuBLAS takes ten times as long over an odd width.
+        parts = experts.router.dense.split(experts.spec.count)
+        logits, *gate = (torch.mm(for_router, each.T, out_dtype=torch.float32) for each in parts)
+        general.choose(logits, gate[0] if gate else None, experts, places, self._spare_row, routing)
         return normed
 
 

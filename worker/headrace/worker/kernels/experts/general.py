@@ -20,14 +20,19 @@ _FEATURES = tl.constexpr(1024)  # that one program sums
 
 
 def choose(
-    logits: Tensor, experts: ExpertsWeights, places: Tensor, spare_row: int, routing: Routing
+    logits: Tensor,
+    shared_logits: Tensor | None,
+    experts: ExpertsWeights,
+    places: Tensor,
+    spare_row: int,
+    routing: Routing,
 ) -> None:
     """Fills the routing from the router's product, before its bias and scale."""
     spec, router = experts.spec, experts.router
     if routing.shared is not None:
         routing.shared.zero_()
     choose_kernel[(len(logits),)](
-        *(logits, router.bias, experts.scales, places),
+        *(logits, shared_logits, router.bias, experts.scales, places),
         *(routing.counts, routing.members, routing.picks, routing.weights, routing.shared_weights),
         *(spare_row, router.scale, spec.renormalize, spec.count, spec.chosen),
         *(spec.held.start, len(spec.held)),
@@ -69,6 +74,7 @@ def combine(results: Tensor, routing: Routing, scale: float, residual: Tensor) -
 @triton.jit
 def choose_kernel(
     logits: tl.tensor,
+    shared_logits: tl.tensor,
     bias: tl.tensor,
     expert_scales: tl.tensor,
     places: tl.tensor,
@@ -87,12 +93,9 @@ def choose_kernel(
 ) -> None:
     token, experts = tl.program_id(0), tl.arange(0, next_power_of_2(COUNT))
     exists = experts < COUNT
-    if shared_weights is None:
-        logits += token * COUNT
-    else:
-        logits += token * (COUNT + 1)
-        tl.store(shared_weights + token, tl.sigmoid(tl.load(logits + COUNT)))
-    scores = tl.load(logits + experts, exists, other=0)
+    if shared_weights is not None:
+        tl.store(shared_weights + token, tl.sigmoid(tl.load(shared_logits + token)))
+    scores = tl.load(logits + token * COUNT + experts, exists, other=0)
     if bias is not None:
         scores += tl.load(bias + experts, exists, other=0).to(tl.float32)
     scores *= SCALE
