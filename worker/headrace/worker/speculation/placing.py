@@ -38,7 +38,7 @@ class Placer:
         rows, starts, slack = np.array([*by_row, plan.slacks + [0] * extra], np.int32).repeat(
             width, axis=1
         )
-        index = np.tile(np.arange(width), padded)
+        index = np.arange(padded * width) % width
         latest = starts + slack + offset + index
         samples = (index >= width - drawing).tolist()
         runs = Plan(
@@ -53,7 +53,7 @@ class Placer:
 
         cells = np.where(slack > 0, rows, len(self._rejected) - 1)
         size = forward.limits.block_size
-        block, within = np.divmod((latest[:, None] - np.arange(_OUTCOMES)).clip(0), size)
+        block, within = np.divmod(np.maximum(latest[:, None] - np.arange(_OUTCOMES), 0), size)
         slots = [
             batch.blocks[batch.block_offsets[:-1, None] + block] * size + within
             for batch in batches[: len(forward.windows)]

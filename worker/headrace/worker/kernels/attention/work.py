@@ -3,6 +3,7 @@
 A kernel's work is one array: the number of its items, the items, and the tables that they refer to.
 """
 
+from array import array
 from itertools import chain
 
 import numpy as np
@@ -14,6 +15,7 @@ CHUNK_ITEM_FIELDS = 6
 TILE = 16
 CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
+_FEW_ITEMS = 80  # up to so many, plain Python plans them sooner than NumPy
 
 # The Item of chunks.cuh: blocks at, start, end, first, count, part, and with SPLIT_KV length.
 ChunkItem = tuple[int, ...]
@@ -71,6 +73,10 @@ def plan_decodes(
     more. Likewise `prefix_items`, and one more for each `most_readers` runs that share a prefix.
     """
     lengths = batch.lengths[: batch.decodes] - batch.slack  # the kernel adds accepted drafts
+    if len(lengths) <= _FEW_ITEMS and not batch.shared:
+        few = lengths.tolist()
+        if len(few) + min(items, sum(few) // least_tokens) <= _FEW_ITEMS:
+            return _plan_few(batch, few, items, least_tokens, window), chunk_work([], [])
     starts, prefix_parts = np.zeros_like(lengths), np.zeros_like(lengths)
     if window:
         starts = np.maximum(lengths - window, 0) // TILE * TILE
@@ -109,6 +115,28 @@ def plan_decodes(
         tables += [runs, first_partials[runs], history]
         at += 2 * len(runs) + len(history)
     return own, chunk_work(shared, tables)
+
+
+def _plan_few(batch: Batch, lengths: list[int], items: int, least: int, window: int | None) -> Ints:
+    """The same work. A small model's step is short enough for the GPU to wait for this."""
+    sizes = [each - max(each - (window or each), 0) // TILE * TILE for each in lengths]
+    total = max(1, sum(sizes))
+    parts = [max(1, min(size * items // total, size // least)) for size in sizes]
+    if (spare := items - sum(parts)) > 0:
+        for run in sorted(range(len(sizes)), key=lambda run: -sizes[run] / parts[run])[:spare]:
+            parts[run] += parts[run] < sizes[run] // least
+    table: list[tuple[int, ...]] = []
+    block_offsets, blocks_at = batch.block_offsets.tolist(), 1 + sum(parts) * DECODE_ITEM_FIELDS
+    for run, (length, size, count) in enumerate(zip(lengths, sizes, parts, strict=True)):
+        at, first_partial, tiles = blocks_at + block_offsets[run], len(table), -(-size // TILE)
+        start = length - size
+        for part in range(count):
+            end = min(length - size + tiles * (part + 1) // count * TILE, length)
+            table.append((run, at, length, start, end, first_partial, count, part, count))
+            start = end
+    table.sort(key=lambda item: item[3] - item[4])
+    words = array("i", [len(table), *chain(*table)])
+    return np.concatenate([words, batch.blocks[: block_offsets[len(lengths)]]], dtype=np.int32)
 
 
 def chunk_work(items: list[ChunkItem], tables: list[Ints]) -> Ints:
