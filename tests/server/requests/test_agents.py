@@ -8,7 +8,8 @@ import pytest
 from tokenizers import decoders
 
 from headrace.server.refusal import Refusal, Status
-from headrace.server.requests.constraints import Constraints
+from headrace.server.requests.constraints import Constraints, RecentLarks
+from headrace.server.requests.lanes import Lanes
 from headrace.server.requests.sampling_options import GenerationConfig
 from headrace.server.text.parsers.parser import Parser
 from headrace.server.text.tokenizer import Tokenizer
@@ -166,6 +167,34 @@ def test_refusals_name_their_field(qwen, fields, cause):
     refusal = qwen.answer(**fields)
     assert refusal.status is Status.INVALID_ARGUMENT and cause in refusal.details
     assert not qwen.sampling
+
+
+def test_a_repeated_constraint_needs_no_thread_and_no_rewriting(qwen, monkeypatch):
+    fields = {"token_ids": {"ids": [1]}, "constraint": {"json_schema": '{"type": "null"}'}}
+
+    async def run():
+        async with opened(qwen.tokenizer, qwen.constraints) as server:
+            server.ask(PlainCaller(), **fields)
+            first = await server.receive()
+            monkeypatch.setattr(Lanes, "run", None)
+            monkeypatch.setattr("headrace.server.requests.constraints.constraint_lark", None)
+            server.ask(PlainCaller(), **fields)
+            return first, await asyncio.wait_for(server.receive(), 60)
+
+    first, second = asyncio.run(run())
+    assert '"null' in first.sampling.grammar == second.sampling.grammar
+
+
+def test_only_recent_small_constraints_are_remembered():
+    larks = RecentLarks()
+    used, old, large = (api.Constraint(regex=each) for each in ("a", "b", "c" * 20_000))
+    larks.of(old)
+    for number in range(300):
+        larks.of(used)
+        assert larks.of(api.Constraint(regex=str(number))) == f"start: /{number}/"
+    larks.of(large)
+    assert used in larks and old not in larks and large not in larks
+    assert api.Constraint(grammar="a") not in larks
 
 
 def pieces(folder, decoder=None):

@@ -1,11 +1,13 @@
 """A request's grammar: what it is made of, what it cannot be combined with, and its trial."""
 
 import logging
+import threading
 from collections.abc import Callable, Collection
 
 from headrace.server.refusal import Refusal, Status, invalid
 from headrace.server.requests.sampling_options import GenerationConfig
 from headrace.server.text.grammars.checker import Checker
+from headrace.server.text.grammars.lark import constraint_lark
 from headrace.server.text.grammars.vocabulary import make_vocabulary
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
@@ -14,6 +16,29 @@ log = logging.getLogger(__name__)
 
 # Each sample takes its own copy of the grammar to the worker.
 _MAX_BYTES_OF_COPIES = 16 << 20
+_KEPT_LARKS, _KEPT_LARK_BYTES = 256, 32 << 10
+
+
+class RecentLarks:
+    """Callers repeat their constraints, and rewriting a schema is most of a request's admission."""
+
+    def __init__(self) -> None:
+        self._larks: dict[bytes, str] = {}  # by constraint, the least recently used first
+        self._lock = threading.Lock()
+
+    def __contains__(self, constraint: api.Constraint) -> bool:
+        return constraint.SerializeToString() in self._larks
+
+    def of(self, constraint: api.Constraint) -> str:
+        key = constraint.SerializeToString()
+        lark = self._larks.get(key) or constraint_lark(constraint)
+        if len(key) + len(lark) <= _KEPT_LARK_BYTES:
+            with self._lock:
+                self._larks.pop(key, None)
+                self._larks[key] = lark
+                if len(self._larks) > _KEPT_LARKS:
+                    del self._larks[next(iter(self._larks))]
+        return lark
 
 
 class Constraints:

@@ -140,8 +140,7 @@ class Frontend:
             gate = self.gate
             samples += sample_count(parsed) - 1
             self._check_room(samples)  # first, so that shedding load costs no tokenizing
-            is_quick = parsed.HasField("token_ids") and not parsed.HasField("constraint")
-            quick = gate.admit(parsed) if is_quick else None
+            quick = gate.admit(parsed) if gate.is_quick(parsed) else None
             del parsed  # a request waits as bytes, which take less memory
             admitted.append(quick or await self.lanes.run(gate.admit, request))
             if trial := admitted[-1].trial:

@@ -10,12 +10,12 @@ from msgspec import structs
 from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
 from headrace.server.requests.adapter_slots import AdapterSlots
 from headrace.server.requests.admitted import Admitted, unpacked
-from headrace.server.requests.constraints import Constraints, check_stops
+from headrace.server.requests.constraints import Constraints, RecentLarks, check_stops
 from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
 from headrace.server.settings import ServerSettings
 from headrace.server.text.answer import Answer
 from headrace.server.text.encoder import TooManyTokens
-from headrace.server.text.grammars.lark import constraint_lark, serialize
+from headrace.server.text.grammars.lark import serialize
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
@@ -59,7 +59,7 @@ class Gate:
         self.tokenizer = tokenizer
         self.defaults = config.defaults
         self.tool_format = tokenizer.tool_format
-        self._constraints = constraints
+        self._constraints, self._larks = constraints, RecentLarks()
         # A grammar has matched a token's every byte, so no first space may be dropped.
         self._mid_text = tokenizer.encode("a", False)
         # An id outside the vocabulary can never be drawn.
@@ -77,6 +77,12 @@ class Gate:
             size = len(getattr(request, field).encode())
             check_range(f"the length of {field} in bytes", size, 0, MAX_LABEL_BYTES)
 
+    def is_quick(self, request: api.GenerateRequest) -> bool:
+        """Whether admitting it takes less time than handing it to a thread would."""
+        return request.HasField("token_ids") and (
+            not request.HasField("constraint") or request.constraint in self._larks
+        )
+
     def admit(self, request: api.GenerateRequest) -> Admitted:
         # The prompt comes last, so that a mistake elsewhere costs no tokenizing.
         self.check_labels(request)
@@ -85,7 +91,7 @@ class Gate:
             raise invalid(f"stopping.max_tokens must be at least 1, not {stopping.max_tokens}")
         sampling = self._sampling(request)
         stop_strings = self._stop_strings(stopping)
-        lark = constraint_lark(request.constraint) if request.HasField("constraint") else None
+        lark = self._larks.of(request.constraint) if request.HasField("constraint") else None
         if stopping.HasField("max_reasoning_tokens") and not request.HasField("chat"):
             raise invalid("stopping.max_reasoning_tokens needs a chat as the prompt")
         prompt = self.prompt(request)
