@@ -46,6 +46,20 @@ def test_forced_text_that_spells_a_marker_stays_text(backend):
     assert backend.decode(ids) == text
 
 
+def test_a_string_takes_exactly_the_tokens_that_fit_its_length():
+    backend = byte_tokenizer().backend_tokenizer
+    backend.add_special_tokens(["</s>"])
+    words = ["z" * length for length in range(2, 36)]
+    backend.add_tokens(words)
+    vocabulary = make_vocabulary(backend.to_str(), [], [backend.token_to_id("</s>")])
+    tokenizer = build_tokenizer(vocabulary)
+    for most in range(1, 35):
+        matcher = matcher_of(tokenizer, json_schema=f'{{"type": "string", "maxLength": {most}}}')
+        assert matcher.consume_tokens(tokenizer.tokenize_str('"'))
+        mask = matcher.compute_logit_bias()
+        assert [word for word in words if mask[backend.token_to_id(word)]] == words[: most - 1]
+
+
 def test_a_word_of_the_model_that_only_looks_special_is_text():
     backend = byte_tokenizer().backend_tokenizer
     spelled = backend.to_str().replace('"vocab":{"!":0', '"vocab":{"<td>":0')

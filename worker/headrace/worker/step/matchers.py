@@ -42,16 +42,16 @@ class Matchers:
         return [*map(self._by_row.get, rows)]
 
     def advance(self, matchers: list[LLMatcher | None], result: Result) -> None:
-        """Takes each run's matcher past its tokens. A run that failed has ended its request."""
-        newest, end = [], 0
+        """Takes each run's matcher past its tokens. A run that failed has ended its request.
+
+        A token takes about 2 µs, which is too little to wake threads for.
+        """
+        end = 0
         for matcher, count in zip(matchers, result.counts, strict=True):
             end += count
-            if matcher and (token := result.tokens[end - 1]) >= 0:
-                for draft in result.tokens[end - count : end - 1]:
-                    matcher.consume_token(draft)
-                newest.append((matcher, token))
-        if newest:
-            self._executor.consume_token_par(newest)
+            if matcher and result.tokens[end - 1] >= 0:
+                for token in result.tokens[end - count : end]:
+                    matcher.consume_token(token)
 
     def fill(self, matchers: list[LLMatcher], masks: Ints) -> dict[int, Failure]:
         """Writes a mask for each. Those that have failed get an empty one, and are returned."""
