@@ -5,8 +5,9 @@ import torch
 from headrace.worker.backends.cuda.lora import CudaLora
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.plain.lora import PlainLora
-from headrace.worker.backends.plain.ops import PlainOps
+from headrace.worker.backends.plain.ops import PlainOps, glu
 from headrace.worker.base.packed import Packing
+from headrace.worker.kernels.gemm.lora import low_rank_glu
 from headrace.worker.kernels.gemm.matvec import LoraMatvec, Schedule, default_schedule
 from headrace.worker.model.adapters import SLAB, Routes, Stack
 from headrace.worker.model.specs import Epilogue, Product
@@ -73,9 +74,9 @@ def stacked(epilogue, parts, inputs, **options):
 
 
 def few(tokens):
-    """Mixed, with one adapter, with none, and then with others in the same places."""
+    """Mixed, with one adapter, with none, with others in the same places, and one for all."""
     mixed = [1, -1, 0, 3, 2, 1, 1, 0, 0, -1, 3, 1, 0, 2, 3, 1][:tokens]
-    return [mixed, [1], [-1, 2], mixed[::-1][: tokens - 3]]
+    return [mixed, [1], [-1, 2], mixed[::-1][: tokens - 3], [3] * (tokens - 1)]
 
 
 @pytest.mark.hopper
@@ -89,7 +90,7 @@ def few(tokens):
     ids=["store", "glu", "packed-add"],
 )
 def test_inside_the_gemv(device, product, tokens, split):
-    matvec = LoraMatvec(product, tokens, Schedule(split, 2), sm_count=18)
+    matvec = LoraMatvec(product, tokens, Schedule(split, 2), sm_count=18, slabs=2)
     check(device, product, [matvec], few(tokens))
 
 
@@ -105,6 +106,14 @@ def test_inside_the_gemv(device, product, tokens, split):
 def test_the_segmented_gemm(device, product):
     long = [1] * 66 if product.epilogue is Epilogue.ADD else []
     check(device, product, [], [[0, -1, 1, 2, *long, 0]])
+
+
+def test_cleared_routes_leave_the_plain_glu(device):
+    """Graphs are captured so, and what they write to the reserved block must be finite."""
+    product, routes = stacked(Epilogue.GLU, (70, 70), 96), Routes(device, len(USED), 200)
+    x, gate_up = random(device, 67, 96), random(device, 67, 140)
+    actual = low_rank_glu(x, random_stack(device, product), routes, gate_up, product.glu)
+    assert_rows_close(actual, glu(gate_up.float(), product.glu), ROUNDING)
 
 
 @pytest.mark.needs_gpu
@@ -124,7 +133,7 @@ def test_the_segmented_gemm(device, product):
 def test_full_sizes(device, epilogue, parts, inputs, packing):
     product = stacked(epilogue, parts, inputs, packing=packing)
     matvecs = [
-        LoraMatvec(product, tokens, default_schedule(product, tokens), device.sm_count)
+        LoraMatvec(product, tokens, default_schedule(product, tokens), device.sm_count, slabs=2)
         for tokens in (8, 16)
     ]
     many = np.random.default_rng(0).integers(-1, len(USED), 1500).tolist()

@@ -51,18 +51,20 @@ class Routes:
     """Which adapter each of the staged batch's tokens takes.
 
     A tile is a slot, and then up to TILE_TOKENS of its tokens. Both are -1 where there is none.
-    `words` is the Routes of kernels/gemm/lora.cuh.
+    Tokens without an adapter have the last tiles, which the count of tiles leaves out.
+    `words` is the Routes of kernels/gemm/lora.cuh, so with FEW_TOKENS a tile has at most 8.
     """
 
     _HEAD = FEW_TOKENS + 1
 
     def __init__(self, device: Device, slots: int, most_tokens: int) -> None:
-        self._device, self._slots = device, slots
+        self._device, self._slots, self._most_tokens = device, slots, most_tokens
         self.words = torch.empty(self._size(most_tokens), dtype=torch.int32, device=device.torch)
         self.clear()
 
     def clear(self) -> None:
-        self.words.fill_(NO_ADAPTER)
+        """Then a batch of any size has no adapter. Its tiles may name tokens beyond it."""
+        self.stage(np.full(self._most_tokens, NO_ADAPTER, np.int32))
 
     def tiles(self, tokens: int) -> Tensor:
         """Their number follows from that of the tokens, as a graph needs."""
@@ -73,17 +75,19 @@ class Routes:
         first = slot_of_token[:FEW_TOKENS]
         words[: len(first)] = first
         tiles, count = words[self._HEAD :].reshape(-1, 1 + TILE_TOKENS), 0
-        for slot in np.unique(slot_of_token[slot_of_token != NO_ADAPTER]):
+        most = TILE_TOKENS if len(slot_of_token) > FEW_TOKENS else FEW_TOKENS // 2
+        for slot in np.unique(slot_of_token)[::-1]:
             tokens = np.flatnonzero(slot_of_token == slot)
-            for start in range(0, len(tokens), TILE_TOKENS):
-                held = tokens[start : start + TILE_TOKENS]
+            for start in range(0, len(tokens), most):
+                held = tokens[start : start + most]
                 tiles[count, 0], tiles[count, 1 : 1 + len(held)] = slot, held
                 count += 1
-        words[FEW_TOKENS] = count
+        words[FEW_TOKENS] = np.count_nonzero(tiles[:count, 0] != NO_ADAPTER)
         self._device.upload(self.words, words)
 
     def _size(self, tokens: int) -> int:
-        return self._HEAD + min(tokens, tokens // TILE_TOKENS + self._slots) * (1 + TILE_TOKENS)
+        tiles = min(tokens, tokens // TILE_TOKENS + self._slots + 2)
+        return self._HEAD + tiles * (1 + TILE_TOKENS)
 
 
 class LoraOps(Protocol):

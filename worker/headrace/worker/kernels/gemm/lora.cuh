@@ -1,12 +1,16 @@
 // LoRA inside matvec.cu: each token's sums also get B A x, with the factors of its own adapter.
 //
-// Layout. The grid's first LORA_BLOCKS blocks read no weights. They share out the batch's adapters,
-// and those with one adapter share out its outputs. Each multiplies x by A for itself, and then by
-// its rows of B, on the tensor cores. It posts the results as addends in global memory, where the
-// other blocks collect them just before their epilogue. The norm's scale is applied after that.
+// Layout. The grid's first LORA_BLOCKS blocks read no weights. They share out jobs: up to 8 tokens
+// of one adapter, one of the stacked parts, one of PLANES slices of the columns, and a range of
+// outputs. A job multiplies x by A, and then by its rows of B, on the tensor cores. It posts the
+// results as addends in global memory, where the other blocks collect them for their epilogue. The
+// norm's scale is applied after that.
 //
-// Why it is fast. It adds no launch, and leaves the turns at memory as they are. A few
-// multiprocessors do it while the rest keep memory busy with the weights.
+// Why it is fast. It adds no launch, and a few multiprocessors do it while the rest keep memory
+// busy. Behind their weights a load takes microseconds even from L2, so few loads may wait for one
+// another. A and B stream through a ring, which is full before x is ready. Slices of the columns
+// are summed by the collectors, so no job waits for another. And the addends are asked for just
+// behind a block's last weights.
 //
 // An addend is its own flag, so nobody needs a fence: its cell holds 0 until it is posted, and
 // whoever collects it puts the 0 back. Both come after the wait for the previous kernel.
@@ -17,189 +21,303 @@
 // the wait has a limit. It counts tries and not time, of which another process may take any amount.
 #pragma once
 
-constexpr int SLAB = 16, OUTPUTS = 2 * PAIRS;
+constexpr int SLAB = 16, OUTPUTS = 2 * PAIRS, PITCH = ceil_div(OUTPUTS, 4) * 4;
 constexpr int MOST_TRIES = 1 << 23;  // seconds, where an addend takes microseconds
+// A stage is so many columns of a slab of A, or rows of one of B. Each warp has a unit of them.
+constexpr int SPAN = WARPS * UNIT;
 
-// As model/adapters.py lays them out. With this few tokens, each adapter has one tile.
+// As model/adapters.py lays them out. With this few tokens, a tile has at most 8.
 struct Routes {
   int slot_of_token[16], tile_count;
   struct { int slot, tokens[TILE_TOKENS]; } tiles[16];
 };
 struct Lora {
-  const bf16 *a, *b;  // [slots, slabs, PARTS, SLAB, INPUTS], [slots, slabs, OUTPUTS, SLAB]
+  const bf16 *a, *b;  // [slots, SLABS, PARTS, SLAB, INPUTS], [slots, SLABS, OUTPUTS, SLAB]
   const int *used, *bounds;
   const Routes* routes;
-  volatile u32* addends;  // float [TOKENS, OUTPUTS]
-  int slabs;
+  u32* addends;  // float [TOKENS, PLANES, PITCH]
 };
-struct LoraShared {
+struct LoraScratch {
   uint4 norm[NORM ? INPUTS / 8 : 1];
-  float4 by_warp[WARPS][2][32];
-  uint4 shrunk[MOST_RANK / SLAB][32];  // A x, as the tensor core's left operand
+  float4 by_warp[WARPS][32];
+  uint4 shrunk[SLABS][8][2];  // A x, by slab, token and rank
 };
-static_assert(sizeof(LoraShared) <= SHARED_BYTES && LORA_BLOCKS >= TOKENS);
+// A thread reads only what it has copied itself, so this ring needs no barrier.
+using FactorStage = uint4[2][THREADS];
+constexpr int FACTOR_STAGES = (SHARED_BYTES - sizeof(LoraScratch)) / sizeof(FactorStage);
+struct LoraShared : LoraScratch {
+  FactorStage ring[FACTOR_STAGES];
+};
+// A round is as many spans as the registers hold of x, and the ring of A.
+constexpr int MOST_SPANS = FACTOR_STAGES < 10 ? FACTOR_STAGES : 10;
+constexpr int ROUNDS = ceil_div(INPUTS, MOST_SPANS * SPAN * PLANES);
+constexpr int ROUND_SPANS = ceil_div(INPUTS, ROUNDS * SPAN * PLANES);
+constexpr int PLANE_SPANS = ROUNDS * ROUND_SPANS;
+constexpr bool WHOLE_SPANS = PLANES * PLANE_SPANS * SPAN == INPUTS;
 
-// One slab of A times x. A thread has 8 adjacent columns of two tokens, and of two rows of A. Those
-// rows are such that it ends with ranks 4t to 4t + 3, which are one load from a row of B.
-DEVICE void shrink(LoraShared& shared, const bf16* upper, const bf16* lower, const bf16* a,
-                   int slab) {
-  constexpr int UNITS = INPUTS / UNIT, AT_ONCE = 5;
-  const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const bf16* row = a + (g / 2 * 4 + g % 2) * INPUTS;
-  float sums[2][4] = {};
-#pragma unroll 1
-  for (int first = warp; first < UNITS; first += AT_ONCE * WARPS) {
-    uint4 x[AT_ONCE][2], w[AT_ONCE][2];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const int at = min(first + i * WARPS, UNITS - 1) * 4 + t;
-      x[i][0] = load_fresh((const uint4*)upper + at);
-      x[i][1] = load_fresh((const uint4*)lower + at);
-      for (int j = 0; j < 2; ++j) w[i][j] = load_fresh((const uint4*)(row + 2 * j * INPUTS) + at);
-    }
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      // Spare units count as zeros, since a branch would let the compiler put off their loads.
-      const u32 counts = first + i * WARPS < UNITS ? ~0u : 0;
-      const int at = min(first + i * WARPS, UNITS - 1) * 4 + t;
-      const uint4 p = NORM ? multiply(x[i][0], shared.norm[at]) : x[i][0];
-      const uint4 q = NORM ? multiply(x[i][1], shared.norm[at]) : x[i][1];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        mma(sums[j], {p.x, q.x, p.y, q.y}, w[i][j].x & counts, w[i][j].y & counts);
-        mma(sums[j], {p.z, q.z, p.w, q.w}, w[i][j].z & counts, w[i][j].w & counts);
-      }
-    }
-  }
-  for (int j = 0; j < 2; ++j)
-    shared.by_warp[warp][j][lane] = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
-  __syncthreads();
-  if (warp < 2) {
-    float4 sum = {};
-    for (const auto& each : shared.by_warp) {
-      const float4 part = each[warp][lane];
-      sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
-    }
-    ((uint2*)&shared.shrunk[slab][lane])[warp] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
-  }
-  __syncthreads();
-}
-
-// Rows `start` to `end` of B times what was shrunk. `posts` is of tokens g and g + 8.
-DEVICE void expand(const LoraShared& shared, const bf16* b, int slabs, int start, int end,
-                   const bool (&posts)[2], volatile u32* addends) {
-  constexpr int AT_ONCE = 10;
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-#pragma unroll 1
-  for (int first = start + 8 * warp_index(); first < end; first += 8 * WARPS * AT_ONCE) {
-    float sums[AT_ONCE][4] = {};
-#pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab) {
-      const uint2* rows = (const uint2*)(b + slab * OUTPUTS * SLAB) + t;
-      uint2 w[AT_ONCE];
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) w[i] = rows[min(first + 8 * WARPS * i + g, end - 1) * 4];
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) mma(sums[i], shared.shrunk[slab][lane], w[i].x, w[i].y);
-    }
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i)
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        const int row = first + 8 * WARPS * i + 2 * t + c % 2;
-        const u32 bits = __float_as_uint(sums[i][c]);
-        if (posts[c / 2] && row < end)
-          addends[(g + c / 2 * 8) * OUTPUTS + row] = bits ? bits : 1u << 31;  // 0 goes as -0
-      }
-  }
-}
-
-DEVICE void prefetch_by_all(const bf16* from, int count) {
+DEVICE void prefetch_by_warp(const bf16* from, int count) {
   constexpr int PIECE = 2048;
-  for (int at = threadIdx.x * PIECE; at < count; at += THREADS * PIECE)
+  for (int at = threadIdx.x % 32 * PIECE; at < count; at += 32 * PIECE)
     bulk_prefetch(from + at, min(PIECE, count - at) * sizeof(bf16));
 }
 
-// All that one of the first blocks does. No kernel writes the routes or the factors.
-DEVICE void post_addends(const Lora& lora, const bf16* x, const bf16* norm) {
-  LoraShared& shared = *(LoraShared*)shared_memory();
-  const Routes& routes = *lora.routes;
-  const int g = threadIdx.x % 32 / 4, adapters = max(routes.tile_count, 1);
-  const int tile = int(blockIdx.x) % adapters, share = int(blockIdx.x) / adapters;
-  const int shares = (LORA_BLOCKS - 1 - tile) / adapters + 1;
-  const int slot = routes.tiles[tile].slot, slabs = slot < 0 ? 0 : lora.used[slot];
-  const auto row_of = [&](int share) {
-    return min(ceil_div(OUTPUTS, 8) * share / shares * 8, OUTPUTS);
-  };
-  const bf16* a = lora.a + u64(max(slot, 0)) * lora.slabs * PARTS * SLAB * INPUTS;
-  const bf16* b = lora.b + u64(max(slot, 0)) * lora.slabs * OUTPUTS * SLAB;
-  const auto for_own_parts = [&](auto work) {
-#pragma unroll 1
-    for (int part = 0; part < PARTS && slabs; ++part) {
-      const int start = max(row_of(share), lora.bounds[part]);
-      const int end = min(row_of(share + 1), lora.bounds[part + 1]);
-      if (start < end) work(a + part * SLAB * INPUTS, start, end);
-    }
-  };
+struct Job {
+  const bf16 *a, *b;  // their first slabs
+  int slabs, plane, start, end;
+  int token;  // of lanes 4g to 4g + 3
+  bool posts;  // if not, the tile has fewer tokens, and they repeat its first
 
-  for_own_parts([&](const bf16* of_part, int start, int end) {
+  // Kinds of job differ in tile, plane or part. Where blocks are to spare, they share out its rows.
+  DEVICE Job(const Lora& lora, int tiles, int index) {
+    const int kinds = tiles * PLANES * PARTS, kind = index % kinds, part = kind / tiles / PLANES;
+    const int share = index / kinds, shares = max(LORA_BLOCKS - 1 - kind, 0) / kinds + 1;
+    const auto& tile = lora.routes->tiles[kind % tiles];
+    const int first = lora.bounds[part], last = lora.bounds[part + 1];
+    const int rows = ceil_div(last - first, shares * UNIT) * UNIT;
+    start = first + share * rows, end = min(start + rows, last);
+    plane = kind / tiles % PLANES, token = tile.tokens[threadIdx.x % 32 / 4];
+    if (const int any = tile.tokens[0]; !(posts = token >= 0)) token = any;
+    slabs = start < end ? lora.used[tile.slot] : 0;
+    a = lora.a + (u64(tile.slot) * SLABS * PARTS + part) * SLAB * INPUTS;
+    b = lora.b + u64(tile.slot) * SLABS * OUTPUTS * SLAB;
+  }
+  DEVICE int first_row() const { return start & ~3; }
+  // The first of the 8 columns that this thread has of a span.
+  DEVICE int column(int span) const {
+    return (plane * PLANE_SPANS + span) * SPAN + threadIdx.x / 32 * UNIT + threadIdx.x % 4 * 8;
+  }
+  DEVICE void prefetch() const {
+    const int first = plane * PLANE_SPANS * SPAN, columns = min(PLANE_SPANS * SPAN, INPUTS - first);
+    const int warp = warp_index();
+#pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab) {
-      prefetch_by_all(of_part + slab * PARTS * SLAB * INPUTS, SLAB * INPUTS);
-      prefetch_by_all(b + (slab * OUTPUTS + start) * SLAB, (end - start) * SLAB);
+      for (int rank = warp; rank < SLAB; rank += WARPS)
+        prefetch_by_warp(a + (slab * PARTS * SLAB + rank) * INPUTS + first, columns);
+      if (warp == 0) prefetch_by_warp(b + (slab * OUTPUTS + start) * SLAB, (end - start) * SLAB);
     }
-  });
-  for (int i = threadIdx.x; NORM && i < INPUTS / 8; i += THREADS)
-    shared.norm[i] = ((const uint4*)norm)[i];
-  // Tokens of other adapters are read as one of ours, which costs no further bytes.
-  const bool posts[2] = {routes.slot_of_token[g] == slot, routes.slot_of_token[g + 8] == slot};
-  const bf16* upper = x + (posts[0] ? g : routes.tiles[tile].tokens[0]) * INPUTS;
-  const bf16* lower = x + (posts[1] ? g + 8 : routes.tiles[tile].tokens[0]) * INPUTS;
-  __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  }
+};
 
-  for_own_parts([&](const bf16* of_part, int start, int end) {
+// A job's factors in the order of their use: A slab by slab, and then all slabs of each span of B.
+struct Factors {
+  const Job& job;
+  LoraShared& shared;
+  int stage = 0, slab = 0, span = 0;  // spans from PLANE_SPANS on are B's
+
+  DEVICE int stage_after(int steps) const {
+    return stage + steps - (stage + steps < FACTOR_STAGES ? 0 : FACTOR_STAGES);
+  }
+  DEVICE int first_row() const { return job.first_row() + (span - PLANE_SPANS) * SPAN; }
+  DEVICE void fetch() {
+    uint4* to = &shared.ring[stage][0][threadIdx.x];
+    if (span < PLANE_SPANS) {  // ranks g and g + 8
+      const int column = job.column(span), rank = slab * PARTS * SLAB + threadIdx.x % 32 / 4;
+      const bf16* from = job.a + rank * INPUTS + min(column, INPUTS - 8);
+      for (int i = 0; i < 2; ++i) copy_16(to + i * THREADS, from + 8 * i * INPUTS, column < INPUTS);
+      if (++span == PLANE_SPANS) {
+        if (++slab < job.slabs) span = 0;
+        else slab = 0;
+      }
+    } else {  // half of a row, twice
+      const int row = first_row() + threadIdx.x / 32 * UNIT + threadIdx.x % 32 / 2;
+      const bf16* from = job.b + (slab * OUTPUTS + row) * SLAB + threadIdx.x % 2 * 8;
+      for (int i = 0; i < 2; ++i)
+        copy_16_if(row + 16 * i < job.end, to, i * THREADS, from + 16 * i * SLAB);
+      if (++slab == job.slabs) slab = 0, ++span;
+    }
+    close_copy_group();
+    stage = stage_after(1);
+  }
+  // It stays a loop, since code that runs once must itself be fetched from L2.
+  DEVICE void refill(int stages) {
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab)
-      shrink(shared, upper, lower, of_part + slab * PARTS * SLAB * INPUTS, slab);
-    expand(shared, b, slabs, start, end, posts, lora.addends);
-  });
+    for (int i = 0; i < stages; ++i) fetch();
+  }
+  template <int COUNT, class Use>
+  DEVICE void take(Use use) {
+    const bool has_more = span < PLANE_SPANS || first_row() < job.end;
+    if (has_more) wait_for_copy_groups<FACTOR_STAGES - COUNT>();
+    else wait_for_copy_groups<0>();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const FactorStage& each = shared.ring[stage_after(i)];
+      use(i, each[0][threadIdx.x], each[1][threadIdx.x]);
+    }
+    if (has_more) refill(COUNT);
+    else stage = stage_after(COUNT);
+  }
+};
+
+// One slab of A times x.
+DEVICE void shrink(const Job& job, Factors& factors, const bf16* x, int slab) {
+  LoraShared& shared = factors.shared;
+  const int thread = threadIdx.x;
+  const uint4* row = (const uint4*)(x + job.token * INPUTS);
+  float sums[2][4] = {};
+#pragma unroll 1
+  for (int first = 0; first < PLANE_SPANS; first += ROUND_SPANS) {
+    const auto at = [&](int i) {  // past the end, A is zeros
+      const u32 column = job.column(first + i);
+      return (WHOLE_SPANS ? column : min(column, INPUTS - 8u)) / 8;
+    };
+    uint4 given[ROUND_SPANS];
+#pragma unroll
+    for (int i = 0; i < ROUND_SPANS; ++i) given[i] = load_fresh(row + at(i));
+    factors.take<ROUND_SPANS>([&](int i, uint4 p, uint4 q) {
+      const uint4 v = NORM ? multiply(given[i], shared.norm[at(i)]) : given[i];
+      mma(sums[0], {p.x, q.x, p.y, q.y}, v.x, v.y), mma(sums[1], {p.z, q.z, p.w, q.w}, v.z, v.w);
+    });
+  }
+  const auto both = [&](int i) { return sums[0][i] + sums[1][i]; };
+  shared.by_warp[thread / 32][thread % 32] = {both(0), both(1), both(2), both(3)};
+  __syncthreads();
+  if (thread < 8 * SLAB) {
+    float sum = 0;
+    for (const auto& each : shared.by_warp) sum += ((const float*)each)[thread];
+    const int token = thread / 4 % 4 * 2 + thread % 2, rank = thread / 16 + thread % 4 / 2 * 8;
+    ((bf16*)shared.shrunk[slab][token])[rank] = pack(sum, 0);
+  }
+  __syncthreads();
 }
 
-// The addends of one token, for every `step`-th pair of rows. All are asked for at once.
-template <int MOST>
-struct Collector {
-  volatile u32* line;
-  int first, step, end;
-  u32 bits[MOST][2];
-
-  DEVICE volatile u32& cell(int i, int half) const {
-    const int pair = first + i * step;
-    return line[EPILOGUE == GLU ? pair + half * PAIRS : 2 * pair + half];
+// The job's rows of B times what was shrunk. A column of the right operand holds two rows of B. The
+// left one's upper half picks out the first, and its lower half the second. So a thread ends with
+// four adjacent outputs of token g.
+DEVICE void expand(const Job& job, Factors& factors, u32* addends) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const u32 upper = t < 2 ? ~0u : 0, lower = ~upper;
+  u32* line = addends + (job.token * PLANES + job.plane) * PITCH;
+#pragma unroll 1
+  for (int first = job.first_row(); first < job.end; first += SPAN) {
+    const int row = first + threadIdx.x / 32 * UNIT;
+    float sums[2][4] = {};
+#pragma unroll 1
+    for (int slab = 0; slab < job.slabs; ++slab) {
+      const uint4 s = factors.shared.shrunk[slab][g][t % 2];
+      const auto add = [&](int i, uint4 w) {
+        if (row + 16 * i + threadIdx.x % 32 / 2 >= job.end) w = {};  // it was not copied
+        mma(sums[i], {s.x & upper, s.x & lower, s.y & upper, s.y & lower}, w.x, w.y);
+        mma(sums[i], {s.z & upper, s.z & lower, s.w & upper, s.w & lower}, w.z, w.w);
+      };
+      factors.take<1>([&](int, uint4 p, uint4 q) { add(0, p), add(1, q); });
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto bits = [&](int c) {
+        const u32 word = __float_as_uint(sums[i][c / 2 + c % 2 * 2]);
+        return word ? word : 1u << 31;  // 0 goes as -0
+      };
+      const int at = row + 16 * i + 4 * t;
+      if (!job.posts || at >= job.end) continue;
+      if (job.start <= at && at + 4 <= job.end) {
+        store_fresh((uint4*)(line + at), {bits(0), bits(1), bits(2), bits(3)});
+      } else {
+#pragma unroll
+        for (int c = 0; c < 4; ++c)
+          if (job.start <= at + c && at + c < job.end) ((volatile u32*)line)[at + c] = bits(c);
+      }
+    }
   }
-  DEVICE void ask() {
+}
+
+// All that one of the first blocks does. No kernel writes the routes or the factors.
+DEVICE void post_addends(const Lora& lora, const bf16* x, const bf16* norm, volatile u64* turn,
+                         u64 ours) {
+  const int tiles = lora.routes->tile_count;
+  const int jobs = tiles > 0 ? max(tiles * PLANES * PARTS, LORA_BLOCKS) : 0;
+#pragma unroll 1
+  for (int index = blockIdx.x; index < jobs; index += LORA_BLOCKS)
+    Job(lora, tiles, index).prefetch();
+  LoraShared& shared = *(LoraShared*)shared_memory();
+#pragma unroll 1
+  for (int i = threadIdx.x; NORM && i < INPUTS / 8; i += THREADS)
+    shared.norm[i] = ((const uint4*)norm)[i];
+  bool waited = false;
+#pragma unroll 1
+  for (int index = blockIdx.x; index < jobs; index += LORA_BLOCKS) {
+    const Job job(lora, tiles, index);
+    if (!job.slabs) continue;
+    Factors factors = {job, shared};
+    // Filling the ring must not slow a block of the previous kernel on this multiprocessor.
+    if (!waited && threadIdx.x == 0) take_turn(turn, ours), *turn = 0;
+    __syncthreads();
+    factors.refill(FACTOR_STAGES);
+    if (!waited) wait_for_previous_kernel(), let_next_kernel_start(), waited = true;
+#pragma unroll 1
+    for (int slab = 0; slab < job.slabs; ++slab) shrink(job, factors, x, slab);
+    expand(job, factors, lora.addends);
+  }
+  if (!waited) wait_for_previous_kernel();
+}
+
+// A cluster's addends, in lines by token, plane and, with a GLU, half. They land where the ring is
+// free, behind the stage of the last weights.
+struct Collector {
+  static constexpr int HALVES = EPILOGUE == GLU ? 2 : 1, LINES = TOKENS * PLANES * HALVES;
+  static constexpr int LINE_QUADS = ceil_div(ceil_div(PAIRS, CLUSTERS) * 2 / HALVES + 3, 4) | 1;
+  using Line = uint4[LINE_QUADS];  // an odd length spreads the tokens over the banks
+  static constexpr int RING_LINES = STAGES * sizeof(Stage) / sizeof(Line);
+  // The stages that have yet to be used when it asks. Any earlier, and a small product's jobs
+  // would not have posted. A line is lost at the ring's end, and one at the stage's.
+  static constexpr int MOST_LEAD = STAGES - ceil_div((LINES + 2) * sizeof(Line), sizeof(Stage));
+  static constexpr int LEAD = MOST_LEAD < 2 ? MOST_LEAD : 2;
+  static_assert(LEAD >= 0, "the addends do not fit");
+
+  u32* addends;
+  int first_pair, steps;
+
+  DEVICE int start_of(u32 line) const {
+    return line / HALVES * PITCH + line % HALVES * PAIRS + first_pair * (2 / HALVES);
+  }
+  DEVICE uint4* landing(int line) const {
+    const u32 at = (u32(steps) % STAGES * u32(sizeof(Stage))) / u32(sizeof(Line)) + 1 + line;
+    return ((Line*)shared_memory())[at % RING_LINES];
+  }
+  DEVICE void ask() const {
+    constexpr int LANES = THREADS / LINES;  // for each line
+    static_assert(THREADS % LINES == 0);
+    const int line = threadIdx.x / LANES, first = start_of(line) / 4;
+    uint4 *from = (uint4*)addends + first, *to = landing(line);
+#pragma unroll 1
+    for (int quad = threadIdx.x % LANES; quad < LINE_QUADS; quad += LANES)
+      copy_16_if(first + quad < TOKENS * PLANES * PITCH / 4, to, quad, from + quad);
+  }
+  // One token's sums for every STEP-th pair from `first` to `end`. It polls for any that are late.
+  template <int STEP, int MOST>
+  DEVICE void collect(int token, int first, int end, float2 (&sums)[MOST]) const {
+    constexpr int WORDS = 2 * PLANES, STRIDE = STEP * 2 / HALVES;
+    u32 bits[MOST][WORDS];
+    volatile u32* cells[WORDS];
+    const auto for_each = [&](auto work) {
+#pragma unroll
+      for (int i = 0; i < MOST; ++i)
+        for (int j = 0; j < WORDS; ++j)
+          if (first + i * STEP < end) work(i, j);
+    };
+    const u32* landed[WORDS];
+#pragma unroll
+    for (int j = 0; j < WORDS; ++j) {
+      const int line = (token * PLANES + j / 2) * HALVES + j % HALVES, start = start_of(line);
+      const int into = HALVES == 2 ? first - first_pair : 2 * (first - first_pair) + j % 2;
+      cells[j] = addends + start + into, landed[j] = (u32*)landing(line) + (start & 3) + into;
+      for (auto& each : bits) each[j] = 1u << 31;
+    }
+    close_copy_group(), wait_for_copy_groups<0>(), __syncthreads();
+    for_each([&](int i, int j) { bits[i][j] = landed[j][i * STRIDE]; });
+#pragma unroll 1
+    for (int tries = 0;; ++tries) {
+      u32 least = ~0u;
+      for (const auto& each : bits)
+        for (const u32 word : each) least = min(least, word);
+      if (least) break;
+      if (tries == MOST_TRIES) __trap();
+      if (tries) __nanosleep(100);
+      for_each([&](int i, int j) { bits[i][j] = cells[j][i * STRIDE]; });
+    }
+    for_each([&](int i, int j) { cells[j][i * STRIDE] = 0; });
 #pragma unroll
     for (int i = 0; i < MOST; ++i)
-      for (int half = 0; half < 2; ++half)
-        bits[i][half] = first + i * step < end ? cell(i, half) : 1;
-  }
-  DEVICE bool lacks_any() const {
-    bool lacks = false;
-#pragma unroll
-    for (int i = 0; i < MOST; ++i) lacks |= !bits[i][0] || !bits[i][1];
-    return lacks;
-  }
-  template <class Sum>
-  DEVICE void add_to(Sum sum_of) {
-#pragma unroll 1
-    for (int tries = 0; lacks_any(); ++tries, __nanosleep(100), ask())
-      if (tries == MOST_TRIES) __trap();
-#pragma unroll
-    for (int i = 0; i < MOST; ++i) {
-      if (first + i * step >= end) break;
-      float2& sum = sum_of(i);
-      sum.x += __uint_as_float(bits[i][0]), sum.y += __uint_as_float(bits[i][1]);
-      cell(i, 0) = 0, cell(i, 1) = 0;
-    }
+      for (int j = 0; j < WORDS; ++j)
+        (j % 2 ? sums[i].y : sums[i].x) += __uint_as_float(bits[i][j]);
   }
 };

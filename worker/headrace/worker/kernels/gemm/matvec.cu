@@ -239,10 +239,6 @@ DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum,
   if (EPILOGUE == LOGITS) ((float2*)out)[at] = {capped(a), capped(b)};
 }
 
-#if LORA_BLOCKS
-#include "lora.cuh"
-#endif
-
 // Only speed depends on the turn, so the wait has a limit.
 DEVICE void take_turn(volatile u64* turn, u64 ours) {
   for (int tries = 0; tries < 200; ++tries, __nanosleep(100))
@@ -250,18 +246,23 @@ DEVICE void take_turn(volatile u64* turn, u64 ours) {
   *turn = ours;
 }
 
+#if LORA_BLOCKS
+#include "lora.cuh"
+#endif
+
 // turns: for each multiprocessor, 128 bytes that start with the weights being read there, or 0.
 extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
     KERNEL(const bf16* x, const bf16* norm, const char* weight, const bf16* bias, void* out,
            u64* turns, int tokens, const u32* scales
 #if LORA_BLOCKS
            , const bf16* a, const bf16* b, const int* used, const int* bounds,
-           const Routes* routes, u32* addends, int slabs
+           const Routes* routes, u32* addends
 #endif
     ) {
 #if LORA_BLOCKS
   if (blockIdx.x < LORA_BLOCKS)
-    return post_addends({a, b, used, bounds, routes, addends, slabs}, x, norm);
+    return post_addends({a, b, used, bounds, routes, addends}, x, norm,
+                        turns + multiprocessor_index() % 256 * 16, u64(weight));
 #endif
   Shared& shared = *(Shared*)shared_memory();
   Scratch& scratch = shared.scratch;
@@ -305,6 +306,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
   }
 #if LORA_BLOCKS
   const int own_slabs = slot < 0 ? 0 : used[slot];
+  const Collector collector = {addends, first_pair, PASSES * tiles * STAGES_PER_TILE};
+  int steps_to_ask = max(1, collector.steps - Collector::LEAD);
 #endif
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -392,6 +395,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
         if (COPY_GROUPS) wait_for_copy_groups<STAGES - 2>();  // the next stage's
         __syncthreads();
         reader.fetch(shared, stage);
+#if LORA_BLOCKS
+        if (--steps_to_ask == 0) collector.ask();
+#endif
         if (++stage == STAGES) stage = 0, parity ^= 1;
       }
       if (warp >= BANDS * EIGHTS) continue;
@@ -408,20 +414,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
 #if LORA_BLOCKS
     constexpr int AT_ONCE = THREADS / CELLS;  // tiles
     const int first = first_pair + (thread / CELLS * SPLIT + rank) * TILE_PAIRS + pair_in_tile;
-    Collector<ceil_div(MOST_TILES, SPLIT * AT_ONCE)> collector = {
-        addends + token * OUTPUTS, first, AT_ONCE * SPLIT * TILE_PAIRS, own_slabs ? end_pair : 0};
-    collector.ask();
+    float2 added[ceil_div(MOST_TILES, SPLIT * AT_ONCE)] = {};
+    collector.collect<AT_ONCE * SPLIT * TILE_PAIRS>(token, first, own_slabs ? end_pair : 0, added);
 #endif
     if (SPLIT > 1) barrier_wait(&scratch.received, 0);
     else __syncthreads();
 #if LORA_BLOCKS
-    collector.add_to([&](int i) -> float2& {
-      return scratch.by_slice[(thread / CELLS + i * AT_ONCE) * KEPT][cell];
-    });
-#endif
+#pragma unroll
+    for (int i = 0; i < sizeof(added) / sizeof(float2); ++i) {
+      const int own = thread / CELLS + i * AT_ONCE;
+      if (own * SPLIT + rank >= tiles) break;
+      const float2 sum = total<KEPT>(&scratch.by_slice[own * KEPT], cell);
+      const float2 adapted = {sum.x + added[i].x, sum.y + added[i].y};
+      finish_tile(own * SPLIT + rank, adapted, norm_scale(scratch, token));
+    }
+#else
     for (int own = thread / CELLS; own * SPLIT + rank < tiles; own += THREADS / CELLS) {
       const float2 sum = total<KEPT>(&scratch.by_slice[own * KEPT], cell);
       finish_tile(own * SPLIT + rank, sum, norm_scale(scratch, token));
     }
+#endif
   }
 }

@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.settings import MAX_LORA_RANK
 from headrace.worker.base.packed import UNIT, Packed, Packing
 from headrace.worker.kernels.runtime.nvrtc import Argument, Kernel
 from headrace.worker.kernels.runtime.target import HOPPER, Target
@@ -85,6 +84,7 @@ def schedule_for(product: Product, tokens: int, split: Split, target: Target = H
 
 class Matvec:
     _lora_blocks: ClassVar[int] = 0
+    _lora_defines: dict[str, int]
     _most_waiting_sums: ClassVar[int] = _MOST_WAITING_SUMS
 
     def __init__(
@@ -126,8 +126,7 @@ class Matvec:
         }
         name, shared_bytes = f"matvec_{product.name}", min(_SHARED_BYTES, target.shared_bytes)
         if self._lora_blocks:
-            name, parts = f"{name}_lora", len(product.stacked) or 1
-            defines |= {"PARTS": parts, "TILE_TOKENS": TILE_TOKENS, "MOST_RANK": MAX_LORA_RANK}
+            name, defines = f"{name}_lora", defines | self._lora_defines
         self._kernel = Kernel("matvec.cu", name, defines, _THREADS, shared_bytes, target)
 
     def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
@@ -151,18 +150,34 @@ class LoraMatvec(Matvec):
     _lora_blocks = FEW_TOKENS
     _most_waiting_sums = 184  # so that the blocks that are left hold as many as all did
 
+    def __init__(
+        self, product: Product, tokens: int, schedule: Schedule, sm_count: int, slabs: int
+    ) -> None:
+        self._lora_defines = {
+            "PARTS": len(product.stacked) or 1,
+            "PLANES": _planes(product),
+            "SLABS": slabs,
+            "TILE_TOKENS": TILE_TOKENS,
+        }
+        super().__init__(product, tokens, schedule, sm_count)
+
     def adapted(
         self, x: Tensor, norm: Norm | None, of: Linear, stack: Stack, routes: Routes, out: Tensor
     ) -> Tensor:
         factors = stack.a, stack.b, stack.used, stack.bounds
-        addends = _addends(x.device, self.product.outputs)
-        return self._launch(x, norm, of, out, *factors, routes.words, addends, stack.a.shape[1])
+        addends = _addends(x.device, _planes(self.product), self.product.outputs)
+        return self._launch(x, norm, of, out, *factors, routes.words, addends)
+
+
+def _planes(product: Product) -> int:
+    """Where A is larger than B, two blocks take half of its columns each."""
+    return 2 if product.inputs > max(product.outputs, _WARPS * UNIT) else 1
 
 
 @cache
-def _addends(device: torch.device, outputs: int) -> Tensor:
+def _addends(device: torch.device, planes: int, outputs: int) -> Tensor:
     """Each launch leaves them zero."""
-    return torch.zeros(FEW_TOKENS, outputs, dtype=torch.int32, device=device)
+    return torch.zeros(FEW_TOKENS, planes, ceil_div(outputs, 4) * 4, dtype=torch.int32, device=device)
 
 
 @cache

@@ -116,6 +116,11 @@ DEVICE uint4 load_fresh(const uint4* from) {
                : "l"(from));
   return words;
 }
+// For another block to load while both run. Each word arrives whole.
+DEVICE void store_fresh(uint4* to, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w));
+}
 DEVICE int count_up(int* counter) { return atomicAdd(counter, 1); }
 // Publishes this block's writes, and makes those of earlier ticket holders visible.
 DEVICE int take_ticket(int* counter) {
