@@ -55,12 +55,6 @@ constexpr int ROUND_SPANS = ceil_div(INPUTS, ROUNDS * SPAN * PLANES);
 constexpr int PLANE_SPANS = ROUNDS * ROUND_SPANS;
 constexpr bool WHOLE_SPANS = PLANES * PLANE_SPANS * SPAN == INPUTS;
 
-DEVICE void prefetch_by_warp(const bf16* from, int count) {
-  constexpr int PIECE = 2048;
-  for (int at = threadIdx.x % 32 * PIECE; at < count; at += 32 * PIECE)
-    bulk_prefetch(from + at, min(PIECE, count - at) * sizeof(bf16));
-}
-
 struct Job {
   const bf16 *a, *b;  // their first slabs
   int slabs, plane, start, end;
@@ -85,16 +79,6 @@ struct Job {
   // The first of the 8 columns that this thread has of a span.
   DEVICE int column(int span) const {
     return (plane * PLANE_SPANS + span) * SPAN + threadIdx.x / 32 * UNIT + threadIdx.x % 4 * 8;
-  }
-  DEVICE void prefetch() const {
-    const int first = plane * PLANE_SPANS * SPAN, columns = min(PLANE_SPANS * SPAN, INPUTS - first);
-    const int warp = warp_index();
-#pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab) {
-      for (int rank = warp; rank < SLAB; rank += WARPS)
-        prefetch_by_warp(a + (slab * PARTS * SLAB + rank) * INPUTS + first, columns);
-      if (warp == 0) prefetch_by_warp(b + (slab * OUTPUTS + start) * SLAB, (end - start) * SLAB);
-    }
   }
 };
 
@@ -225,9 +209,6 @@ DEVICE void post_addends(const Lora& lora, const bf16* x, const bf16* norm, vola
                          u64 ours) {
   const int tiles = lora.routes->tile_count;
   const int jobs = tiles > 0 ? max(tiles * PLANES * PARTS, LORA_BLOCKS) : 0;
-#pragma unroll 1
-  for (int index = blockIdx.x; index < jobs; index += LORA_BLOCKS)
-    Job(lora, tiles, index).prefetch();
   LoraShared& shared = *(LoraShared*)shared_memory();
 #pragma unroll 1
   for (int i = threadIdx.x; NORM && i < INPUTS / 8; i += THREADS)
@@ -260,7 +241,7 @@ struct Collector {
   // The stages that have yet to be used when it asks. Any earlier, and a small product's jobs
   // would not have posted. A line is lost at the ring's end, and one at the stage's.
   static constexpr int MOST_LEAD = STAGES - ceil_div((LINES + 2) * sizeof(Line), sizeof(Stage));
-  static constexpr int LEAD = MOST_LEAD < 2 ? MOST_LEAD : 2;
+  static constexpr int LEAD = MOST_LEAD < 3 ? MOST_LEAD : 3;
   static_assert(LEAD >= 0, "the addends do not fit");
 
   u32* addends;

@@ -2,8 +2,8 @@
 
 A program takes a tile of the routes, whose tokens share an adapter and so one read of its factors.
 `shrink` multiplies by A. That has few outputs, so the columns are cut into chunks (split-K).
-`expand` adds the chunks in order, and multiplies by B. With many tokens its time goes to reading and
-writing the product, so `expand_glu` applies the GLU in the same pass.
+`expand` adds the chunks in order, and multiplies by B. With many tokens its time goes to reading
+and writing the product, so `expand_glu` applies the GLU in the same pass.
 """
 
 import torch
@@ -19,21 +19,22 @@ from headrace.worker.model.specs import Glu
 _SLAB, _TOKENS = tl.constexpr(adapters.SLAB), tl.constexpr(adapters.TILE_TOKENS)
 _CHUNK, _STEP = tl.constexpr(1024), tl.constexpr(64)  # of the inputs
 _OUTPUTS_AT_ONCE, _PAIRS_AT_ONCE = tl.constexpr(128), tl.constexpr(64)
+# The loops are too short to pipeline, and every chunk's stages would overflow shared memory.
+_EXPANDING = {"num_stages": 1, "num_warps": 8}
 
 
 def add_low_rank(x: Tensor, stack: Stack, routes: Routes, scale: float, out: Tensor) -> None:
     """out += scale * B A x, with each token's own adapter. `x` and `out` are contiguous."""
     tiles, outputs = routes.tiles(len(x)), out.shape[1]
     grid = triton.cdiv(outputs, _OUTPUTS_AT_ONCE.value), len(tiles)
-    # Its loops are too short to pipeline, and every chunk's stages would overflow shared memory.
-    expand[grid](out, *_shrunk(x, stack, tiles), scale, num_stages=1)
+    expand[grid](out, *_shrunk(x, stack, tiles), scale, **_EXPANDING)
 
 
 def low_rank_glu(x: Tensor, stack: Stack, routes: Routes, gate_up: Tensor, unit: Glu) -> Tensor:
     """The GLU of gate_up + B A x, in one pass over it."""
     tiles, size = routes.tiles(len(x)), gate_up.shape[1] // 2
     out, grid = x.new_empty(len(x), size), (triton.cdiv(size, _PAIRS_AT_ONCE.value), len(tiles))
-    expand_glu[grid](gate_up, out, len(x), *_shrunk(x, stack, tiles), *unit, num_stages=1)
+    expand_glu[grid](gate_up, out, len(x), *_shrunk(x, stack, tiles), *unit, **_EXPANDING)
     return out
 
 

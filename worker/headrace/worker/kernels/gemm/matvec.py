@@ -177,7 +177,9 @@ def _planes(product: Product) -> int:
 @cache
 def _addends(device: torch.device, planes: int, outputs: int) -> Tensor:
     """Each launch leaves them zero."""
-    return torch.zeros(FEW_TOKENS, planes, ceil_div(outputs, 4) * 4, dtype=torch.int32, device=device)
+    return torch.zeros(
+        FEW_TOKENS, planes, ceil_div(outputs, 4) * 4, dtype=torch.int32, device=device
+    )
 
 
 @cache
