@@ -6,8 +6,8 @@ python -m tests.bench.speculation steps MODEL SOURCE   # a step's cost; SOURCE i
 python -m tests.bench.speculation heads [mtp] [dflash] [small]
 
 `heads` serves Qwen3.5-4B's shape with MTP and Qwen3-4B's with DFlash, with random weights and
-forced acceptance, and compares each with a server that has no head. `small` only shows that it
-runs.
+forced acceptance, and compares each with a server that has no head. All start at once and then take
+turns, so each pair needs about 35 GB of a card. `small` only shows that it runs.
 """
 
 import json
@@ -17,9 +17,10 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -91,12 +92,20 @@ def record(file):
     Path(file).write_text(json.dumps(recorded))
 
 
+def launch(model, file, **flags):
+    flags |= {"worker": "tests.bench.forced_worker", "env": {"FORCED_ANSWERS": file}}
+    return Served(model, wait=False, device="auto", **flags)
+
+
+def wait_until_ready(server):
+    eventually(lambda: server.logs("ready") or server.process.poll() is not None, START_S)
+    server.wait_for_log("ready")
+
+
 @contextmanager
 def forced(model, file, **flags):
-    flags |= {"worker": "tests.bench.forced_worker", "env": {"FORCED_ANSWERS": file}}
-    with Served(model, wait=False, device="auto", **flags) as server:
-        eventually(lambda: server.logs("ready") or server.process.poll() is not None, START_S)
-        server.wait_for_log("ready")
+    with launch(model, file, **flags) as server:
+        wait_until_ready(server)
         yield server
 
 
@@ -154,34 +163,49 @@ def steps_on(rig):
         print(f"{rows} x {context} tokens:", ", ".join(cells), flush=True)
 
 
-# Streams, a prompt's tokens, and an answer's: workloads A, C and E, and a busier one.
-LOADS = [(1, 512, 128), (16, 256, 128), (1, 8192, 64), (64, 256, 128)]
-SMALL_LOADS = [(1, 20, 29), (2, 20, 29)]
+class Load(NamedTuple):
+    streams: int
+    prompt: int
+    output: int
+    more: int  # further tokens, whose time is that of decoding alone; 0 leaves that out
+    rounds: int
+
+
+# Workloads A, C and E, and a busier one. The forced drafts repeat every 29 tokens.
+LOADS = [Load(1, 512, 128, 116, 3), Load(16, 256, 128, 116, 3), Load(1, 8192, 64, 116, 2)]
+LOADS += [Load(64, 256, 128, 0, 2)]
+# Just enough for those. No prompt comes twice, and a cache of states would take 8 GB.
+POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792, "prefix_cache": False}
+SMALL_LOADS = [Load(1, 20, 29, 29, 2), Load(2, 20, 29, 0, 1)]
+SMALL_POOLS = POOLS | {"max_model_len": 256, "max_running": 4, "kv_blocks": 32}
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 30_016}
 COLUMNS = "Streams", "Prompt / output", "Plain step, ms", "Step", "Tokens a step", "Drafted"
-COLUMNS += "Decoding", "Whole requests", "With no draft right"
+COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "then", "Largest spread"
 
 
 def heads(*words):
     assert {*words} <= {"mtp", "dflash", "small"}, __doc__
-    small = "small" in words
-    for kind in [each for each in ("mtp", "dflash") if each in words] or ["mtp", "dflash"]:
-        with tempfile.TemporaryDirectory() as folder:
+    small, began, pairs = "small" in words, time.perf_counter(), []
+    flags = {"random_weights": True} | (SMALL_POOLS if small else POOLS)
+    with ExitStack() as stack:
+        for kind in [each for each in ("mtp", "dflash") if each in words] or ["mtp", "dflash"]:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
             model, source, drafts = {"mtp": _with_mtp, "dflash": _with_dflash}[kind](folder, small)
             (script := Path(folder, "none.json")).write_text("[]")
-            flags = {"random_weights": True, **({"max_model_len": 256} if small else {})}
-            loads, serve = (
-                SMALL_LOADS if small else LOADS,
-                partial(forced, model, str(script), **flags),
-            )
-            with serve() as server:
-                plain = [_measure(server, *load) for load in loads]
-                print(f"{kind}, without the head:", _warm_up_of(server), flush=True)
-            with serve(speculate=source) as server:
-                print(f"{kind}, with it:", _warm_up_of(server))
-                print(*COLUMNS, sep=" | ")
-                for load, (whole_s, token_s, _) in zip(loads, plain, strict=True):
-                    _compare(server, load, drafts, whole_s, token_s)
+            serve = partial(launch, model, str(script), **flags)
+            pair = [stack.enter_context(serve(**own)) for own in ({}, {"speculate": source})]
+            pairs.append((kind, drafts, *pair))
+        for kind, _, *servers in pairs:
+            for server, how in zip(servers, ("without", "with"), strict=True):
+                wait_until_ready(server)
+                _time_batch(server, Load(2, 20, 8, 0, 1))  # the forced worker makes its scripts
+                print(f"{kind}, {how} the head:", _warm_up_of(server))
+        for kind, drafts, plain, drafting in pairs:
+            print(f"{kind}, after {time.perf_counter() - began:.0f} s")
+            print(*COLUMNS, sep=" | ", flush=True)
+            for load in SMALL_LOADS if small else LOADS:
+                _compare(plain, drafting, load, drafts)
+        print(f"done after {time.perf_counter() - began:.0f} s")
 
 
 def _with_mtp(folder, small):
@@ -209,35 +233,48 @@ def _warm_up_of(server):
     return next(line["message"] for line in server.logs() if line["message"].startswith("warm af"))
 
 
-def _compare(server, load, drafts, plain_whole_s, plain_token_s):
+class Timed(NamedTuple):
+    rounds: list  # of seconds, for a batch of whole answers
+    drafted: float  # in a round
+    accepted: float
+
+    @property
+    def seconds(self):
+        return statistics.median(self.rounds)
+
+
+def _compare(plain, drafting, load, drafts):
     """All but the plain step are ratios to the server without a head, or counts."""
-    streams, prompt, output = load
-    whole_s, token_s, (drafted, accepted) = _measure(server, *load)
-    steps = drafted / drafts  # for each further token of a row, as `accepted` is
-    cells = [streams, f"{prompt} / {output}", f"{1e3 * plain_token_s:.2f}"]
-    # A step's cost can be told only if nearly all steps had drafts.
-    if steps + accepted > 0.95:
-        cells += [f"{token_s / plain_token_s / (1 - accepted):.3f}", f"{1 / (1 - accepted):.2f}"]
-    else:
-        cells += ["", ""]
-    cells += [f"{steps + accepted:.0%}", f"{plain_token_s / token_s:.3f}"]
-    wrong_s, _ = _time_batch(server, *load, never_right=True)
-    cells += [f"{plain_whole_s / whole_s:.3f}", f"{plain_whole_s / wrong_s:.3f}"]
-    print(*cells, sep=" | ", flush=True)
+    timed = [_time_batch(server, load) for server in (plain, drafting)]
+    cells, (without, forced) = [""] * 5, timed
+    if load.more:
+        longer = load._replace(output=load.output + load.more)
+        timed += [_time_batch(server, longer) for server in (plain, drafting)]
+        cells = _decoding(*timed, load, drafts)
+    # The first batch finds a head that has just been right, and so tries it for longer.
+    wrong = _time_batch(drafting, load._replace(rounds=1 + load.rounds), never_right=True)
+    assert not wrong.accepted
+    timed.append(later := wrong._replace(rounds=wrong.rounds[1:]))
+    cells += [
+        f"{without.seconds / s:.3f}" for s in (forced.seconds, wrong.rounds[0], later.seconds)
+    ]
+    cells += [f"{max(max(each.rounds) / min(each.rounds) for each in timed) - 1:.1%}"]
+    print(load.streams, f"{load.prompt} / {load.output}", *cells, sep=" | ", flush=True)
 
 
-def _measure(server, streams, prompt, output):
-    """The batch's seconds. Then, for each further token of its answers: seconds, and drafts."""
-    more = 290 if output > 29 else 58
-    (short_s, few), (long_s, many) = (
-        _time_batch(server, streams, prompt, n) for n in (output, output + more)
-    )
-    counts = [(b - a) / streams / more for a, b in zip(few, many, strict=True)]
-    return short_s, (long_s - short_s) / more, counts
+def _decoding(plain, forced, plain_longer, longer, load, drafts):
+    """By what the further tokens add, for each of them."""
+    plain_s = (plain_longer.seconds - plain.seconds) / load.more
+    speed = plain_s * load.more / (longer.seconds - forced.seconds)
+    steps = (longer.drafted - forced.drafted) / drafts / load.streams / load.more
+    accepted = (longer.accepted - forced.accepted) / load.streams / load.more
+    tokens, cells = 1 / (1 - accepted), ["", ""]
+    if steps + accepted > 0.95:  # A step's cost can be told only if nearly all steps had drafts.
+        cells = [f"{tokens / speed:.3f}", f"{tokens:.2f}"]
+    return [f"{1e3 * plain_s:.2f}", *cells, f"{steps + accepted:.0%}", f"{speed:.3f}"]
 
 
-def _time_batch(server, streams, prompt, output, never_right=False, rounds=3):
-    """The median seconds for whole answers, and a round's drafts and accepted drafts."""
+def _time_batch(server, load, never_right=False):
     from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS
 
     def counted():
@@ -245,18 +282,19 @@ def _time_batch(server, streams, prompt, output, never_right=False, rounds=3):
         return [server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")]
 
     before, seconds, first = counted(), [], NEVER_RIGHT + (not never_right)
-    with Client(server.target) as client, ThreadPoolExecutor(streams) as pool:
-        generate = partial(client.generate, max_tokens=output, ignore_eos=True, temperature=0)
-        for _ in range(rounds):
+    with Client(server.target) as client, ThreadPoolExecutor(load.streams) as pool:
+        [*pool.map(client.tokenize, ["a"] * load.streams)]  # connecting is not timed
+        generate = partial(client.generate, max_tokens=load.output, ignore_eos=True, temperature=0)
+        for _ in range(load.rounds):
             prompts = [
-                [first, *random.choices(range(RANDOM_IDS), k=prompt - 1)] for _ in range(streams)
+                [first, *random.choices(range(RANDOM_IDS), k=load.prompt - 1)]
+                for _ in range(load.streams)
             ]
             began = time.perf_counter()
             answers = [*pool.map(generate, prompts)]
             seconds.append(time.perf_counter() - began)
-            assert all(len(each.token_ids) == output for each in answers)
-    counts = [(b - a) / rounds for a, b in zip(before, counted(), strict=True)]
-    return statistics.median(seconds), counts
+            assert all(len(each.token_ids) == load.output for each in answers)
+    return Timed(seconds, *((b - a) / load.rounds for a, b in zip(before, counted(), strict=True)))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from itertools import pairwise
 
 import pytest
 
@@ -45,6 +46,21 @@ def test_a_head_that_is_never_right_costs_little(requests: int) -> None:
     plans = serve(scheduler_with(requests, 256), rate=0)
     costs = [COSTS.of_step(plan.drafts, plan.starts, plan.lookup) for plan in plans]
     assert max(costs) > 1.2 and sum(costs) / len(costs) < 1.02
+
+
+def test_a_head_that_keeps_missing_is_tried_only_briefly_until_it_is_right_again() -> None:
+    scheduler, tries = scheduler_with(0, 0), []
+    for id, rate in enumerate([0, 0, 0, 1, 0], 1):
+        scheduler.add(submit(id, [id, id], 40))
+        tries.append(sum(bool(plan.drafts and not plan.lookup) for plan in serve(scheduler, rate)))
+    first, second, third, right, after = tries
+    assert first == after > 4 and second == third == 2  # one of them was already in flight
+    assert right >= 10
+
+
+def test_a_hopeless_head_gets_one_try_at_a_time() -> None:
+    drafted = [bool(plan.drafts and not plan.lookup) for plan in serve(scheduler_with(16, 600), 0)]
+    assert sum(drafted[3:]) > 1 and (True, True) not in pairwise(drafted[3:])
 
 
 def test_a_middling_head_is_not_put_to_rest_by_a_few_misses() -> None:

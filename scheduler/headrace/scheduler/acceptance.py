@@ -6,12 +6,13 @@ BURSTY, STEADY = 0.8, 0.95
 # A step without drafts counts as so much of a hit, so that drafting is tried again in time.
 # It is also about the share of the time that such tries take, if no draft is ever right.
 _HITS_PER_REST = 0.005
-_PRIOR_TRIALS = 2.0
+# The prior counts as so many drafts. With little trust, it lasts only until the first miss.
+TRUST, LITTLE_TRUST = 2.0, 0.2
 
 
 class Acceptance:
-    def __init__(self, prior: float, decay: float) -> None:
-        self._hits, self._trials, self._decay = prior * _PRIOR_TRIALS, _PRIOR_TRIALS, decay
+    def __init__(self, prior: float, decay: float, trust: float = TRUST) -> None:
+        self._hits, self._trials, self._decay = prior * trust, trust, decay
 
     def record(self, drafts: int, accepted: int) -> None:
         # Drafts behind the first miss say nothing.

@@ -11,7 +11,7 @@ pays. Otherwise the rows decode beside the prompts, without drafts.
 import math
 from typing import NamedTuple
 
-from headrace.scheduler.acceptance import BURSTY, STEADY, Acceptance
+from headrace.scheduler.acceptance import BURSTY, LITTLE_TRUST, STEADY, TRUST, Acceptance
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.request import Request, State
 from headrace.wire.drafts import MAX_FORCED_ROWS
@@ -20,6 +20,9 @@ from headrace.wire.plan import Capacity, Plan, Result
 
 # Beside a model, n-grams are not tried on trust: its steps show how they would have done.
 _LOOKUP_PRIOR = 0.1
+# After so many of a model's drafts in a row have missed, new requests put little trust in it. After
+# more, each try waits for the result of the one before.
+_DOUBTFUL_MISSES, _HOPELESS_MISSES = 4, 16
 _MARGIN = 1.1  # on the time that is reserved for drafts, as histories grow meanwhile
 
 
@@ -41,11 +44,13 @@ class Speculation:
         self._load, self._kv, self._capacity = load, kv, capacity
         self._limits, self._costs = capacity.drafts, capacity.draft_costs
         self._limit_s = max_step_ms / 1000 if max_step_ms and capacity.step_costs else math.inf
+        self._misses = 0  # of the drafter's first drafts in a row, whichever requests had them
 
     def track(self, request: Request) -> None:
         if costs := self._costs:
+            trust = TRUST if self._misses < _DOUBTFUL_MISSES else LITTLE_TRUST
             request.acceptances = (
-                (Acceptance(costs.prior, STEADY), Acceptance(_LOOKUP_PRIOR, BURSTY))
+                (Acceptance(costs.prior, STEADY, trust), Acceptance(_LOOKUP_PRIOR, BURSTY))
                 if costs.offers_lookup
                 else (Acceptance(costs.prior, BURSTY),)
             )
@@ -105,6 +110,9 @@ class Speculation:
     def commit(self, plan: Plan, requests: list[Request], result: Result) -> list[Request]:
         """Moves each request past its accepted drafts. Returns the owner of each token."""
         owners: list[Request] = []
+        as_planned = plan.drafts and not (result.catching_up or result.forced_drafts)
+        if as_planned and not plan.lookup:
+            self._misses = 0 if max(result.counts) > 1 else self._misses + len(requests)
         for run, (request, count) in enumerate(zip(requests, result.counts, strict=True)):
             if request.live:
                 # Drafts count up to the token that ends the request, wherever that stands.
@@ -113,7 +121,7 @@ class Speculation:
                 stops = (n for n, token in enumerate(accepted) if token in request.stop_ids)
                 self._advance(request, plan.most_drafts, next(stops, room))
                 self._load.draft_tokens += result.forced_drafts or plan.drafts
-                if plan.drafts and not (result.catching_up or result.forced_drafts):
+                if as_planned:
                     request.acceptances[plan.lookup].record(plan.drafts, count - 1)
                 for lookup in request.acceptances[1:] if result.foreseen else ():
                     lookup.record(count, result.foreseen[run])
@@ -148,6 +156,9 @@ class Speculation:
         choices, rows = [_Choice()], len(requests)
         if costs := self._costs:
             offered = [(drafts, False) for drafts in self._limits.counts]
+            hopeless = costs.offers_lookup and self._misses >= _HOPELESS_MISSES
+            if hopeless and any(request.slack for request in requests):
+                offered = []
             offered += [(n, True) for n in self._limits.all_counts if n and costs.offers_lookup]
             lengths = [request.known for request in requests]
             for drafts, lookup in offered:

@@ -4,6 +4,7 @@ import torch
 from headrace.worker.backends.plain import ops as plain
 from headrace.worker.kernels import fused
 from headrace.worker.kernels.norms.norm_add import NormAdd, general_norm_add
+from headrace.worker.kernels.taps.tap import tap
 from headrace.worker.model.specs import GEGLU, SWIGLU, Glu
 from headrace.worker.model.weights import Linear, PostNorm
 from tests.worker.kernels.twins import (
@@ -39,6 +40,14 @@ def test_rms_norm(device, size):
 def test_glu(device, size, unit):
     gate_up = random(device, 3, 2 * size, scale=3)
     assert_rows_close(fused.glu(gate_up, unit), plain.glu(gate_up.float(), unit))
+
+
+@pytest.mark.hopper
+def test_tap(device, size=328):
+    states, (out, expected) = random(device, 5, size), poison(device, 2, 6, 3 * size)
+    tap(states, out[:5, size : 2 * size])
+    plain.PlainOps().tap(states, expected[:5, size : 2 * size])
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_scale_and_cap(device):

@@ -1,9 +1,52 @@
-"""The cost model knows how often decode attention reads a history for a row's drafts."""
+"""The cost model, against measured steps and decode attention's reads of a history."""
+
+from types import SimpleNamespace as Stub
 
 import pytest
+import torch
 
+from headrace.wire.drafts import DraftLimits
+from headrace.worker.model.seam import Mixers
 from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.start.speculation import _OWN_READ, _SHARED_READ, share_reread
+from headrace.worker.speculation.drafter import Drafter
+from headrace.worker.start.speculation import _OWN_READ, _SHARED_READ, estimate_costs, share_reread
+
+
+def costs_on_a_gpu(layers, weights, key, states, heads, drafts, **of_head):
+    """Of a model with these sizes in bytes. `states` has those of each recurrent layer."""
+    spec = AttentionSpec(heads=heads[0], kv_heads=heads[1], head_dim=heads[2], scale=1, rope=None)
+    layer, drafter = Stub(mixer=Stub(qkv=Stub(weight=None))), Drafter()
+    vars(drafter).update(of_head)
+    served = Stub(
+        device=Stub(torch=torch.device("cuda")),
+        decoder=Stub(
+            weights=Stub(layers=[layer] * layers, step_bytes=lambda tokens=1: weights),
+            mixers=Mixers({spec: Stub(follows_places=True)}),
+        ),
+        limits=Stub(drafts=DraftLimits((1, 16), (drafts,), 128, has_drafter=True)),
+        pools=Stub(bytes_read=lambda n: key * n.sum(), states=states, state_bytes=sum(states)),
+    )
+    return estimate_costs(served, drafter)
+
+
+MTP = {"pass_bytes": 371e6, "pass_layers": 1, "upkeep_bytes": 79e6, "key_bytes": 4096}
+DFLASH = {"pass_bytes": 1275e6, "pass_layers": 5, "upkeep_bytes": 223e6, "key_bytes": 20480}
+QWEN3_5_4B = costs_on_a_gpu(32, 8411e6, 32768, [2.16e6] * 24, (16, 4, 256), 3, **MTP)
+QWEN3_4B = costs_on_a_gpu(36, 8045e6, 147456, [], (32, 8, 128), 7, one_pass=True, **DFLASH)
+
+
+@pytest.mark.parametrize(
+    ("costs", "drafts", "lengths", "drafted_ms", "plain_ms"),
+    [
+        (QWEN3_5_4B, 3, [576], 3.819, 3.044),
+        (QWEN3_5_4B, 3, [320] * 16, 5.587, 3.981),
+        (QWEN3_5_4B, 3, [8224], 4.109, 3.173),
+        (QWEN3_4B, 7, [576], 3.729, 2.82),
+        (QWEN3_4B, 7, [320] * 16, 5.858, 3.35),
+    ],
+)
+def test_steps_that_were_measured_on_an_h100(costs, drafts, lengths, drafted_ms, plain_ms):
+    assert costs.of_step(drafts, lengths) == pytest.approx(drafted_ms / plain_ms, rel=0.025)
 
 
 @pytest.mark.parametrize(

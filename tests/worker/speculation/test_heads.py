@@ -17,6 +17,9 @@ from headrace.wire.errors import StartupError
 from headrace.wire.plan import Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.plain import ops
+from headrace.worker.base.batch import SLOT
+from headrace.worker.model import decoder
+from headrace.worker.speculation.backlog import Backlog
 from headrace.worker.start import draft_heads
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint, tiny_variant
 from tests.heads import tiny_dflash, tiny_mtp
@@ -96,6 +99,38 @@ def test_after_steps_without_drafts(case, monkeypatch):
     _, steps = case.generate(PROMPTS[3:4], 30)
     assert 8 < len(steps) < 20
     case.check(PROMPTS[:2], 20, WARM)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "dflash", "windows"])
+def test_after_answers_without_any_drafts(cases, name, monkeypatch):
+    """Their KV is made in a few batches, while rows end, join and take each other's blocks."""
+    case, flushes = cases(name), []
+    monkeypatch.setattr(decoder, "_FEW_TOKENS", 20)
+    launch = Backlog._launch
+    monkeypatch.setattr(Backlog, "_launch", lambda *given: flushes.append(launch(*given)))
+    case.restart(kv_blocks=24)
+    drafting = case.engine.scheduler._speculation
+    prompts = random_prompts([50, 44], VOCAB, seed=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(drafting, "_costs", None)
+        answers = case.engine.generate(prompts, 30, WARM, every=9)
+    assert 0 < len(flushes) < 10
+    turns = [[*prompt, *each.tokens, 3] for prompt, each in zip(prompts, answers, strict=True)]
+    assert min(each.cached_tokens for each in case.check(turns, 4, WARM)) >= 64
+
+
+def test_a_backlog_holds_no_slot_twice_though_a_window_takes_its_own_blocks_again(
+    cases, monkeypatch
+):
+    case, slots = cases("windows"), []
+    case.restart(kv_blocks=[24, 4], draft_costs=None)
+    monkeypatch.setattr(
+        case.head._backlog, "_store", lambda _, places: slots.append(places[1, :, SLOT].tolist())
+    )
+    case.engine.generate(PROMPTS[1:2], 45)
+    real = [[slot for slot in each if slot] for each in slots]
+    assert all(len(set(each)) == len(each) for each in real)
+    assert len(set().union(*real)) < sum(map(len, real))
 
 
 def test_from_the_cache_and_from_the_host(case):

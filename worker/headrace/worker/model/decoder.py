@@ -1,13 +1,16 @@
 """The decoder of every family, written once against the backends' seam."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from headrace.worker.model.seam import Mixers, Ops
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
 from headrace.worker.model.weights import AttentionWeights, DeltaNetWeights, Layer, Norm, Weights
+
+# Up to so many tokens, one fused product is faster than a narrower one with two more launches.
+_FEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Decoder:
         for index, (layer, own, cache) in enumerate(earlier):
             self.apply_layer(layer, hidden, own, cache, updates)
             if taps and index in taps:
-                taps[index][: len(hidden)] = hidden
+                self.ops.tap(hidden, taps[index][: len(hidden)])
         mixed = self.mix(last, hidden, places, last_cache)
         if wanted is None:
             self.update(last, mixed, places, hidden, updates)
@@ -85,7 +88,14 @@ class Decoder:
         """Gives a layer the keys and values of states that did not come through those below it."""
         mixer, spec = layer.mixer, layer.spec.mixer
         assert isinstance(mixer, AttentionWeights) and isinstance(spec, AttentionSpec)
-        qkv = self.ops.norm_linear(x, norm, mixer.qkv)
+        weight, bias = mixer.qkv.weight, mixer.qkv.bias
+        if len(x) > _FEW_TOKENS and isinstance(weight, Tensor):
+            kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+            narrow = replace(mixer.qkv, weight=weight[kv], bias=None if bias is None else bias[kv])
+            qkv = x.new_empty(len(x), len(weight))  # nothing depends on the queries
+            qkv[:, kv] = self.ops.norm_linear(x, norm, narrow)
+        else:
+            qkv = self.ops.norm_linear(x, norm, mixer.qkv)
         self.mixers[spec].store(qkv, mixer.heads, places, cache)
 
     def update(

@@ -43,6 +43,9 @@ class Ops(Protocol):
     def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:
         """Leaves zeros in the updates, ready for the next to be added to."""
 
+    def tap(self, states: Tensor, out: Tensor) -> None:
+        """Copies a layer's result for a draft head. `out` is some columns of a wider matrix."""
+
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         """Returns float32."""
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.draft_heads import DraftHeadWeights
 from headrace.worker.speculation.draft_head import DraftHead
 from headrace.worker.step.forward import Forward
 
@@ -17,24 +18,24 @@ class DFlashHead(DraftHead):
     one_pass = True
 
     def __init__(self, forward: Forward, decoder: Decoder) -> None:
-        super().__init__(forward, decoder)
+        assert isinstance(decoder.weights, DraftHeadWeights)
+        tapped = forward.hidden.new_zeros(len(forward.hidden), decoder.weights.fc.shape[1])
+        super().__init__(forward, decoder, tapped)
         self.needs_positions = not decoder.mixers.follow_places
-        self._tapped = forward.hidden.new_zeros(len(forward.hidden), self.weights.fc.shape[1])
-        columns = self._tapped.split(self.spec.hidden_size, dim=1)
+        columns = tapped.split(self.spec.hidden_size, dim=1)
         self.taps = dict(zip(self.spec.taps, columns, strict=True))
         assert self.spec.mask_token is not None
         self._mask = forward.tables.tokens.new_full((), self.spec.mask_token)
 
-    def follow(self, tokens: int) -> None:
-        context, (norm,) = F.linear(self._tapped[:tokens], self.weights.fc), self.weights.fc_norms
-        pools = self._forward.pools.by_head_layer
-        for layer, places, pool in zip(
-            self.weights.layers, self._places(tokens), pools, strict=True
-        ):
-            self.decoder.store(layer, context, norm, places, pool)
-
     def inside_accept(self, places: Tensor, accepted: Tensor) -> None:
-        self.follow(places.shape[0] * places.shape[1])
+        self._store_step(places.shape[0] * places.shape[1])
+
+    def _store(self, states: Tensor, places: Tensor) -> None:
+        context, (norm,) = F.linear(states, self.weights.fc), self.weights.fc_norms
+        pools = self._forward.pools
+        layers = self.weights.layers, pools.cache_of_head_layer, pools.by_head_layer
+        for layer, cache, pool in zip(*layers, strict=True):
+            self.decoder.store(layer, context, norm, places[cache], pool)
 
     def _prepare(self) -> None:
         self.decoder.mixers.prepare(self._forward.staged, self._forward.windows)

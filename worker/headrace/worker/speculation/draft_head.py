@@ -1,18 +1,21 @@
 """What MTP and DFlash heads share: their place in the steps, and how their drafts are drawn.
 
-A head reads the model's states, which last for one step. So it follows every step, and writes its
-KV for all of that step's tokens, into further layers of the same blocks. It drafts at the places
-of the step that will verify the drafts, and with that step's draws: so with the same noise.
+A head reads the model's states, which last for one step. So it follows every step, and makes KV of
+all that step's tokens, in further layers of the same blocks; that may wait in a backlog. It drafts
+at the places of the step that will verify the drafts, and with that step's draws: so with the same
+noise.
 """
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from headrace.wire.plan import Plan
+from headrace.worker.base.batch import Kind
 from headrace.worker.base.draws import FILTERS, PENALTIES
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec, DraftHeadWeights
 from headrace.worker.model.weights import Norm
+from headrace.worker.speculation.backlog import Backlog
 from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.vocabulary import Vocabulary
 from headrace.worker.step.forward import Forward
@@ -21,11 +24,13 @@ from headrace.worker.step.forward import Forward
 class DraftHead(Drafter):
     uses_places = True
 
-    def __init__(self, forward: Forward, decoder: Decoder) -> None:
+    def __init__(self, forward: Forward, decoder: Decoder, states: Tensor) -> None:
+        """Each of the model's steps leaves what the head reads in `states`."""
         spec, weights = decoder.spec, decoder.weights
         assert isinstance(spec, DraftHeadSpec) and isinstance(weights, DraftHeadWeights)
         self.decoder, self.spec, self.weights, self._forward = decoder, spec, weights, forward
         self.taps: dict[int, Tensor] = {}
+        self._states, self._backlog = states, Backlog(forward, states, self._store)
         self._vocabulary = Vocabulary(spec, weights, forward.tables)
         self._drawn = forward.tables.tokens.new_zeros(forward.limits.max_running)
         self.pass_layers = len(spec.layers)
@@ -33,9 +38,31 @@ class DraftHead(Drafter):
         self.key_bytes = block_bytes / forward.limits.block_size
         of_layers = weights.step_bytes() - weights.head.weight.nbytes
         self.pass_bytes = of_layers + weights.fc.nbytes + self._vocabulary.least_bytes
+        of_kv = sum(layer.mixer.qkv.weight.nbytes for layer in weights.layers)
+        self.upkeep_bytes = weights.fc.nbytes + of_kv
 
-    def follow(self, tokens: int) -> None:
-        raise NotImplementedError
+    def before_plan(self, plan: Plan) -> None:
+        if not self._backlog.can_outlast(plan):
+            self._backlog.flush()
+
+    def before_step(self, plan: Plan) -> bool:
+        if plan.slacks:
+            self._backlog.flush()
+        return True
+
+    def follow(self, plan: Plan) -> None:
+        if self._backlog.takes(plan):
+            self._backlog.add(plan)
+        else:
+            self._forward.graphs.run(self._store_step, self._forward.staged[0].tokens)
+
+    def capture_all(self) -> None:
+        graphs = self._forward.graphs
+        for tokens in sorted({*graphs.prefill_sizes, *graphs.row_sizes}, reverse=True):
+            kind = Kind.DECODE if tokens in graphs.row_sizes else Kind.PREFILL
+            self._forward.stage_padding(kind, tokens)
+            graphs.capture(self._store_step, tokens)
+        self._backlog.capture_all()
 
     def on_places(self, plan: Plan, rows: int, width: int) -> None:
         forward = self._forward
@@ -48,6 +75,13 @@ class DraftHead(Drafter):
         for extras in (True, False):
             for narrow in self._vocabulary.choices:
                 self._forward.graphs.capture(self._draft, rows, width, extras, narrow)
+
+    def _store_step(self, tokens: int) -> None:
+        self._store(self._states[:tokens], self._forward.inputs.places(tokens))
+
+    def _store(self, states: Tensor, places: Tensor) -> None:
+        """Makes the head's KV. `places` is [caches, tokens, PLACE_FIELDS]."""
+        raise NotImplementedError
 
     def _prepare(self) -> None:
         """Plans any attention that the model has not."""

@@ -18,6 +18,7 @@ class Drafter:
     # For the cost model:
     pass_bytes = 0  # the weights that one of its passes reads
     pass_layers = 0
+    upkeep_bytes = 0  # the weights with which a head makes KV of the verified tokens
     key_bytes = 0.0  # the KV that a pass reads for each token of a history
     one_pass = False  # for all of a step's drafts; otherwise each takes one
     prior = 0.75  # how often a draft is right, until a request has shown its own rate

@@ -4,32 +4,50 @@ At position i it joins the model's final state with token i + 1, and predicts to
 drafts, its own output stands in for the state. Its attention is the model's, as already planned.
 """
 
+from itertools import accumulate
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW
+from headrace.wire.plan import Plan
+from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, Kind
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.speculation.draft_head import DraftHead, normed
 from headrace.worker.step.forward import Forward
+from headrace.worker.step.graphs import round_up
 
 
 class MtpHead(DraftHead):
     def __init__(self, forward: Forward, decoder: Decoder) -> None:
-        super().__init__(forward, decoder)
+        super().__init__(forward, decoder, forward.hidden)
         (self._layer,) = decoder.weights.layers
         self._to_next = forward.tables.tokens.new_zeros(PLACE_FIELDS)
         self._to_next[POSITION] = 1
-        # Following a step stops after attention, and leaves the rest of the layer to a step that
-        # drafts. Until then these hold each row's newest token. Other tokens go to one more row.
-        rows, widths = forward.limits.spare_row + 2, self._layer.mixer.out.weight.shape
+        # Each row's newest token, as far as attention. The rest of the layer is a draft's work.
+        rows, widths = forward.limits.spare_row + 1, self._layer.mixer.out.weight.shape
         self._hidden = forward.hidden.new_zeros(rows, widths[0])
         self._mixed = forward.hidden.new_zeros(rows, widths[1])
+        self._plain = Plan()  # the last step, if it was a plain one
 
-    def follow(self, tokens: int) -> None:
-        rows = self._places(tokens)[0][:, ROW].long()
-        rows[:-1].masked_fill_(rows[:-1] == rows[1:], len(self._hidden) - 1)
-        self._hidden[rows], self._mixed[rows] = self._read_step(tokens)
+    def follow(self, plan: Plan) -> None:
+        super().follow(plan)
+        self._plain = plan
+
+    def before_step(self, plan: Plan) -> bool:
+        ready, last, self._plain = super().before_step(plan), self._plain, Plan()
+        if plan.slacks and last.rows:
+            self._resume(last, set(plan.rows))
+        return ready
+
+    def capture_all(self) -> None:
+        super().capture_all()
+        forward = self._forward
+        most = round_up(forward.limits.drafts.rows[-1], forward.graphs.row_sizes)
+        for rows in (each for each in reversed(forward.graphs.row_sizes) if each <= most):
+            forward.stage_padding(Kind.DECODE, rows)
+            forward.graphs.capture(self._keep_newest, rows)
 
     def inside_accept(self, places: Tensor, accepted: Tensor) -> None:
         count, width, _ = places.shape
@@ -37,6 +55,34 @@ class MtpHead(DraftHead):
         newest = torch.arange(0, count * width, width, device=accepted.device) + accepted
         rows = places[:, 0, ROW].long()
         self._hidden[rows], self._mixed[rows] = hidden[newest], mixed[newest]
+
+    def _store(self, states: Tensor, places: Tensor) -> None:
+        pools, layer = self._forward.pools, self._layer
+        own = places[pools.cache_of_head_layer[0]]
+        hidden = self._from_model(states, own)
+        self.decoder.store(layer, hidden, layer.mixer.norm, own, *pools.by_head_layer)
+
+    def _resume(self, last: Plan, rows: set[int]) -> None:
+        """A plain step only makes KV. So its newest tokens attend now, as a decoding batch."""
+        forward, newest, indices = self._forward, Plan(), []
+        runs = zip(last.rows, last.starts, last.counts, accumulate(last.counts), strict=True)
+        for row, start, count, end in runs:
+            if row in rows:
+                newest.rows.append(row)
+                newest.starts.append(start + count - 1)
+                newest.counts.append(1)
+                indices.append(end - 1)
+        if not indices:
+            return
+        padded = round_up(len(indices), forward.graphs.row_sizes)
+        states = forward.hidden[forward.device.tensor(np.array(indices))]
+        forward.hidden[:padded] = F.pad(states, (0, 0, 0, padded - len(states)))
+        forward.stage_without_draws(forward.batches(newest), padded)
+        forward.graphs.run(self._keep_newest, padded)
+
+    def _keep_newest(self, rows: int) -> None:
+        own = self._places(rows)[0][:, ROW].long()
+        self._hidden[own], self._mixed[own] = self._read_step(rows)
 
     def _draft(self, rows: int, width: int, extras: bool, narrow: bool) -> None:
         """Each pass attends for all of the step's places, and keeps one token of each row."""
@@ -57,10 +103,12 @@ class MtpHead(DraftHead):
             self._draw(hidden, draws[index], extras, narrow)
 
     def _read_step(self, tokens: int) -> tuple[Tensor, Tensor]:
-        forward, (places,) = self._forward, self._places(tokens)
-        states = normed(forward.hidden[:tokens], forward.decoder.weights.final_norm)
-        hidden = self._joined(states, places)
+        (places,) = self._places(tokens)
+        hidden = self._from_model(self._states[:tokens], places)
         return hidden, self._mix(hidden, places)
+
+    def _from_model(self, states: Tensor, places: Tensor) -> Tensor:
+        return self._joined(normed(states, self._forward.decoder.weights.final_norm), places)
 
     def _joined(self, states: Tensor, places: Tensor) -> Tensor:
         embedded = torch.empty_like(states)

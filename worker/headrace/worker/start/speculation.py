@@ -24,16 +24,19 @@ _FORCED = DraftLimits()
 # Steps are padded to these rows. Each takes a graph for each number of drafts.
 _ROWS = (*_FORCED.rows, 6, 8, 12, 16, 24, 32, 48, 64)
 
+# A GPU's figures are fitted to steps on an H100, which tests/worker/speculation/test_costs.py has.
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
 # that could be read in the time that a layer's launches take.
-_TOKEN_COST = {"cuda": 0.004, "cpu": 0.2}
+_TOKEN_COST = {"cuda": 0.003, "cpu": 0.2}
 _LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
 _FIXED_COST = 0.02
-_DEAR_TOKENS = 32  # On a GPU, the first so many tokens cost twice as much as later ones.
+_DEAR_TOKENS, _DEAR_TOKEN_COST = 32, 0.004  # On a GPU, the first so many tokens cost so much more.
+_PACKED_TOKEN_COST = 0.008  # Smaller weights are no less work to multiply by.
+_HEAD_LAYERS = 10  # On a GPU, a head's many small kernels take as long as so many layers' launches.
 # Quantized weights have no fused kernel beyond so many tokens.
 _FUSED_TOKENS, _LARGE_PACKED_STEP_COST = 16, 0.15
 # What a draft pays of reading its history: if it shares one read, and if only the cache helps.
-_SHARED_READ, _OWN_READ = 0.15, 2 / 3
+_SHARED_READ, _OWN_READ = 1 / 3, 2 / 3
 # So many query heads of up to 128 features share a read in our decode attention.
 _SHARING_HEADS = 32
 
@@ -106,12 +109,11 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
     kind, weights, limits = served.device.torch.type, served.decoder.weights, served.limits.drafts
     packed, on_gpu = isinstance(weights.layers[0].mixer.qkv.weight, Packed), kind == "cuda"
     step = weights.step_bytes() + len(weights.layers) * _LAYER_BYTES[kind]
-    # Smaller weights are no less work to multiply by.
-    per_token = _TOKEN_COST[kind] * (2 if packed and on_gpu else 1)
+    per_token = _PACKED_TOKEN_COST if packed and on_gpu else _TOKEN_COST[kind]
 
     def beyond(tokens: int) -> float:
         experts = (weights.step_bytes(max(tokens, 1)) - weights.step_bytes()) / step
-        dear = on_gpu * min(tokens, _DEAR_TOKENS) * _TOKEN_COST[kind]
+        dear = on_gpu * min(tokens, _DEAR_TOKENS) * _DEAR_TOKEN_COST
         return experts + dear + (packed and tokens > _FUSED_TOKENS) * _LARGE_PACKED_STEP_COST
 
     per_key = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS / step
@@ -120,6 +122,8 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         reread = max(share_reread(each, max(limits.counts)) for each in mixers)
     # The pass in which accepted tokens enter the states has a launch for each layer.
     keeping = len(served.pools.states) * _LAYER_BYTES[kind] / 5
+    if drafter.upkeep_bytes:
+        keeping += drafter.upkeep_bytes + on_gpu * _HEAD_LAYERS * _LAYER_BYTES[kind]
     return DraftCosts(
         fixed=_FIXED_COST + keeping / step,
         per_pass=(drafter.pass_bytes + drafter.pass_layers * _LAYER_BYTES[kind]) / step,

@@ -23,8 +23,11 @@ class Head(Protocol):
 
     taps: dict[int, Tensor]  # by the model's layer. Without any, it reads the final states.
 
-    def follow(self, tokens: int) -> None:
-        """Launched once the step's tokens are drawn."""
+    def before_plan(self, plan: Plan) -> None:
+        """Sees every plan, before its joins and transfers."""
+
+    def follow(self, plan: Plan) -> None:
+        """After a plain step's draws."""
 
 
 class Forward:
@@ -97,11 +100,6 @@ class Forward:
         taps = self.head.taps if self.head else None
         self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted, taps)
 
-    def follow(self) -> None:
-        """Gives a head the step that `run` began."""
-        if self.head:
-            self.graphs.run(self._follow, self.staged[0].kind, self.staged[0].tokens)
-
     def bytes_read(self, runs: Batch, rows: int) -> int:
         """A row's recurrent state counts twice, as it is also written."""
         kv_bytes = self.pools.bytes_read(runs.lengths, runs.counts, saved_tokens(runs.shared))
@@ -119,11 +117,14 @@ class Forward:
             self.capture(kind, tokens)
 
     def capture(self, kind: Kind, tokens: int) -> None:
-        padding = self._for_graph([empty_batch(kind)] * self._batch_count, tokens)
-        self.stage(padding, self.tables.draws(Plan(), 0))
+        self.stage_padding(kind, tokens)
         self.graphs.capture(self._launch_graphed, kind, tokens)
-        if self.head:
-            self.graphs.capture(self._follow, kind, tokens)
+
+    def stage_padding(self, kind: Kind, tokens: int) -> None:
+        self.stage_without_draws([empty_batch(kind)] * self._batch_count, tokens)
+
+    def stage_without_draws(self, batches: list[Batch], padded_to: int) -> None:
+        self.stage(self._for_graph(batches, padded_to), self.tables.draws(Plan(), 0))
 
     @property
     def _has_adapters(self) -> bool:
@@ -143,7 +144,3 @@ class Forward:
     def _launch_graphed(self, kind: Kind, tokens: int) -> None:
         """The mixers have the kind from `stage`. Here it only tells graphs apart."""
         self.launch(tokens)
-
-    def _follow(self, kind: Kind, tokens: int) -> None:
-        assert self.head
-        self.head.follow(tokens)

@@ -40,6 +40,8 @@ class Runner:
         """Returns a function that waits for the step's result."""
         forward, host_pool = self.forward, self.host_pool
         timer = forward.device.start_timer()
+        if forward.head:
+            forward.head.before_plan(plan)
         forward.tables.apply(plan)
         self.sampler.masks.join(plan.joins)
         with host_pool.around_runs(plan) if host_pool else nullcontext():
@@ -65,7 +67,8 @@ class Runner:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))
         batch = forward.run(plan)
         read = self.sampler.sample(rows)
-        forward.follow()
+        if forward.head:
+            forward.head.follow(plan)
         complete = self._readout.launch(plan) if forward.tables.read_out else None
 
         def result() -> Result:

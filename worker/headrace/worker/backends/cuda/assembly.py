@@ -161,6 +161,7 @@ class Assembly:
             filter(None, matmuls),
             [each.result() for each in experts],
             NormAdd(size, self.spec.norm_eps) if our_norm_add else None,
+            dependent_launch=self.target.dependent_launch,
         )
 
     def _matmul(self, product: Product) -> Matmul | None:

@@ -20,6 +20,7 @@ from headrace.worker.kernels.sampling.draw import draw_tokens
 from headrace.worker.kernels.sampling.logprobs import logprobs
 from headrace.worker.kernels.sampling.masks import mask_tokens
 from headrace.worker.kernels.sampling.penalties import penalize
+from headrace.worker.kernels.taps import tap
 from headrace.worker.model.specs import Epilogue
 from headrace.worker.model.weights import (
     ExpertsWeights,
@@ -45,11 +46,12 @@ class CudaOps:
         *,
         fp8_cores: bool = False,
         spare_row: int = -1,
+        dependent_launch: bool = False,
     ) -> None:
         self._experts = {each.spec: each for each in experts}
         self._general_experts = GeneralExperts(spare_row)
         self._norm_add = norm_add or general_norm_add
-        self._fp8_cores = fp8_cores
+        self._fp8_cores, self._dependent_launch = fp8_cores, dependent_launch
         self._matvecs = {(_key(matvec.product), matvec.tokens): matvec for matvec in matvecs}
         self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
@@ -108,6 +110,12 @@ class CudaOps:
 
     def norm_add(self, updates: list[Tensor], post_norm: PostNorm, residual: Tensor) -> None:
         self._norm_add(updates, post_norm, residual)
+
+    def tap(self, states: Tensor, out: Tensor) -> None:
+        if self._dependent_launch and states.shape[1] % tap.PIECE == 0:
+            tap.tap(states, out)
+        else:
+            out.copy_(states)
 
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         logits = self._logits(x, norm, head)

@@ -102,6 +102,9 @@ class PlainOps:
         for each in updates:
             each.zero_()
 
+    def tap(self, states: Tensor, out: Tensor) -> None:
+        out.copy_(states)
+
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         logits = soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
         return rescore(logits, x, norm, head) if isinstance(head, RoundedHead) else logits

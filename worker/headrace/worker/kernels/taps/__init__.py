@@ -1,0 +1,1 @@
+"""The copies of a model's states that a draft head reads."""
