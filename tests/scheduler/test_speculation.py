@@ -50,11 +50,11 @@ def test_a_head_that_is_never_right_costs_little(requests: int) -> None:
 
 def test_a_head_that_keeps_missing_is_tried_only_briefly_until_it_is_right_again() -> None:
     scheduler, tries = scheduler_with(0, 0), []
-    for id, rate in enumerate([0, 0, 0, 1, 0], 1):
+    for id, rate in enumerate([0, 0, 0, 0, 1, 0], 1):
         scheduler.add(submit(id, [id, id], 40))
         tries.append(sum(bool(plan.drafts and not plan.lookup) for plan in serve(scheduler, rate)))
-    first, second, third, right, after = tries
-    assert first == after > 4 and second == third == 2  # one of them was already in flight
+    first, _, third, fourth, right, after = tries
+    assert first == after > 4 and 2 >= third >= fourth > 0
     assert right >= 10
 
 

@@ -22,7 +22,7 @@ from headrace.wire.plan import Capacity, Plan, Result
 _LOOKUP_PRIOR = 0.1
 # After so many of a model's drafts in a row have missed, new requests put little trust in it. After
 # more, each try waits for the result of the one before.
-_DOUBTFUL_MISSES, _HOPELESS_MISSES = 4, 16
+_DOUBTFUL_MISSES, _HOPELESS_MISSES = 8, 16
 _MARGIN = 1.1  # on the time that is reserved for drafts, as histories grow meanwhile
 
 

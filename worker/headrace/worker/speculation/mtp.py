@@ -31,6 +31,11 @@ class MtpHead(DraftHead):
         self._mixed = forward.hidden.new_zeros(rows, widths[1])
         self._plain = Plan()  # the last step, if it was a plain one
 
+    def before_plan(self, plan: Plan) -> None:
+        super().before_plan(plan)
+        if plan.joins:  # its rows may be others' from now on
+            self._plain = Plan()
+
     def follow(self, plan: Plan) -> None:
         super().follow(plan)
         self._plain = plan

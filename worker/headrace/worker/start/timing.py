@@ -152,7 +152,7 @@ def _interpolate(measured: dict[int, float], sizes: list[int]) -> tuple[float, .
 def _time(runner: Runner, capacity: Capacity, probe: Probe) -> float:
     """The best of a few. Two are in flight, as in serving, which hides the second's launch."""
     rows, forward = list(range(probe.rows)), runner.forward
-    forward.tables.apply(Plan([_join(capacity, row, probe.start + probe.tokens) for row in rows]))
+    forward.apply(Plan([_join(capacity, row, probe.start + probe.tokens) for row in rows]))
     starts, counts = [probe.start] * probe.rows, [probe.tokens] * probe.rows
     plan, best_s = Plan([], [], rows, starts, counts, [True] * probe.rows), float("inf")
     for _ in range(2):

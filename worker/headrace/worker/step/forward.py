@@ -55,6 +55,12 @@ class Forward:
         )
         self.staged: list[Batch] = []
 
+    def apply(self, plan: Plan) -> None:
+        """Its joins and new blocks."""
+        if self.head:
+            self.head.before_plan(plan)
+        self.tables.apply(plan)
+
     def run(self, plan: Plan, shares_prefixes: bool = True) -> Batch:
         """Leaves the final states in `hidden`, and returns the first cache's unpadded runs."""
         batches = self.batches(plan)

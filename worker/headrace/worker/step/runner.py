@@ -40,9 +40,7 @@ class Runner:
         """Returns a function that waits for the step's result."""
         forward, host_pool = self.forward, self.host_pool
         timer = forward.device.start_timer()
-        if forward.head:
-            forward.head.before_plan(plan)
-        forward.tables.apply(plan)
+        forward.apply(plan)
         self.sampler.masks.join(plan.joins)
         with host_pool.around_runs(plan) if host_pool else nullcontext():
             if any(each.reads_unwritten_slots for each in forward.decoder.mixers.values()):

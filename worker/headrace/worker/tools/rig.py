@@ -94,7 +94,7 @@ class Rig:
             blocks = [by_row[row] for by_row in tables]
             slot = 1 + row if capacity.states else RESERVED_BLOCK
             joins.append(Join(row, tokens.tobytes(), step.context, step.sampling, blocks, slot))
-        self.forward.tables.apply(Plan(joins))
+        self.forward.apply(Plan(joins))
         rows, start = step.rows, step.context - step.new_tokens
         starts, counts = [start] * rows, [step.new_tokens] * rows
         return Plan(rows=[*range(rows)], starts=starts, counts=counts, samples=[True] * rows)
