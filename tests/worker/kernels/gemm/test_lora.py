@@ -36,9 +36,18 @@ def random_stack(device, product):
     return stack
 
 
+def even_out_rows(quantized):
+    """A GLU of very unlike rows has lone outliers, which are judged by themselves. Where one is
+    from a sum that nearly cancels, rounding the inputs to bfloat16 alone exceeds the tolerance.
+    Powers of two keep the scales representable, and still unlike their neighbours."""
+    quantized.scales.div_(2 ** quantized.dense().norm(dim=1, keepdim=True).log2().round())
+
+
 def check(device, product, matvecs, batches):
     if product.packing:
         quantized = random_quantized(device, product.packing, product.outputs, product.inputs)
+        if product.epilogue is Epilogue.GLU:
+            even_out_rows(quantized)
         weight, meant = quantized.packed(), quantized.dense()
     else:
         weight = meant = random(device, product.outputs, product.inputs, scale=product.inputs**-0.5)
@@ -46,8 +55,6 @@ def check(device, product, matvecs, batches):
     served = Linear(weight, bias, product.scale)
     exact = Linear(meant.float(), None if bias is None else bias.float(), product.scale)
     norm, stack = residual_norm(device, product.inputs), random_stack(device, product)
-    if product.packing and product.epilogue is Epilogue.GLU:
-        norm.weight.copy_(2 ** norm.weight.log2().round())  # for the reason in `check_product`
     routes = Routes(device, len(USED), max(map(len, batches)))
     ours, twin = CudaLora(CudaOps([]), routes, matvecs), PlainLora(PlainOps(), routes)
 
