@@ -110,7 +110,7 @@ class Assembly:
         raise StartupError(f"--deterministic does not work with {reason}")
 
     def why_general(self) -> str | None:
-        # Nobody gets the portable path unasked, since it has not run on a card.
+        # Nobody gets the portable path unasked, since it has run only on Hopper.
         if self.target != HOPPER and self.kernels != "portable":
             return "our own kernels need Hopper, or --kernels portable"
         return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
