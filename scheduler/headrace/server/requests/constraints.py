@@ -1,13 +1,13 @@
 """A request's grammar: what it is made of, what it cannot be combined with, and its trial."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection
 
 from headrace.server.refusal import Refusal, Status, invalid
 from headrace.server.requests.sampling_options import GenerationConfig
 from headrace.server.text.grammars.checker import Checker
 from headrace.server.text.grammars.lark import constraint_lark
+from headrace.server.text.grammars.recent import Recent
 from headrace.server.text.grammars.vocabulary import make_vocabulary
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
@@ -23,21 +23,16 @@ class RecentLarks:
     """Callers repeat their constraints, and rewriting a schema is most of a request's admission."""
 
     def __init__(self) -> None:
-        self._larks: dict[bytes, str] = {}  # by constraint, the least recently used first
-        self._lock = threading.Lock()
+        self._larks = Recent[str](_KEPT_LARKS)  # by constraint
 
     def __contains__(self, constraint: api.Constraint) -> bool:
-        return constraint.SerializeToString() in self._larks
+        return self._larks.get(constraint.SerializeToString()) is not None
 
     def of(self, constraint: api.Constraint) -> str:
         key = constraint.SerializeToString()
         lark = self._larks.get(key) or constraint_lark(constraint)
         if len(key) + len(lark) <= _KEPT_LARK_BYTES:
-            with self._lock:
-                self._larks.pop(key, None)
-                self._larks[key] = lark
-                if len(self._larks) > _KEPT_LARKS:
-                    del self._larks[next(iter(self._larks))]
+            self._larks.keep(key, lark)
         return lark
 
 

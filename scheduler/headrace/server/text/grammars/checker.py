@@ -12,6 +12,7 @@ from msgspec import msgpack
 
 from headrace.server.refusal import Refusal, Status, invalid, overloaded
 from headrace.server.text.grammars import trial
+from headrace.server.text.grammars.recent import Recent
 from headrace.server.text.grammars.trial import COMPILE_CPU_S, Job, Verdict
 from headrace.wire.framing import FrameReader
 from headrace.wire.plan import Vocabulary
@@ -29,8 +30,8 @@ class Checker:
     def __init__(self, vocabulary: Vocabulary) -> None:
         """Raises ValueError if llguidance cannot read the vocabulary."""
         self.vocabulary = vocabulary
-        self._verdicts: dict[bytes, Verdict] = {}  # by digest, the least recently used first
-        self._verdicts_lock, self._process_lock = threading.Lock(), threading.Lock()
+        self._verdicts = Recent[Verdict](_CACHED_VERDICTS)  # by digest
+        self._process_lock = threading.Lock()
         self._start()
 
     def trial(self, grammar: str, field: str, schemas: dict[str, str]) -> Callable[[], None] | None:
@@ -54,11 +55,7 @@ class Checker:
         self._process.wait()
 
     def _uphold(self, key: bytes, verdict: Verdict) -> None:
-        with self._verdicts_lock:
-            self._verdicts.pop(key, None)
-            self._verdicts[key] = verdict
-            if len(self._verdicts) > _CACHED_VERDICTS:
-                del self._verdicts[next(iter(self._verdicts))]
+        self._verdicts.keep(key, verdict)
         if verdict.reason:
             raise invalid(verdict.reason, verdict.quote)
 
