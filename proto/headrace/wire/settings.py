@@ -82,7 +82,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 2
     kernels: Annotated[
         Literal["auto", "portable", "general"],
-        "portable uses our kernels for Ampere and Ada; general only cuBLAS, Triton and FlashInfer",
+        "portable is what Ampere and Ada get, on any card; general only cuBLAS, Triton, FlashInfer",
     ] = "auto"
     deterministic: Annotated[
         bool, "give a request the same tokens and logprobs, bit for bit, whatever else runs"

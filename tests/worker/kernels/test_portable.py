@@ -102,12 +102,13 @@ def test_which_kernel_takes_which_runs(device, importable):
 @pytest.mark.parametrize(
     ("capability", "kernels", "dtype", "path"),
     [
-        ((8, 0), "portable", torch.bfloat16, "portable path (sm_80), default schedules; general"),
+        ((8, 0), "auto", torch.bfloat16, "portable path (sm_80), default schedules; general"),
         ((8, 6), "portable", torch.bfloat16, "portable path (sm_86)"),
         ((12, 0), "portable", torch.bfloat16, "portable path (sm_120)"),
         ((9, 0), "portable", torch.bfloat16, "portable path (sm_90)"),
         ((9, 0), "auto", torch.bfloat16, "Hopper path"),
-        ((8, 0), "auto", torch.bfloat16, "general path (our own kernels need Hopper"),
+        ((8, 9), "auto", torch.bfloat16, "portable path (sm_89)"),
+        ((10, 0), "auto", torch.bfloat16, "general path (a card after Hopper"),
         ((8, 9), "general", torch.bfloat16, "general path (--kernels general)"),
         ((8, 9), "portable", torch.float16, "general path (our own kernels need bfloat16)"),
     ],

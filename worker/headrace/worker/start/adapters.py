@@ -96,7 +96,9 @@ def _lora_ops(
 
     assert isinstance(device, CudaDevice)
     assembly = Assembly(forward.decoder.spec, forward.limits, device, forward.hidden.dtype)
-    on_hopper_path = settings.kernels == "auto" and not assembly.why_general()
+    on_hopper_path = (
+        settings.kernels == "auto" and assembly.target.has_wgmma and not assembly.why_general()
+    )
     matvecs = lora_matvecs(adapters.stacks.values(), device.sm_count) if on_hopper_path else []
     inside = sorted({f"{each.product.name} at up to {each.tokens} tokens" for each in matvecs})
     log.info("adapters run in Triton, or inside the GEMV: %s", ", ".join(inside) or "never")

@@ -110,9 +110,9 @@ class Assembly:
         raise StartupError(f"--deterministic does not work with {reason}")
 
     def why_general(self) -> str | None:
-        # Nobody gets the portable path unasked, since it has run only on Hopper.
-        if self.target != HOPPER and self.kernels != "portable":
-            return "our own kernels need Hopper, or --kernels portable"
+        # The portable kernels leave a later card's own instructions unused, which cuBLAS has.
+        if self.device.capability > _HOPPER and self.kernels != "portable":
+            return "a card after Hopper gets our own kernels only with --kernels portable"
         return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
 
     def _left_to_general(self, tuning: Tuning, mixers: Mixers) -> list[str]:
