@@ -22,8 +22,13 @@ CALL = "<tool_call>\n<function=look>\n</function>\n</tool_call>"
 class Served:
     """The real core, two plans ahead of a worker that draws each request's scripted answer."""
 
-    def __init__(self, slots=24, block_size=16):
-        sizes = {"max_model_len": 1 << 15, "max_batch_tokens": 512, "block_size": block_size}
+    def __init__(self, slots=24, block_size=16, **sizes):
+        sizes = {
+            "max_model_len": 1 << 15,
+            "max_batch_tokens": 512,
+            "block_size": block_size,
+        } | sizes
+        self.prompt_steps = 0
         states = CacheSpec(None, slots, 0, block_bytes=1)
         self.scheduler, self._ids = Scheduler(capacity(8000, states=states, **sizes)), 0
 
@@ -38,6 +43,7 @@ class Served:
         while not self.scheduler.idle:
             while len(in_flight) < 2 and (plan := self.scheduler.plan()):
                 rows |= {join.row: join.sampling.seed for join in plan.joins}
+                self.prompt_steps += max(plan.counts) > 1
                 drawn, runs = [], (plan.rows, plan.starts, plan.counts, plan.samples)
                 for row, start, count, samples in zip(*runs, strict=True):
                     prompt_len, tokens = scripts[rows[row]]
@@ -119,3 +125,20 @@ def test_a_system_prompt_is_cached_from_the_third_request(tokenizer, system_toke
     ]
     cached = [len(prompt) - count for prompt, count in zip(prompts, computed, strict=True)]
     assert min(cached[2:]) >= system_tokens, cached
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, 1), ({"snapshot_spacing": None}, 2)])
+def test_a_snapshot_costs_a_prompt_no_step_if_the_worker_takes_it_on_the_way(options, steps):
+    served, prompt = Served(**options), [*range(500)]
+    served.computed((prompt, [1]))
+    assert served.prompt_steps == steps
+    assert served.computed(([*prompt[:497], 7, 7, 7], [1])) == [20]
+
+
+@pytest.mark.parametrize(("slots", "cached"), [(24, 3072), (5, 0)])
+def test_the_second_prompt_with_a_long_prefix_starts_from_a_waypoint(slots, cached):
+    """Unless slots are scarce."""
+    served, prefix = Served(slots, max_batch_tokens=8192), [5] * 3500
+    served.computed((prefix + [6] * 300, [1]))
+    assert served.computed((prefix + [7] * 300, [1])) == [3800 - cached]
+    assert served.computed((prefix + [8] * 300, [1])) == [3800 - 3488]

@@ -30,6 +30,8 @@ MAX_LOGIT_BIASES = 1024
 MIN_TEMPERATURE = 1e-5
 # Recurrent states are snapshotted at multiples of this many tokens. It is one of every block size.
 SNAPSHOT_INTERVAL = 64
+# A snapshot inside a run lies at least this many tokens after the run's start, or the one before.
+SNAPSHOT_SPACING = 34
 
 
 class Failure(enum.IntEnum):
@@ -127,6 +129,14 @@ class StateCopy(Struct, array_like=True):
     target: int
 
 
+class Snapshot(Struct, array_like=True):
+    """A run leaves its state in a slot on its way, after `length` tokens of its row."""
+
+    row: int
+    length: int
+    slot: int
+
+
 class Plan(Struct, tag=True, array_like=True):
     """One step. The worker applies the joins, appends the blocks, then computes the runs.
 
@@ -144,8 +154,9 @@ class Plan(Struct, tag=True, array_like=True):
     Where grammars force tokens, the worker may verify up to `max_forced` instead. The previous plan
     allowed a run slacks[i] drafts; it starts later than starts[i] by those accepted.
 
-    The state copies are made in order, before the runs. In a model with recurrent states, accepted
-    drafts never take a row's computed tokens past a multiple of `Capacity.snapshot_interval`.
+    The state copies are made in order, before the runs. `snapshots` lie inside the runs, and come
+    in their order. In a model with recurrent states, accepted drafts never take a row's computed
+    tokens past a multiple of `Capacity.snapshot_interval`.
 
     Transfers run in order, after the earlier plans and beside this one. A plan's transfers, if it
     has any, are one transfer group. The runs wait for the first `after_transfers` groups.
@@ -165,6 +176,7 @@ class Plan(Struct, tag=True, array_like=True):
     max_forced: int = 0
     lookup: bool = False  # n-grams make the drafts, in place of the worker's head or draft model
     promise: float = 0.0  # the tokens in a plain step's time that forced ones must beat, if any
+    snapshots: list[Snapshot] = []
 
     @property
     def most_drafts(self) -> int:
@@ -288,6 +300,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     step_costs: StepCosts | None = None  # measured only for --max-step-ms
     hidden_size: int = 0
     has_head: bool = True  # without one, the tokens that it draws mean nothing
+    snapshot_spacing: int | None = SNAPSHOT_SPACING  # None: it takes none inside a run
 
     @property
     def pools(self) -> tuple[CacheSpec, ...]:

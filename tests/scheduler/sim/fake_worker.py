@@ -125,7 +125,8 @@ class FakeWorker:
             self._check_slots([copy.source, copy.target])
             self._states[copy.target] = [*self._states[copy.source]]
         if self._states is not None:
-            self._check_slots([self._rows[row].state_slot for row in plan.rows])
+            own = [self._rows[row].state_slot for row in plan.rows]
+            self._check_slots(own + [each.slot for each in plan.snapshots])
         result = self._verify(plan) if plan.slacks else self._compute(plan)
         self._transfer(at_least_to=0)
         result.transfers_done = self._transfers_done
@@ -165,6 +166,7 @@ class FakeWorker:
         assert shape in limits.shapes(), "a step has no graph"
         assert len(plan.rows) * (1 + plan.most_drafts) <= self._capacity.max_batch_tokens
         assert self._capacity.draft_costs or not plan.drafts, "drafts without a source"
+        assert not plan.snapshots
         result = Result([], [])
         if plan.max_forced:
             assert len(plan.rows) <= MAX_FORCED_ROWS
@@ -215,6 +217,7 @@ class FakeWorker:
         for index, (row, start, count, _) in enumerate(runs):
             spoiled = any(overflows[index : index + (2 if count > 1 else 1)])
             self._write(self._rows[row], start, count, spoiled)
+        self._leave_snapshots(plan)
         result = Result([], [1] * sum(plan.samples))
         for row, start, _, samples in runs:
             self._read(row, start, samples, result)
@@ -222,6 +225,17 @@ class FakeWorker:
             longest = self._max_len_of(self._rows[row].sampling.seed)
             assert len(self._rows[row].history) <= longest, "past max_tokens"
         return result
+
+    def _leave_snapshots(self, plan: Plan) -> None:
+        """A run's state has been checked at its end, so it was right on the way."""
+        runs, reached = [plan.rows.index(each.row) for each in plan.snapshots], [*plan.starts]
+        assert runs == sorted(runs), "snapshots come in the order of their runs"
+        for run, each in zip(runs, plan.snapshots, strict=True):
+            row, spacing = self._rows[each.row], self._capacity.snapshot_spacing
+            assert spacing and self._states is not None, "the worker takes none inside a run"
+            assert reached[run] + spacing <= each.length < row.computed
+            reached[run], spoiled = each.length, self._states[row.state_slot] == [SPOILED]
+            self._states[each.slot] = [SPOILED if spoiled else row.history[each.length - 1]]
 
     def _follow(self, index: int, start: int) -> None:
         if self.head:

@@ -245,6 +245,9 @@ class Simulation:
         self.seen["hit on a new snapshot"] += any(
             each.source in taken for each in plan.state_copies
         )
+        rows = [each.row for each in plan.snapshots]
+        self.seen["snapshot inside a run"] += bool(rows)
+        self.seen["several snapshots inside a run"] += len(set(rows)) < len(rows)
         self.seen["snapshot behind drafts"] += bool(taken and any(plan.slacks))
         self.seen["several unfinished prompts"] += plan.samples.count(False) > 1
         self.seen["snapshot restored"] += any(
@@ -366,7 +369,8 @@ def _with_states(capacity: Capacity, rng: random.Random) -> Capacity:
     longer = rng.choice([1, 2])
     caches = tuple(replace(each, blocks=longer * each.blocks) for each in capacity.caches)
     capacity = replace(capacity, caches=caches, max_model_len=longer * capacity.max_model_len)
-    return replace(capacity, states=states, snapshot_interval=interval)
+    spacing = rng.choice([None, None, 1, 1 + interval // 2])
+    return replace(capacity, states=states, snapshot_interval=interval, snapshot_spacing=spacing)
 
 
 def _answer_alone(submit: Submit, prompt: list[int], vocab_size: int, factors: int) -> Caller:

@@ -70,9 +70,10 @@ def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
     seeds_with = count_seeds_with_each_case(seeds := max(300, SEEDS // 6), recurrent=True)
     hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "NOT_FINITE", "forced"]
     hard_cases += ["snapshot hit", "snapshot missed", "snapshot behind drafts"]
-    hard_cases += ["several unfinished prompts"]
+    hard_cases += ["snapshot inside a run"]
     assert [case for case in hard_cases if seeds_with[case] < seeds / 10] == []
     rare_cases = ["snapshot restored", "hit on a new snapshot", "hit past a window"]
+    rare_cases += ["several snapshots inside a run", "several unfinished prompts"]
     assert [case for case in rare_cases if seeds_with[case] < seeds / 30] == []
 
 
@@ -348,6 +349,16 @@ def save_a_snapshot_before_it_is_taken(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(StateCache, "snapshot", snapshot_and_let_go)
 
 
+def offer_a_snapshot_before_its_run(patch: pytest.MonkeyPatch) -> None:
+    leave = StateCache._leave
+
+    def leave_and_publish(self: StateCache, request: Request, tokens: int, held: list[int]) -> None:
+        leave(self, request, tokens, held)
+        self.pool.publish([*self._inside], [each.slot for each in self._inside.values()])
+
+    patch.setattr(StateCache, "_leave", leave_and_publish)
+
+
 def leak_a_state_on_preemption(patch: pytest.MonkeyPatch) -> None:
     preempt = Scheduler._preempt
 
@@ -366,6 +377,7 @@ def leak_a_state_on_preemption(patch: pytest.MonkeyPatch) -> None:
         believe_every_guess,
         copy_states_that_are_in_transit,
         save_a_snapshot_before_it_is_taken,
+        offer_a_snapshot_before_its_run,
         leak_a_state_on_preemption,
     ],
 )

@@ -79,6 +79,13 @@ def test_a_hit_at_each_kind_of_snapshot(case):
     assert case.load.snapshot_missed_tokens == 688
 
 
+def test_a_hit_at_a_waypoint(case):
+    case.restart(max_batch_tokens=500, max_running=1)
+    case.check([LONG[:100]], 1)  # so that no chunk of the next ends there
+    case.check([LONG[:1300]], 1)
+    assert case.check([LONG[:1100] + SHORT], 2)[0].cached_tokens == 1024
+
+
 @pytest.mark.parametrize(("tokens", "blocks"), [(40, 129), (512, 131)], ids=["prompt", "answer"])
 def test_preemption(case, tokens, blocks):
     case.restart(kv_blocks=blocks, state_slots=4, max_batch_tokens=tokens)

@@ -1,7 +1,8 @@
 """Recurrent states: a slot for each running request, and snapshots for the prefix cache.
 
 A state cannot be rewound, so a hit must end exactly where a snapshot was taken. A snapshot is a
-free slot, cached under the key of the block that it follows.
+free slot, cached under the key of the block that it follows. A prompt's run leaves it on its way.
+Where the worker cannot do that, the run is cut, and the state is copied before the next.
 """
 
 from collections.abc import Iterable
@@ -12,30 +13,37 @@ from headrace.scheduler.kv.caches import Cache
 from headrace.scheduler.kv.host_cache import TransferGroups
 from headrace.scheduler.kv.keys import block_keys
 from headrace.scheduler.request import Request
+from headrace.wire.arithmetic import ceil_div
 from headrace.wire.messages import Load
-from headrace.wire.plan import RESERVED_BLOCK, Capacity, Plan, StateCopy
+from headrace.wire.plan import RESERVED_BLOCK, Capacity, Plan, Snapshot, StateCopy
 
 _LOOKAHEAD = 16  # So many waiting requests are searched for a prefix in common.
 _BLANK_SLOTS = 32  # enough for the prompts of the plans in flight
+# A long prompt has waypoints: at most so many, and at least so many intervals apart.
+_WAYPOINTS, _WAYPOINT_INTERVALS = 8, 16
 
 
 class StateCache(Cache):
     """A request's table here is only that of its hit, until it joins and gets `state_slot`.
 
     Snapshots at forks stay until they are evicted. Besides, a request has one rolling snapshot: a
-    long shot that moves up at each interval, and is kept once the request stops.
+    long shot that moves up at each interval, and is kept once the request stops. Waypoints are long
+    shots too. They spare the second prompt with a long prefix most of it, before any fork is known.
     """
 
     def __init__(self, index: int, capacity: Capacity, groups: TransferGroups, load: Load) -> None:
         super().__init__(index, capacity, groups, load)
         self._size, self._interval = capacity.block_size, capacity.snapshot_interval
+        self._spacing, self._rows = capacity.snapshot_spacing, capacity.max_running
         self._blank_reserve = min(_BLANK_SLOTS, self.pool.size // 8)
         self._kept_from_restores = self._blank_reserve // 4
         self._copies: list[StateCopy] = []
         # The next plan's transfers run beside its copies, so what those touch is held until then.
         self._held: list[int] = []
         self._held_long_shots: list[int] = []
-        self._promised: set[bytes] = set()  # where that plan's chunks end at forks
+        # Only later plans can use these: where that plan's chunks end at forks, and inside them.
+        self._promised: set[bytes] = set()
+        self._inside: dict[bytes, Snapshot] = {}
         self._guesses: dict[Request, tuple[int, int]] = {}  # a slot, and the length it may hold
 
     def longest_hit(self, keys: list[bytes], most: int) -> int:
@@ -44,7 +52,8 @@ class StateCache(Cache):
     def is_about_to_hit(self, request: Request) -> bool:
         """Whether one step from now it would find a later snapshot."""
         hit, seen_before, _ = request.forks
-        return not self._promised.isdisjoint(request.block_keys[hit:seen_before])
+        keys = request.block_keys[hit:seen_before]
+        return not (self._promised.isdisjoint(keys) and self._inside.keys().isdisjoint(keys))
 
     def has_room(self, table: list[int], length: int, margin: int) -> bool:
         return 1 + bool(table) - self.pool.count_held(table[-1:]) <= self.pool.free
@@ -65,16 +74,24 @@ class StateCache(Cache):
         request.state_slot, request.snapshots, request.rolling_snapshot = RESERVED_BLOCK, [], 0
 
     def cut(self, request: Request, end: int, waiting: Iterable[Request]) -> int:
-        """Where a chunk that could reach `end` should stop, so that a snapshot can follow it."""
+        """Plans the snapshots inside a chunk that could reach `end`. Returns where it stops."""
         start = request.computed
-        has_slot = self.pool.free > len(self._promised)
-        forks = [each for each in self._forks(request, waiting) if start < each <= end]
-        if forks and has_slot:
-            request.snapshots.append(length := min(forks) // self._size)
-            self._promised.update(block_keys(request, self._size, length - 1, length))
-            return min(forks)
+        while self.pool.free > len(self._promised):
+            forks = [each for each in self._forks(request, waiting) if start < each <= end]
+            if not forks:
+                break
+            self._leave_waypoints(request, start, fork := min(forks))
+            request.snapshots.append(length := fork // self._size)
+            keys = block_keys(request, self._size, length - 1, length)
+            if not (self._spacing and start + self._spacing <= fork < end):
+                self._promised.update(keys)
+                return fork
+            self._hold_snapshots(request)
+            self._leave(request, start := fork, self._held)
         rolling = end - end % self._interval
-        return rolling if start < rolling and end < request.known else end
+        end = rolling if start < rolling and end < request.known else end
+        self._leave_waypoints(request, start, end)
+        return end
 
     def is_at_fork(self, request: Request) -> bool:
         return request.computed == request.snapshots[-1] * self._size
@@ -88,9 +105,7 @@ class StateCache(Cache):
             if ahead <= request.slack and self.pool.free:
                 self._guesses[request] = self._copy(request), computed + ahead
         elif self.is_at_fork(request):
-            # Held, a prefix that many share is not pushed out by the ends of their prompts.
-            self.pool.share(earlier := self.pool.find(_keys_at(request, request.snapshots)))
-            self._held += earlier
+            self._hold_snapshots(request)
             if self.pool.free and (key := self._new_key(request, computed)):
                 self.pool.publish([key], [slot := self._copy(request)])
                 self._held.append(slot)
@@ -111,15 +126,20 @@ class StateCache(Cache):
 
     def touched(self, plan: Plan) -> list[int]:
         copied = [slot for each in self._copies for slot in (each.source, each.target)]
+        copied += [each.slot for each in self._inside.values()]
         return copied + [join.state_slot for join in plan.joins]
 
     def save_ahead(self, filled: int, restoring: bool) -> None:
         # One save takes about as long as a step, so there are hardly more than slots were taken.
         blank = self._kept_from_restores if restoring else self._blank_reserve
-        self.pool.evict_ahead(blank, most=1 + len(self._copies))
+        self.pool.evict_ahead(blank, most=1 + len(self._copies) + len(self._inside))
 
     def close(self, plan: Plan) -> None:
         plan.state_copies, self._copies = self._copies, []
+        if self._inside:
+            plan.snapshots = [*self._inside.values()]
+            self.pool.publish([*self._inside], [each.slot for each in plan.snapshots])
+            self._inside = {}
         self.pool.release(self._held_long_shots, long_shots=True)
         self.pool.release(self._held)
         self._held, self._held_long_shots, self._promised = [], [], set()
@@ -128,7 +148,7 @@ class StateCache(Cache):
         return max(0, length - 1)
 
     def _forks(self, request: Request, waiting: Iterable[Request]) -> list[int]:
-        """In tokens. A cut costs a step, so it must spare a later prompt at least an interval."""
+        """In tokens. Each takes a slot, so it must spare a later prompt at least an interval."""
         size, interval = self._size, self._interval
         least = request.snapshots[-1] * size + interval
         shared = request.forks[1] * size, self._shared_with(request, waiting, least)
@@ -150,12 +170,33 @@ class StateCache(Cache):
                 return size * len([*takewhile(bool, map(eq, *keys))])
         return 0
 
+    def _hold_snapshots(self, request: Request) -> None:
+        """Held, a prefix that many share is not pushed out by the ends of their prompts."""
+        self.pool.share(earlier := self.pool.find(_keys_at(request, request.snapshots)))
+        self._held += earlier
+
+    def _leave_waypoints(self, request: Request, start: int, end: int) -> None:
+        """Only while they leave a slot for each row's rolling snapshot."""
+        if not self._spacing:
+            return
+        stride = _WAYPOINT_INTERVALS * self._interval
+        stride *= ceil_div(request.context_len, _WAYPOINTS * stride)
+        first = ceil_div(start + self._spacing, stride) * stride
+        for tokens in range(first, min(end, request.context_len) - self._spacing, stride):
+            if self.pool.free > len(self._promised) + self._rows:
+                self._leave(request, tokens, self._held_long_shots)
+
+    def _leave(self, request: Request, tokens: int, held: list[int]) -> None:
+        if self.pool.free and (key := self._new_key(request, tokens)):
+            held += self.pool.allocate(1)
+            self._inside[key] = Snapshot(request.row, tokens, held[-1])
+
     def _new_key(self, request: Request, tokens: int) -> bytes | None:
         """None if that snapshot exists, or if some of those tokens are still to be confirmed."""
         if not 0 < tokens <= len(request.tokens):
             return None
         (key,) = block_keys(request, self._size, tokens // self._size - 1, tokens // self._size)
-        return None if self.pool.has(key) else key
+        return None if self.pool.has(key) or key in self._inside else key
 
     def _is_due_to_roll(self, request: Request) -> bool:
         """At an interval's end; or, if its prompt's last chunk passed one, an interval on."""

@@ -181,6 +181,22 @@ def test_ragged_prompts(device, sizes, dtype, apart):
     Case(device, sizes, dtype=dtype, apart=apart).check(Kind.MIXED, rows, spoil=nan_at(18, 37))
 
 
+@pytest.mark.parametrize(
+    "sizes", [NARROW, ODD, pytest.param(FULL_SIZES[1], marks=pytest.mark.needs_gpu)]
+)
+def test_runs_leave_snapshots_on_their_way(device, sizes):
+    case, rows = Case(device, sizes), [(5, 1), (3, 35), (0, 140)]
+    # The snapshots go to the three slots after those of the rows.
+    batch, states = case.batch(Kind.MIXED, rows), case.states([(0, 0)] * 3 + rows)
+    batch = replace(batch, snapshots=((35, 4), (36 + 70, 6), (36 + 134, 5)))
+    qkv, places, expected_states = case.inputs(176), device.tensor(batch.places), states.clone()
+    case.twin.prepare(batch)
+    case.kernels.prepare(batch)
+    expected = case.mix(case.twin, qkv, places, expected_states)
+    assert_rows_close(case.mix(case.kernels, qkv, places, states), expected, 2 * ROUNDING)
+    case.assert_states(states, expected_states, range(1, 7))
+
+
 def test_a_graph_takes_the_most_prompts_that_fit(device):
     rows = [(index, 17) for index in range(9)]
     Case(device, (1, 1, 16, 16, 4)).check(Kind.PREFILL, rows, padded_to=170)

@@ -82,6 +82,8 @@ class Batch(Struct, frozen=True):
     graphed: bool = False
     width: int = 1  # in a speculative batch, the runs on each history
     slack: Ints | int = 0  # by run: the drafts in flight that it is placed behind
+    # For recurrent layers, in order: a token's index, and the slot for its run's state before it.
+    snapshots: tuple[tuple[int, int], ...] = ()
 
     @property
     def tokens(self) -> int:

@@ -105,7 +105,8 @@ class Recurrence(Protocol):
 
         It has the plan's own runs, and the `kind` and `graphed` of attention's batch. So a SHARED
         batch may have runs of up to 64 tokens, and up to `max_running` tokens in all. Only in a
-        SPECULATIVE one does a row have several runs: `width` of them, one token each.
+        SPECULATIVE one does a row have several runs: `width` of them, one token each. Only one with
+        chunks has `snapshots`, which `mix` then writes.
         """
 
     def mix(

@@ -86,6 +86,8 @@ def _capacity(
         kv_cache_dtype=str(served.pools.kv_dtype).removeprefix("torch."),
         drafts=offered.drafts,
     )
+    if settings.deterministic:  # its prompts go through the kernel for decoding
+        capacity = structs.replace(capacity, snapshot_spacing=None)
     if settings.speculate:
         draft_costs = speculation.estimate_costs(served, warm.drafter)
         capacity = structs.replace(capacity, draft_costs=draft_costs)

@@ -68,7 +68,8 @@ class Forward:
         least_saving = self.decoder.mixers.least_shared_saving
         if shares_prefixes and least_saving is not None:
             paged, states = batches[: len(self.windows)], batches[len(self.windows) :]
-            batches = with_sharing(paged, self.limits, least_saving)
+            # Only the kernels for prompts leave snapshots.
+            batches = with_sharing(paged, self.limits, least_saving, bool(plan.snapshots))
             # Attention may take a chunk's tokens as runs of their own, but a recurrence cannot.
             batches += [replace(each, kind=batches[0].kind) for each in states]
         runs = batches[0]
@@ -90,7 +91,7 @@ class Forward:
     def batches(self, plan: Plan) -> list[Batch]:
         """One for each cache, and then one for any recurrent states."""
         batches = [self.tables.batch(plan, cache) for cache in range(len(self.windows))]
-        return [*batches, self.tables.of_states(batches[0])] if self.has_states else batches
+        return [*batches, self.tables.of_states(plan, batches[0])] if self.has_states else batches
 
     def stage(self, batches: list[Batch], draws: Ints) -> None:
         self.staged = batches

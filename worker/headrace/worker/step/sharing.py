@@ -21,14 +21,17 @@ _FEW_PROMPT_TOKENS = 64
 _LONG_HISTORY_TOKENS = 2048
 
 
-def with_sharing(batches: list[Batch], limits: Limits, least_saving: int) -> list[Batch]:
+def with_sharing(
+    batches: list[Batch], limits: Limits, least_saving: int, keeps_chunks: bool = False
+) -> list[Batch]:
     """Only the first cache keeps every token, and so can share. The others take the same runs."""
     batch, *others = batches
     if shared := shared_prefixes(batch, limits.block_size, least_saving):
         kind = Kind.SHARED if batch.kind is Kind.DECODE else batch.kind
         batch = replace(batch, kind=kind, shared=shared)
         batches = [batch, *(replace(each, kind=kind) for each in others)]
-    if limits.splits_chunks or not 0 < batch.tokens - batch.decodes <= _FEW_PROMPT_TOKENS:
+    prompt_tokens = batch.tokens - batch.decodes
+    if keeps_chunks or limits.splits_chunks or not 0 < prompt_tokens <= _FEW_PROMPT_TOKENS:
         return batches
     history = int(batch.lengths[batch.decodes :].max())
     if history < _LONG_HISTORY_TOKENS or batch.tokens > limits.max_running:

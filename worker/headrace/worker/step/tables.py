@@ -6,6 +6,7 @@ kind of NumPy call costs as much as a plain loop over dozens of rows, so it make
 
 from array import array
 from functools import reduce
+from itertools import accumulate
 from operator import or_
 
 import numpy as np
@@ -98,12 +99,13 @@ class Tables:
             places=np.frombuffer(places, np.int32).reshape(-1, PLACE_FIELDS),
         )
 
-    def of_states(self, runs: Batch) -> Batch:
+    def of_states(self, plan: Plan, runs: Batch) -> Batch:
         """The same runs, with each token's slot that of its row's recurrent state."""
         places = runs.places.copy()
         places[:, SLOT] = self._state_slots[places[:, ROW]]
         no_blocks = np.zeros_like(runs.block_offsets)
-        return replace(runs, places=places, block_offsets=no_blocks, blocks=runs.blocks[:0])
+        runs = replace(runs, places=places, block_offsets=no_blocks, blocks=runs.blocks[:0])
+        return replace(runs, snapshots=_snapshots(plan)) if plan.snapshots else runs
 
     def draws(self, plan: Plan, padded_to: int) -> Ints:
         """[padded_to, DRAW_FIELDS]: one draw for each run that samples, then padding."""
@@ -149,6 +151,12 @@ class Tables:
         self._how_to_draw[row] = fields.how_to_draw(join.sampling)
         for tables, blocks in zip(self._blocks, join.blocks, strict=True):
             tables[row] = array("i", blocks)
+
+
+def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
+    runs = zip(plan.rows, plan.starts, accumulate(plan.counts, initial=0), strict=False)
+    shifts = {row: first - start for row, start, first in runs}
+    return tuple((shifts[each.row] + each.length, each.slot) for each in plan.snapshots)
 
 
 def _count_decodes(plan: Plan) -> int:

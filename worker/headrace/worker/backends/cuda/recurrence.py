@@ -44,7 +44,8 @@ class CudaRecurrence:
         runs = runs_of(batch)
         if self._has_chunks:
             long = runs[:, COUNT] >= LEAST_TOKENS
-            self._chunked.prepare(runs[long], batch.tokens if batch.graphed else None)
+            graphed_tokens = batch.tokens if batch.graphed else None
+            self._chunked.prepare(runs[long], batch.snapshots, graphed_tokens)
             runs = runs[~long]
         self._short.upload(runs)
 

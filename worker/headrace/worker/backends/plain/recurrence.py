@@ -1,5 +1,6 @@
 """Gated DeltaNet in plain PyTorch, a token at a time."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class PlainRecurrence:
     def __init__(self, spec: DeltaNetSpec) -> None:
         self._spec = spec
         self._counts: list[int] = []
+        self._snapshots: dict[int, int] = {}
         self._speculative = False
         self._unconfirmed: dict[
             DeltaWeights, tuple[Tensor, ...]
@@ -70,6 +72,7 @@ class PlainRecurrence:
     def prepare(self, batch: Batch) -> None:
         self._speculative = batch.kind is Kind.SPECULATIVE
         self._counts = batch.counts.reshape(-1, batch.width).sum(axis=1).tolist()
+        self._snapshots = dict(batch.snapshots)
 
     def mix(
         self, qkv: Tensor, gates: Tensor | None, heads: DeltaWeights, places: Tensor, states: Tensor
@@ -91,11 +94,16 @@ class PlainRecurrence:
         states: Tensor,
         keeps: bool,
     ) -> list[Tensor]:
-        results = []
+        results, first = [], 0
         for run, own in zip(runs, places.split(self._counts), strict=True):
             slot, start = int(own[0, SLOT]), int(own[0, POSITION])
             state = State.of(states[slot] if keeps else states[slot].clone(), self._spec, run.dtype)
-            results.append(self._advance_run(heads, run, start, state))
+            cuts = [at - first for at in self._snapshots if 0 < at - first < len(run)]
+            for begin, end in pairwise([0, *cuts, len(run)]):
+                if begin:
+                    states[self._snapshots[first + begin]] = states[slot]
+                results.append(self._advance_run(heads, run[begin:end], start + begin, state))
+            first += len(own)
         return results
 
     def _advance_run(self, heads: DeltaWeights, run: Tensor, start: int, state: State) -> Tensor:

@@ -11,7 +11,7 @@ token to the chunk's end. Then
 
 Four kernels convolve, solve, scan and norm, and only the scan takes a run's chunks in turn. It
 works on the transposes, so that each product's result is the next one's left operand, and stays in
-registers.
+registers. A snapshot cuts a run into legs, each of which begins a chunk.
 
 Sums and the state are float32. Operands are float16 for either type of model: where keys repeat,
 updates cancel one another, and bfloat16 would leave too few bits of their sum.
@@ -24,6 +24,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from headrace.wire.plan import SNAPSHOT_SPACING
 from headrace.worker.base.batch import Ints
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.recurrent import work
@@ -39,6 +40,7 @@ from headrace.worker.kernels.recurrent.operands import (
 from headrace.worker.model.specs import DeltaNetSpec
 
 LEAST_TOKENS = 17  # of a run; a shorter one is faster a token at a time
+assert SNAPSHOT_SPACING >= 2 * LEAST_TOKENS, "there is room for a chunk in every LEAST_TOKENS"
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(1 << _LEVELS.value)
 _CONTINUED = tl.constexpr(work.CONTINUED)
@@ -59,16 +61,23 @@ class Chunked:
         """`stages` is the depth of the scan's pipeline. Each takes 56 KiB of shared memory."""
         self._spec, self._stages = spec, stages
         self._device, most = device, most_tokens // LEAST_TOKENS
-        self._chunks = work.RunList(device, most)
-        # The number of runs, and then the index of each one's first chunk.
-        self._runs = self._chunks.records.new_zeros(1 + most)
+        self._legs, self._chunks = work.RunList(device, most), work.RunList(device, most)
+        # The number of runs. Then for each: its first chunk, and the range of its legs.
+        self._runs = self._chunks.records.new_zeros(1 + 3 * most)
         self._scans = self._most_chunks = 0
 
-    def prepare(self, runs: Ints, graphed_tokens: int | None) -> None:
-        longest_first = runs[np.argsort(-runs[:, work.COUNT], kind="stable")]
-        self._chunks.upload(chunks := work.chunks_of(longest_first, _CHUNK.value))
-        firsts = np.flatnonzero(chunks[:, work.STATE] != work.CONTINUED)
-        self._device.upload(self._runs, np.array([len(runs), *firsts], np.int32))
+    def prepare(
+        self, runs: Ints, snapshots: tuple[tuple[int, int], ...], graphed_tokens: int | None
+    ) -> None:
+        legs, first_legs = work.legs_of(runs, snapshots)
+        chunks, first_chunks = work.chunks_of(legs, _CHUNK.value)
+        first_chunks = first_chunks[first_legs]
+        chunks[first_chunks, work.STATE] = runs[:, work.STATE]
+        self._legs.upload(legs)
+        self._chunks.upload(chunks)
+        listed = np.stack([first_chunks, first_legs, np.append(first_legs, len(legs))[1:]], axis=1)
+        longest_first = listed[np.argsort(-runs[:, work.COUNT], kind="stable")]
+        self._device.upload(self._runs, np.append(len(runs), longest_first).astype(np.int32))
         if graphed_tokens:  # a graph keeps its grids, so they follow from its size alone
             self._most_chunks = graphed_tokens // LEAST_TOKENS
             self._scans = min(self._most_chunks, _GRAPHED_SCANS)
@@ -88,8 +97,9 @@ class Chunked:
             self._most_chunks, count, 2, _CHUNK.value
         )  # `since` and `until`
 
+        legs, histories = self._legs.records, operands.histories(spec)
         convolve_kernel[(self._most_chunks * (2 * spec.key_heads + count),)](
-            *(chunks, qkv, heads.conv, operands.histories(spec), convolved),
+            *(chunks, qkv, heads.conv, histories, convolved),
             *(qkv.stride(0), matrices.stride(0), *sizes, spec.value_dim),
             *(max(key_block, block), spec.conv_width),
             num_warps=_ROW_WARPS,
@@ -100,13 +110,14 @@ class Chunked:
         )
         features = min(block, _SCAN_FEATURES)
         scan_kernel[block // features, count, self._scans](
-            *(self._runs, chunks, convolved, squares, decays, matrices),
+            *(self._runs, legs, chunks, convolved, squares, decays, matrices),
             *(matrices.stride(0), *sizes, spec.value_dim, key_block, features, self._stages),
             num_warps=max(4, features // 16),
         )
         norm_kernel[(self._most_chunks * count,)](
-            *(chunks, convolved, qkv, heads.norm.weight, out),
-            *(qkv.stride(0), *sizes, spec.value_dim, block, spec.norm_eps),
+            *(legs, chunks, convolved, qkv, heads.norm.weight, histories, out),
+            *(qkv.stride(0), matrices.stride(0), *sizes, spec.value_dim, block),
+            *(spec.conv_width, spec.norm_eps),
             num_warps=_ROW_WARPS,
         )
 
@@ -128,7 +139,7 @@ def convolve_kernel(
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One head of Q, K or V. Only a run's first chunk reads the history, so it also stores it."""
+    """One head of Q, K or V. Only a run's first chunk reads the history."""
     ALL_HEADS: tl.constexpr = 2 * KEY_HEADS + HEADS
     chunk, head = tl.program_id(0) // ALL_HEADS, tl.program_id(0) % ALL_HEADS
     if chunk >= tl.load(chunks):
@@ -152,13 +163,6 @@ def convolve_kernel(
     if not is_value:
         sums = unit_length(sums)
     tl.store(convolved + first * CHANNELS + (rows * CHANNELS + columns), sums, wanted)
-
-    if not continued:
-        tl.debug_barrier()
-        last = left - WIDTH + tl.arange(0, next_power_of_2(WIDTH))[:, None]
-        newest = tl.load(inputs + last.to(tl.int64) * QKV_STRIDE + columns, inside & (last < left))
-        cells = history + (start + last) % WIDTH * CHANNELS + columns
-        tl.store(cells, newest, inside & (last < left))
 
 
 @triton.jit
@@ -222,6 +226,7 @@ def _invert(lower: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
 @triton.jit
 def scan_kernel(
     runs: tl.tensor,
+    legs: tl.tensor,
     chunks: tl.tensor,
     convolved: tl.tensor,
     squares: tl.tensor,
@@ -243,52 +248,60 @@ def scan_kernel(
     inside = (features < DIM)[:, None] & (keys < KEY_DIM)
     v_at = 2 * KEY_HEADS * KEY_DIM + head * DIM + features + rows[:, None] * CHANNELS
     for run in range(tl.program_id(2), tl.load(runs), tl.num_programs(2)):
-        chunk = tl.load(runs + 1 + run)
-        first, count, slot, start = read_run(chunks, chunk)
-        matrix = matrices + slot * SLOT_WORDS + head * (DIM * KEY_DIM)
-        state = tl.load(matrix + (features[:, None] * KEY_DIM + keys), inside & (start > 0), 0)
-        for before in tl.range(0, count, _CHUNK, num_stages=STAGES):
-            token, left = first + before, count - before
-            queries = convolved + token * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
-            q = _load_rows(queries, left, CHANNELS, KEY_DIM, KEY_BLOCK)
-            k = _load_rows(queries + KEY_HEADS * KEY_DIM, left, CHANNELS, KEY_DIM, KEY_BLOCK)
-            values = convolved + token * CHANNELS + v_at
-            exists = (rows < left)[:, None] & (features < DIM)
-            v = tl.load(values, exists, other=0)
-            square = squares + (token * HEADS + head) * (2 * _CHUNK)
-            solved = _load_rows(square, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
-            scores = _load_rows(square + _CHUNK, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
-            own = decays + ((chunk + before // _CHUNK) * HEADS + head) * (2 * _CHUNK)
-            since, until = tl.load(own + rows), tl.load(own + _CHUNK + rows)
-            whole = tl.load(own + _CHUNK - 1)
+        chunk = tl.load(runs + 1 + 3 * run)
+        _, _, slot, start = read_run(chunks, chunk)
+        cells = head * (DIM * KEY_DIM) + features[:, None] * KEY_DIM + keys
+        state = tl.load(matrices + slot * SLOT_WORDS + cells, inside & (start > 0), 0)
+        for leg in range(tl.load(runs + 2 + 3 * run), tl.load(runs + 3 + 3 * run)):
+            first, count, target, _position = read_run(legs, leg)
+            for before in tl.range(0, count, _CHUNK, num_stages=STAGES):
+                token, left = first + before, count - before
+                queries = convolved + token * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
+                q = _load_rows(queries, left, CHANNELS, KEY_DIM, KEY_BLOCK)
+                k = _load_rows(queries + KEY_HEADS * KEY_DIM, left, CHANNELS, KEY_DIM, KEY_BLOCK)
+                values = convolved + token * CHANNELS + v_at
+                exists = (rows < left)[:, None] & (features < DIM)
+                v = tl.load(values, exists, other=0)
+                square = squares + (token * HEADS + head) * (2 * _CHUNK)
+                solved = _load_rows(square, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
+                scores = _load_rows(square + _CHUNK, left, HEADS * 2 * _CHUNK, _CHUNK, _CHUNK)
+                own = decays + ((chunk + before // _CHUNK) * HEADS + head) * (2 * _CHUNK)
+                since, until = tl.load(own + rows), tl.load(own + _CHUNK + rows)
+                whole = tl.load(own + _CHUNK - 1)
 
-            rounded = state.to(tl.float16)
-            recalled = (tl.dot(rounded, tl.trans(k)) * -since).to(tl.float16)
-            results = tl.dot(rounded, tl.trans(q)) * since
-            # V has a product of its own, since Triton fetches only such operands asynchronously.
-            updates = tl.dot(recalled, tl.trans(solved), tl.dot(tl.trans(v), tl.trans(solved)))
-            results = tl.dot(updates.to(tl.float16), tl.trans(scores), results)
-            state = tl.dot((updates * until).to(tl.float16), k, state * whole)
-            tl.store(values, tl.trans(results), exists)
-        tl.store(matrix + (features[:, None] * KEY_DIM + keys), state, inside)
+                rounded = state.to(tl.float16)
+                recalled = (tl.dot(rounded, tl.trans(k)) * -since).to(tl.float16)
+                results = tl.dot(rounded, tl.trans(q)) * since
+                # V has a product of its own, as Triton fetches only such operands asynchronously.
+                updates = tl.dot(recalled, tl.trans(solved), tl.dot(tl.trans(v), tl.trans(solved)))
+                results = tl.dot(updates.to(tl.float16), tl.trans(scores), results)
+                state = tl.dot((updates * until).to(tl.float16), k, state * whole)
+                tl.store(values, tl.trans(results), exists)
+            tl.store(matrices + target * SLOT_WORDS + cells, state, inside)
+            chunk += tl.cdiv(count, _CHUNK)
 
 
 @triton.jit
 def norm_kernel(
+    legs: tl.tensor,
     chunks: tl.tensor,
     convolved: tl.tensor,
     qkv: tl.tensor,
     norm: tl.tensor,
+    histories: tl.tensor,
     out: tl.tensor,
     QKV_STRIDE: tl.constexpr,
+    SLOT_WORDS: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    """Nobody reads the histories any more, so the first programs also store those of the legs."""
     chunk, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     if chunk >= tl.load(chunks):
         return
@@ -300,6 +313,16 @@ def norm_kernel(
     normed = gated_norm(x, tl.load(norm + features, features < DIM), z, DIM, EPS)
     cells = out + (first * HEADS + head) * DIM + (rows * (HEADS * DIM) + features)
     tl.store(cells, normed, (rows < left) & (features < DIM))
+
+    if chunk < tl.load(legs):
+        SHARE: tl.constexpr = next_power_of_2((CHANNELS + HEADS - 1) // HEADS)
+        begin, count, slot, start = read_run(legs, chunk)
+        columns = head * SHARE + tl.arange(0, SHARE)[None, :]
+        last = count - WIDTH + tl.arange(0, next_power_of_2(WIDTH))[:, None]
+        wanted = (columns < CHANNELS) & (last < count)
+        newest = tl.load(qkv + (begin + last) * QKV_STRIDE + columns, wanted)
+        history = histories + slot * (2 * SLOT_WORDS) + (start + last) % WIDTH * CHANNELS
+        tl.store(history + columns, newest, wanted)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 A list is one array of records. The first holds only the number of those that follow.
 """
 
+from collections import deque
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,11 +39,30 @@ def runs_of(batch: Batch) -> Ints:
     return runs
 
 
-def chunks_of(runs: Ints, size: int) -> Ints:
-    """Each is listed as all that is left of its run."""
-    run, index = expand((runs[:, COUNT] + size - 1) // size)
-    chunks, before = runs[run], index * size
+def legs_of(runs: Ints, snapshots: tuple[tuple[int, int], ...]) -> tuple[Ints, Ints]:
+    """The runs, cut at their snapshots, and the index of each run's first leg.
+
+    A leg's slot is the one that gets the state at its end.
+    """
+    legs: list[tuple[int, ...]] = []
+    firsts, ahead = [], deque(snapshots)
+    for first, count, slot, start in runs.tolist():
+        firsts.append(len(legs))
+        end, shift = first + count, start - first
+        while ahead and ahead[0][0] < end:
+            cut, target = ahead.popleft()
+            legs.append((first, cut - first, target, first + shift))
+            first = cut
+        legs.append((first, end - first, slot, first + shift))
+    return np.array(legs, np.int32).reshape(-1, RUN_FIELDS), np.array(firsts, np.int32)
+
+
+def chunks_of(legs: Ints, size: int) -> tuple[Ints, Ints]:
+    """Each is listed as all that is left of its leg. Also the index of each leg's first."""
+    counts = (legs[:, COUNT] + size - 1) // size
+    leg, index = expand(counts)
+    chunks, before = legs[leg], index * size
     chunks[:, FIRST] += before
     chunks[:, COUNT] -= before
-    chunks[index > 0, STATE] = CONTINUED
-    return chunks
+    chunks[:, STATE] = CONTINUED
+    return chunks, offsets(counts)[:-1]
