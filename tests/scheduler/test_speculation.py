@@ -5,6 +5,7 @@ from collections import deque
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from headrace.scheduler.core import Scheduler
 from headrace.wire.drafts import DraftCosts, DraftLimits
@@ -44,8 +45,7 @@ def serve(scheduler: Scheduler, rate: float, steps: int = 10_000) -> list[Plan]:
 @pytest.mark.parametrize("requests", [1, 16, 64])
 def test_a_head_that_is_never_right_costs_little(requests: int) -> None:
     plans = serve(scheduler_with(requests, 256), rate=0)
-    costs = [COSTS.of_step(plan.drafts, plan.starts, plan.lookup) for plan in plans]
-    assert max(costs) > 1.2 and sum(costs) / len(costs) < 1.02
+    assert any(plan.drafts for plan in plans) and lost_share(plans) < 0.02
 
 
 def test_a_head_that_keeps_missing_is_tried_only_briefly_until_it_is_right_again() -> None:
@@ -56,6 +56,46 @@ def test_a_head_that_keeps_missing_is_tried_only_briefly_until_it_is_right_again
     first, _, third, fourth, right, after = tries
     assert first == after > 4 and 2 >= third >= fourth > 0
     assert right >= 10
+
+
+def lost_share(plans: list[Plan]) -> float:
+    costs = [COSTS.of_step(plan.drafts, plan.starts, plan.lookup) for plan in plans]
+    return sum(costs) / len(costs) - 1
+
+
+def serve_bursts(scheduler: Scheduler, ids: range, requests: int, rate: float) -> list[Plan]:
+    plans = []
+    for first in ids[::requests]:
+        for id in range(first, first + requests):
+            scheduler.add(submit(id, [id % 50, 1], 20))
+        plans += serve(scheduler, rate)
+    return plans
+
+
+@pytest.mark.parametrize(("requests", "rate"), [(1, 0), (16, 0), (16, 0.1)])
+def test_new_requests_do_not_keep_a_failing_head_costly(requests: int, rate: float) -> None:
+    scheduler = scheduler_with(0, 0)
+    serve_bursts(scheduler, range(1, 1 + 30 * requests), requests, rate)
+    plans = serve_bursts(scheduler, range(1000, 1000 + 30 * requests), requests, rate)
+    assert 0 < lost_share(plans) < 0.007
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+def test_a_head_at_rest_comes_back_with_its_first_good_try(requests: int) -> None:
+    scheduler = scheduler_with(0, 0)
+    serve_bursts(scheduler, range(1, 1 + 20 * requests), requests, 0)
+    plans = serve_bursts(scheduler, range(1000, 1000 + 20 * requests), requests, 1)
+    drafted = [plan.drafts == 3 and not plan.lookup for plan in plans if plan.starts[0]]
+    first = drafted.index(True)
+    assert first < 200 and sum(drafted[first:]) > 0.8 * len(drafted[first:])
+
+
+def test_steps_whose_drafts_were_not_the_heads_do_not_count_against_it() -> None:
+    scheduler = scheduler_with(1, 200)
+    for step in range(100):
+        plan = scheduler.plan()
+        assert plan and plan.drafts == (3 if step else 0)
+        scheduler.commit(replace(answer(plan), catching_up=True))
 
 
 def test_a_hopeless_head_gets_one_try_at_a_time() -> None:

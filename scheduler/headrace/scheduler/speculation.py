@@ -12,6 +12,7 @@ import math
 from typing import NamedTuple
 
 from headrace.scheduler.acceptance import BURSTY, LITTLE_TRUST, STEADY, TRUST, Acceptance
+from headrace.scheduler.allowance import Allowance
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.request import Request, State
 from headrace.wire.drafts import MAX_FORCED_ROWS
@@ -20,9 +21,6 @@ from headrace.wire.plan import Capacity, Plan, Result
 
 # Beside a model, n-grams are not tried on trust: its steps show how they would have done.
 _LOOKUP_PRIOR = 0.1
-# After so many of a model's drafts in a row have missed, new requests put little trust in it. After
-# more, each try waits for the result of the one before.
-_DOUBTFUL_MISSES, _HOPELESS_MISSES = 8, 16
 _MARGIN = 1.1  # on the time that is reserved for drafts, as histories grow meanwhile
 
 
@@ -44,16 +42,17 @@ class Speculation:
         self._load, self._kv, self._capacity = load, kv, capacity
         self._limits, self._costs = capacity.drafts, capacity.draft_costs
         self._limit_s = max_step_ms / 1000 if max_step_ms and capacity.step_costs else math.inf
-        self._misses = 0  # of the drafter's first drafts in a row, whichever requests had them
+        # Of a model, and of n-grams beside it. Alone, n-grams cost too little to need one.
+        has_model = self._costs and self._costs.offers_lookup
+        self._allowances = (Allowance(), Allowance()) if has_model else ()
 
     def track(self, request: Request) -> None:
-        if costs := self._costs:
-            trust = TRUST if self._misses < _DOUBTFUL_MISSES else LITTLE_TRUST
-            request.acceptances = (
-                (Acceptance(costs.prior, STEADY, trust), Acceptance(_LOOKUP_PRIOR, BURSTY))
-                if costs.offers_lookup
-                else (Acceptance(costs.prior, BURSTY),)
-            )
+        if (costs := self._costs) and costs.offers_lookup:
+            trust = LITTLE_TRUST if self._allowances[0].is_doubtful else TRUST
+            of_model = Acceptance(costs.prior, STEADY, trust)
+            request.acceptances = of_model, Acceptance(_LOOKUP_PRIOR, BURSTY)
+        elif costs:
+            request.acceptances = (Acceptance(costs.prior, BURSTY),)
 
     def suits(self, running: list[Request]) -> bool:
         return (
@@ -78,6 +77,11 @@ class Speculation:
             plan.max_forced = max(n for n in self._limits.all_counts if self._fits(requests, n))
             if choice.drafts and not choice.lookup and self._costs and self._costs.offers_lookup:
                 plan.promise = choice.speed * len(requests)
+        if self._allowances and choice.drafts:
+            # Amid prompts it replaces no step, since the rows could have decoded beside those.
+            self._allowances[choice.lookup].spend(choice.cost - (not amid_prompts))
+        for allowance in self._allowances:
+            allowance.earn()
         if self._costs and (choice.lookup or not choice.drafts):
             for request in requests:
                 for each in request.acceptances:
@@ -111,8 +115,10 @@ class Speculation:
         """Moves each request past its accepted drafts. Returns the owner of each token."""
         owners: list[Request] = []
         as_planned = plan.drafts and not (result.catching_up or result.forced_drafts)
-        if as_planned and not plan.lookup:
-            self._misses = 0 if max(result.counts) > 1 else self._misses + len(requests)
+        if self._allowances and as_planned:
+            self._allowances[plan.lookup].record(len(requests), sum(result.counts) - len(requests))
+        elif self._allowances and plan.drafts:
+            self._allowances[plan.lookup].refund()
         for run, (request, count) in enumerate(zip(requests, result.counts, strict=True)):
             if request.live:
                 # Drafts count up to the token that ends the request, wherever that stands.
@@ -156,13 +162,11 @@ class Speculation:
         choices, rows = [_Choice()], len(requests)
         if costs := self._costs:
             offered = [(drafts, False) for drafts in self._limits.counts]
-            hopeless = costs.offers_lookup and self._misses >= _HOPELESS_MISSES
-            if hopeless and any(request.slack for request in requests):
-                offered = []
             offered += [(n, True) for n in self._limits.all_counts if n and costs.offers_lookup]
             lengths = [request.known for request in requests]
             for drafts, lookup in offered:
-                if self._limits.allow(rows, drafts):
+                is_spent = self._allowances and self._allowances[lookup].is_spent
+                if self._limits.allow(rows, drafts) and not is_spent:
                     tokens = sum(r.acceptances[lookup].expected_tokens(drafts) for r in requests)
                     cost = costs.of_step(drafts, lengths, lookup)
                     choices.append(_Choice(drafts, lookup, tokens / rows, cost))
