@@ -45,7 +45,7 @@ def test_glu(device, size, unit):
 @pytest.mark.hopper
 def test_tap(device, size=328):
     states, (out, expected) = random(device, 5, size), poison(device, 2, 6, 3 * size)
-    tap(states, out[:5, size : 2 * size])
+    tap(states, out[:5, size : 2 * size], sm_count=3)
     plain.PlainOps().tap(states, expected[:5, size : 2 * size])
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -112,8 +112,10 @@ class CudaOps:
         self._norm_add(updates, post_norm, residual)
 
     def tap(self, states: Tensor, out: Tensor) -> None:
-        if self._dependent_launch and states.shape[1] % tap.PIECE == 0:
-            tap.tap(states, out)
+        tokens, size = states.shape
+        if self._dependent_launch and tokens <= max(TOKEN_SIZES) and size % tap.PIECE == 0:
+            card = torch.cuda.get_device_properties(states.device)
+            tap.tap(states, out, card.multi_processor_count)
         else:
             out.copy_(states)
 

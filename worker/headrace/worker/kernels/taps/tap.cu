@@ -1,6 +1,8 @@
 // Copies a layer's states into their columns of a draft head's input. A thread takes 16 bytes.
 //
-// Unlike a plain copy, it lets the next layer's product go on fetching its weights (PDL).
+// Unlike a plain copy, it lets the next layer's product go on fetching its weights (PDL). For that
+// it stands in the chain as a product does, with a block and half the shared memory on every SM.
+// An SM left without a block would get two of the next kernel, and of every one after it.
 #include "ptx.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,4 +1,4 @@
-"""The seam's `tap` on Hopper: tap.cu."""
+"""The seam's `tap` on Hopper, between the products of a few tokens: tap.cu."""
 
 from functools import cache
 
@@ -8,15 +8,17 @@ from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 
 _THREADS = 128
+_HALF_AN_SM_BYTES = 113 << 10
 PIECE = 8  # features of 16 bits, which a thread copies
 
 
-def tap(states: Tensor, out: Tensor) -> None:
+def tap(states: Tensor, out: Tensor, sm_count: int) -> None:
     tokens, pieces, pitch = len(states), states.shape[1] // PIECE, out.stride(0) // PIECE
-    _kernel().launch(ceil_div(tokens * pieces, _THREADS), states, out[0], tokens, pieces, pitch)
+    blocks = max(ceil_div(tokens * pieces, _THREADS), sm_count)
+    _kernel().launch(blocks, states, out[0], tokens, pieces, pitch)
 
 
 @cache
 def _kernel() -> Kernel:
     """Only a server with a DFlash head compiles it."""
-    return Kernel("tap.cu", "tap", {"THREADS": _THREADS}, _THREADS, 0)
+    return Kernel("tap.cu", "tap", {"THREADS": _THREADS}, _THREADS, _HALF_AN_SM_BYTES)
