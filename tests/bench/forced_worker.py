@@ -24,7 +24,7 @@ from headrace.worker.start import speculation
 from headrace.worker.step.tables import Tables
 
 RANDOM_IDS, NEVER_RIGHT = 30_000, 7
-_STEPS = [4, 1, 4, 3, 2, 4, 4, 1, 4, 2]  # in tokens; the last of each is not drafted
+STEPS = [4, 1, 4, 3, 2, 4, 4, 1, 4, 2]  # in tokens; the last of each is not drafted
 _scripts = {}  # "model" and "head" are shaped like the token table
 _speaker = ["model"]
 
@@ -52,7 +52,7 @@ def main():
             length = tables.tokens.shape[1]
             _scripts["random"] = torch.randint_like(tables.tokens[0], RANDOM_IDS)
             _scripts["model"], _scripts["head"] = tables.tokens.new_zeros(2, *tables.tokens.shape)
-            wrong = itertools.cycle(at == n - 1 for n in _STEPS for at in range(n))
+            wrong = itertools.cycle(at == n - 1 for n in STEPS for at in range(n))
             _scripts["wrong"] = tables.tokens.new_tensor([*itertools.islice(wrong, length)])
         script = _scripts["model"][join.row]
         if join.tokens in whole:

@@ -6,11 +6,12 @@ python -m tests.bench.speculation steps MODEL SOURCE   # a step's cost; SOURCE i
 python -m tests.bench.speculation heads [mtp] [dflash] [small]
 
 `heads` serves Qwen3.5-4B's shape with MTP and Qwen3-4B's with DFlash, with random weights and
-forced acceptance, and compares each with a server that has no head. All start at once and then take
-turns, so each pair needs about 35 GB of a card. `small` only shows that it runs.
+forced acceptance, and compares each with a server that has no head. The two take turns, and need
+about 50 GB of a card. `small` only shows that it runs.
 """
 
 import json
+import operator
 import random
 import statistics
 import sys
@@ -19,6 +20,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -167,45 +169,46 @@ class Load(NamedTuple):
     streams: int
     prompt: int
     output: int
-    more: int  # further tokens, whose time is that of decoding alone; 0 leaves that out
-    rounds: int
+    rounds: int = 3  # with right drafts
 
 
-# Workloads A, C and E, and a busier one. The forced drafts repeat every 29 tokens.
-LOADS = [Load(1, 512, 128, 116, 3), Load(16, 256, 128, 116, 3), Load(1, 8192, 64, 116, 2)]
-LOADS += [Load(64, 256, 128, 0, 2)]
-# Just enough for those. No prompt comes twice, and a cache of states would take 8 GB.
-POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792, "prefix_cache": False}
-SMALL_LOADS = [Load(1, 20, 29, 29, 2), Load(2, 20, 29, 0, 1)]
-SMALL_POOLS = POOLS | {"max_model_len": 256, "max_running": 4, "kv_blocks": 32}
+# Workloads A, C and E, and a busier one.
+LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128, rounds=2)]
+WRONG_ROUNDS = 3  # after the first
+# Just enough for those, since two servers share the card.
+POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792}
+SMALL_LOADS = [Load(1, 20, 64, rounds=1), Load(2, 20, 64, rounds=1)]
+SMALL_POOLS = {"max_model_len": 256, "max_running": 4, "kv_blocks": 32}
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 30_016}
+BRIEF = Load(1, 20, 32)
 COLUMNS = "Streams", "Prompt / output", "Plain step, ms", "Step", "Tokens a step", "Drafted"
-COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "then", "Largest spread"
+COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "then", "its step"
+COLUMNS += "Drafts tried", "Largest spread", "Back after, tokens"
 
 
 def heads(*words):
     assert {*words} <= {"mtp", "dflash", "small"}, __doc__
-    small, began, pairs = "small" in words, time.perf_counter(), []
+    small, began = "small" in words, time.perf_counter()
     flags = {"random_weights": True} | (SMALL_POOLS if small else POOLS)
-    with ExitStack() as stack:
-        for kind in [each for each in ("mtp", "dflash") if each in words] or ["mtp", "dflash"]:
+    for kind in [each for each in ("mtp", "dflash") if each in words] or ["mtp", "dflash"]:
+        with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             model, source, drafts = {"mtp": _with_mtp, "dflash": _with_dflash}[kind](folder, small)
             (script := Path(folder, "none.json")).write_text("[]")
             serve = partial(launch, model, str(script), **flags)
             pair = [stack.enter_context(serve(**own)) for own in ({}, {"speculate": source})]
-            pairs.append((kind, drafts, *pair))
-        for kind, _, *servers in pairs:
-            for server, how in zip(servers, ("without", "with"), strict=True):
+            clients = []
+            for server, how in zip(pair, ("without", "with"), strict=True):
                 wait_until_ready(server)
-                _time_batch(server, Load(2, 20, 8, 0, 1))  # the forced worker makes its scripts
+                clients.append(stack.enter_context(Client(server.target)))
+                _time_batch(server, clients[-1], BRIEF)  # the forced worker makes its scripts
                 print(f"{kind}, {how} the head:", _warm_up_of(server))
-        for kind, drafts, plain, drafting in pairs:
             print(f"{kind}, after {time.perf_counter() - began:.0f} s")
             print(*COLUMNS, sep=" | ", flush=True)
+            timers = [partial(_time_batch, *each) for each in zip(pair, clients, strict=True)]
             for load in SMALL_LOADS if small else LOADS:
-                _compare(plain, drafting, load, drafts)
-        print(f"done after {time.perf_counter() - began:.0f} s")
+                _compare(*timers, load, drafts)
+    print(f"done after {time.perf_counter() - began:.0f} s")
 
 
 def _with_mtp(folder, small):
@@ -234,67 +237,80 @@ def _warm_up_of(server):
 
 
 class Timed(NamedTuple):
-    rounds: list  # of seconds, for a batch of whole answers
-    drafted: float  # in a round
+    """A batch of whole answers. One of them is streamed, which shows the steps."""
+
+    seconds: float
+    step_s: float
+    token_s: float
+    drafted: float
     accepted: float
 
-    @property
-    def seconds(self):
-        return statistics.median(self.rounds)
+
+def _median(rounds):
+    return Timed(*map(statistics.median, zip(*rounds, strict=True)))
 
 
-def _compare(plain, drafting, load, drafts):
-    """All but the plain step are ratios to the server without a head, or counts."""
-    timed = [_time_batch(server, load) for server in (plain, drafting)]
-    cells, (without, forced) = [""] * 5, timed
-    if load.more:
-        longer = load._replace(output=load.output + load.more)
-        timed += [_time_batch(server, longer) for server in (plain, drafting)]
-        cells = _decoding(*timed, load, drafts)
-    # The first batch finds a head that has just been right, and so tries it for longer.
-    wrong = _time_batch(drafting, load._replace(rounds=1 + load.rounds), never_right=True)
-    assert not wrong.accepted
-    timed.append(later := wrong._replace(rounds=wrong.rounds[1:]))
-    cells += [
-        f"{without.seconds / s:.3f}" for s in (forced.seconds, wrong.rounds[0], later.seconds)
-    ]
-    cells += [f"{max(max(each.rounds) / min(each.rounds) for each in timed) - 1:.1%}"]
+def _compare(time_plain, time_drafting, load, drafts):
+    """The servers take turns, so that a card that warms up slows both alike."""
+    waited = 0
+    while not time_drafting(BRIEF).accepted:  # the load before has put the head to rest
+        waited += BRIEF.output
+        assert waited < 2000, "the head has not come back"
+    plains, rights, wrongs = [], [], []
+    for _ in range(load.rounds):
+        plains.append(time_plain(load))
+        rights.append(time_drafting(load))
+    # This batch finds a head that has just been right, and so tries it for longer.
+    first = time_drafting(load, never_right=True)
+    for _ in range(WRONG_ROUNDS):
+        plains.append(time_plain(load))
+        wrongs.append(time_drafting(load, never_right=True))
+    assert not any(each.accepted for each in [first, *wrongs])
+
+    plain, right, wrong = map(_median, (plains, rights, wrongs))
+    drafted = (right.drafted / drafts + right.accepted) / load.streams / (load.output - 1)
+    cells = [f"{1e3 * plain.step_s:.2f}", "", "", f"{drafted:.0%}"]
+    if drafted > 0.9:  # A step's cost can be told only if nearly all steps had drafts.
+        cells[1:3] = f"{right.step_s / plain.step_s:.3f}", f"{right.step_s / right.token_s:.2f}"
+    ratios = [plain.token_s / right.token_s]
+    ratios += [plain.seconds / each.seconds for each in (right, first, wrong)]
+    cells += [f"{each:.3f}" for each in [*ratios, wrong.step_s / plain.step_s]]
+    cells += [", ".join(f"{each.drafted / load.streams:.0f}" for each in [first, *wrongs])]
+    seconds = [[each.seconds for each in rounds] for rounds in (plains, rights, wrongs)]
+    cells += [f"{max(max(each) / min(each) for each in seconds) - 1:.1%}", waited]
     print(load.streams, f"{load.prompt} / {load.output}", *cells, sep=" | ", flush=True)
 
 
-def _decoding(plain, forced, plain_longer, longer, load, drafts):
-    """By what the further tokens add, for each of them."""
-    plain_s = (plain_longer.seconds - plain.seconds) / load.more
-    speed = plain_s * load.more / (longer.seconds - forced.seconds)
-    steps = (longer.drafted - forced.drafted) / drafts / load.streams / load.more
-    accepted = (longer.accepted - forced.accepted) / load.streams / load.more
-    tokens, cells = 1 / (1 - accepted), ["", ""]
-    if steps + accepted > 0.95:  # A step's cost can be told only if nearly all steps had drafts.
-        cells = [f"{tokens / speed:.3f}", f"{tokens:.2f}"]
-    return [f"{1e3 * plain_s:.2f}", *cells, f"{steps + accepted:.0%}", f"{speed:.3f}"]
-
-
-def _time_batch(server, load, never_right=False):
-    from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS
+def _time_batch(server, client, load, never_right=False):
+    from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS, STEPS
 
     def counted():
         server.wait_until_idle()
         return [server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")]
 
-    before, seconds, first = counted(), [], NEVER_RIGHT + (not never_right)
-    with Client(server.target) as client, ThreadPoolExecutor(load.streams) as pool:
-        [*pool.map(client.tokenize, ["a"] * load.streams)]  # connecting is not timed
-        generate = partial(client.generate, max_tokens=load.output, ignore_eos=True, temperature=0)
-        for _ in range(load.rounds):
-            prompts = [
-                [first, *random.choices(range(RANDOM_IDS), k=load.prompt - 1)]
-                for _ in range(load.streams)
-            ]
-            began = time.perf_counter()
-            answers = [*pool.map(generate, prompts)]
-            seconds.append(time.perf_counter() - began)
-            assert all(len(each.token_ids) == load.output for each in answers)
-    return Timed(seconds, *((b - a) / load.rounds for a, b in zip(before, counted(), strict=True)))
+    before, first = counted(), NEVER_RIGHT + (not never_right)
+    options = {"max_tokens": load.output, "ignore_eos": True, "temperature": 0}
+    streamed, *others = (
+        [first, *random.choices(range(RANDOM_IDS), k=load.prompt - 1)] for _ in range(load.streams)
+    )
+    with ThreadPoolExecutor(load.streams) as pool:
+        [*pool.map(time.sleep, [0.01] * len(others))]  # starting threads is not timed
+        began = time.perf_counter()
+        answers = pool.map(partial(client.generate, **options), others)
+        responses = client.stream(streamed, **options)
+        arrivals = [
+            (time.perf_counter(), len(each.token_ids)) for each in responses if each.token_ids
+        ]
+        assert all(len(each.token_ids) == load.output for each in answers)
+        seconds = time.perf_counter() - began
+    times, counts = zip(*arrivals, strict=True)
+    assert sum(counts) == load.output
+    # The median leaves out the steps that read the others' prompts.
+    step_s = statistics.median(later - earlier for earlier, later in pairwise(times))
+    inner = counts[1:-1]
+    cycles = inner[len(inner) % len(STEPS) :] or inner  # whole ones, of the forced drafts
+    token_s = step_s / statistics.mean(cycles)
+    return Timed(seconds, step_s, token_s, *map(operator.sub, counted(), before))
 
 
 if __name__ == "__main__":
