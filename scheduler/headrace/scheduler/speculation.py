@@ -44,7 +44,7 @@ class Speculation:
         self._limit_s = max_step_ms / 1000 if max_step_ms and capacity.step_costs else math.inf
         # Of a model, and of n-grams beside it. Alone, n-grams cost too little to need one.
         has_model = self._costs and self._costs.offers_lookup
-        self._allowances = (Allowance(), Allowance()) if has_model else ()
+        self._allowances = [Allowance(), Allowance()] if has_model else []
 
     def track(self, request: Request) -> None:
         if (costs := self._costs) and costs.offers_lookup:
