@@ -17,7 +17,7 @@ import grpc
 
 from headrace.server.refusal import Refusal
 from headrace.v1 import inference_pb2 as api
-from tests.checkpoints import real_checkpoint
+from tests.checkpoints import REAL_MODEL, real_checkpoint
 from tests.e2e.serving import Served
 from tests.grammars import matcher_of, violation, walk
 
@@ -69,8 +69,9 @@ def judge(server, cases, options):
 def time_one_stream(server, stopped, options):
     """Each prompt is answered both ways in turn; free text is held to the same length."""
     totals = {True: [0, 0.0, 0.0], False: [0, 0.0, 0.0]}
-    for case, length in stopped:
-        for constrained in totals:
+    for index, (case, length) in enumerate(stopped):
+        # Whichever comes first meets the prompt's length and text with cold caches.
+        for constrained in (False, True) if index % 2 else (True, False):
             request = request_for(case, options, constrained, None if constrained else length)
             request.stopping.ignore_eos = not constrained
             request.cache_salt = f"timed {constrained}"  # so that neither finds the other's prompt
@@ -113,7 +114,7 @@ def walk_through(cases, walks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--model", help="a folder (default: SmolLM2-135M-Instruct)")
+    parser.add_argument("--model", default=REAL_MODEL, help="a folder, or a name on the Hub")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--limit", type=int, help="use a seeded sample of so many schemas")
     parser.add_argument("--timed", type=int, default=60, help="schemas to time at one stream")
@@ -131,7 +132,8 @@ def main():
         return walk_through(cases, options.walks)
     flags = {"device": options.device, "max_running": options.callers, "queue_timeout_s": 3600}
     flags |= dict(each.split("=", 1) for each in options.flag)
-    with Served(options.model or real_checkpoint(), **flags) as server:
+    folder = options.model if Path(options.model).is_dir() else real_checkpoint(options.model)
+    with Served(folder, **flags) as server:
         stopped = judge(server, cases, options)
         if timed := stopped[: options.timed]:
             time_one_stream(server, timed, options)
