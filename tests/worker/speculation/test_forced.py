@@ -86,6 +86,16 @@ def test_only_steps_with_forced_tokens_are_wider(engine, monkeypatch):
     assert set(kinds[7:]) == {("decode", 1)} and len(kinds) <= 11
 
 
+def test_what_an_earlier_request_left_in_the_row_is_no_draft(engine):
+    """Its masks would be wasted work. Here the same answer lies there, so it would be accepted."""
+    sampling, accepted = under('start: "ABCD" /[3-9]{4}/'), []
+    for _ in range(2):
+        engine.forget()
+        engine.generate([PROMPTS[1]], MOST, sampling)
+        accepted.append(engine.scheduler.load().accepted_tokens)
+    assert accepted == [3, 3]
+
+
 def test_a_request_without_a_grammar_never_waits_for_anothers_drafts(engine, monkeypatch):
     kinds = count_steps(engine, monkeypatch)
     engine.generate(THREE[:2], 20, [Sampling(), under(JSON)])

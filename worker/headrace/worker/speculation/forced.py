@@ -23,8 +23,11 @@ class ForcedDrafts:
         self.costs = costs
         self._device, self._masks = tables.device, masks
         self._counts = tables.limits.drafts.all_counts
+        self._has_drafter = tables.limits.drafts.has_drafter
+        # By run, the staged step's drafts, unless a drafter may add some on the device.
+        self.known: list[list[int]] | None = None
         # [rows, 1 + drafts]: the token that the drafts follow, and then the drafts.
-        self._staged = tables.tokens.new_full((MAX_FORCED_ROWS * (1 + MAX_DRAFTS),), _NONE)
+        self._staged = tables.tokens.new_zeros(MAX_FORCED_ROWS * (1 + MAX_DRAFTS))
 
     def stage(self, plan: Plan) -> int:
         """Returns how many drafts each row gets, or 0 if too little is forced to be worth it."""
@@ -42,14 +45,21 @@ class ForcedDrafts:
         if speed(drafts) <= plan.promise:
             return 0
         if drafts:
-            padded = [(tokens + [_NONE] * (1 + drafts))[: 1 + drafts] for tokens in forced]
+            # Inside an answer no mask allows the end, so none is made for the draws behind it.
+            filler = _NONE if self._has_drafter else self._masks.end_token
+            padded = [(tokens + [filler] * (1 + drafts))[: 1 + drafts] for tokens in forced]
+            self.known = None if self._has_drafter else [tokens[1:] for tokens in padded]
             self._device.upload(self._staged, np.array(padded, np.int32).ravel())
         return drafts
 
     def inside_graph(self, places: Tensor, table: Tensor) -> None:
-        """Replaces other drafts, unless the last step ended on another token than was expected."""
+        """Replaces a drafter's drafts only if the last step ended on the token that is expected."""
+        rows, width, _ = places.shape
+        staged = self._staged[: rows * width].view(rows, width)
+        if not self._has_drafter:
+            table[places[:, 1:, ROW], places[:, 1:, POSITION]] = staged[:, 1:]
+            return
         cells = places[:, :, ROW].long(), places[:, :, POSITION].long()
         held = table[cells]
-        staged = self._staged[: held.numel()].view_as(held)
         fits = (staged[:, :1] == held[:, :1]) & (staged != _NONE)
         table[cells] = torch.where(fits, staged, held)

@@ -1,7 +1,7 @@
 """Places a speculative step's tokens, whose positions depend on a step that is still running.
 
-The host stages them as if every draft in flight were accepted, with the slots for each other
-outcome. The device then moves them back by the drafts that it has rejected.
+The host stages them as if every draft in flight were accepted, with the slots of the positions
+before them. The device then moves them back by the drafts that it has rejected.
 """
 
 import numpy as np
@@ -15,16 +15,15 @@ from headrace.worker.base.draws import NEXT_POSITION
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
 
-_OUTCOMES = MAX_DRAFTS + 1
-
 
 class Placer:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._rejected = rejected = forward.tables.rejected
-        # For each token: its cell of `rejected`, and its slot in each cache after each outcome.
-        shape = forward.limits.drafts.tokens, 1 + len(forward.windows) * _OUTCOMES
-        self._choices = rejected.new_zeros(shape, dtype=torch.int32)
+        # For each row: its cell of `rejected`, and in each cache the slots that it may take.
+        limits = forward.limits.drafts
+        slots = len(forward.windows) * (limits.rows[-1] * MAX_DRAFTS + limits.tokens)
+        self._choices = rejected.new_zeros(limits.rows[-1] + slots, dtype=torch.int32)
 
     def stage(self, plan: Plan, offset: int, width: int, drawing: int) -> int:
         """Stages `width` tokens of each run, from `offset` on. The last `drawing` get draws.
@@ -34,44 +33,49 @@ class Placer:
         forward, tables = self._forward, self._forward.tables
         padded = forward.limits.drafts.padded(len(plan.rows))
         extra = padded - len(plan.rows)
-        by_row = plan.rows + [tables.spare_row] * extra, plan.starts + [-offset] * extra
-        rows, starts, slack = np.array([*by_row, plan.slacks + [0] * extra], np.int32).repeat(
-            width, axis=1
-        )
-        index = np.arange(padded * width) % width
-        latest = starts + slack + offset + index
-        samples = (index >= width - drawing).tolist()
-        runs = Plan(
-            rows=rows.tolist(), starts=latest.tolist(), counts=[1] * len(rows), samples=samples
-        )
+        by_row = zip(plan.rows, plan.starts, plan.slacks, strict=True)
+        # Plain Python is the faster here, and a small model's step is short enough to wait for it.
+        runs, slacks, cells = Plan(), list[int](), list[int]()
+        for row, start, slack in [*by_row, *[(tables.spare_row, -offset, 0)] * extra]:
+            latest = start + slack + offset
+            runs.rows += [row] * width
+            runs.starts += range(latest, latest + width)
+            slacks += [slack] * width
+            cells.append(row if slack else len(self._rejected) - 1)
+        runs.counts = [1] * len(slacks)
+        runs.samples = ([False] * (width - drawing) + [True] * drawing) * padded
         draws = tables.draws(runs, round_up(padded * drawing, forward.graphs.row_sizes))
+        by_run = np.array(slacks, np.int32)
         batches = [
-            replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=slack)
+            replace(batch, kind=Kind.SPECULATIVE, graphed=True, width=width, slack=by_run)
             for batch in forward.batches(runs)
         ]
         forward.stage(batches, draws)
 
-        cells = np.where(slack > 0, rows, len(self._rejected) - 1)
-        size = forward.limits.block_size
-        block, within = np.divmod(np.maximum(latest[:, None] - np.arange(_OUTCOMES), 0), size)
+        earliest = np.array(runs.starts[::width])[:, None] - MAX_DRAFTS
+        positions = np.maximum(earliest + np.arange(MAX_DRAFTS + width), 0)
+        block, within = np.divmod(positions, size := forward.limits.block_size)
         slots = [
-            batch.blocks[batch.block_offsets[:-1, None] + block] * size + within
+            batch.blocks[batch.block_offsets[width - 1 : -1 : width, None] + block] * size + within
             for batch in batches[: len(forward.windows)]
         ]
-        choices = np.concatenate([cells[:, None], *slots], axis=1, dtype=np.int32)
-        forward.device.upload(self._choices.view(-1), choices.ravel())
+        choices = np.concatenate([np.array(cells)[:, None], *slots], axis=1, dtype=np.int32)
+        forward.device.upload(self._choices, choices.ravel())
         return padded
 
     def settle(self, rows: int, width: int, drawing: int) -> None:
         """The device's half of `stage`."""
-        inputs, choices = self._forward.inputs, self._choices[: rows * width]
-        back = self._rejected.index_select(0, choices[:, 0])
-        places, draws = inputs.places(rows * width), inputs.draws[: rows * drawing]
-        slots = choices[:, 1:].unflatten(1, (-1, _OUTCOMES)).transpose(0, 1)
+        inputs, caches = self._forward.inputs, len(self._forward.windows)
+        choices = self._choices[: rows * (1 + caches * (MAX_DRAFTS + width))].view(rows, -1)
+        back = self._rejected.index_select(0, choices[:, 0])[:, None]
+        places = inputs.places(rows * width).unflatten(1, (rows, width))
         places[..., POSITION].sub_(back)
-        paged = places[: len(slots)]  # a recurrent state has one slot for all positions
-        paged[..., SLOT] = slots.gather(2, back[:, None].expand(len(paged), -1, 1))[..., 0]
-        draws[:, NEXT_POSITION].view(rows, drawing).sub_(back[::width, None])
+        by_cache = choices[:, 1:].unflatten(1, (caches, -1)).transpose(0, 1)
+        slots = by_cache.unfold(2, 1 + MAX_DRAFTS, 1)  # [caches, rows, width, outcomes]
+        outcome = (MAX_DRAFTS - back)[..., None].expand(caches, rows, width, 1)
+        # A recurrent state has one slot for all positions.
+        places[:caches, ..., SLOT] = slots.gather(3, outcome)[..., 0]
+        inputs.draws[: rows * drawing, NEXT_POSITION].view(rows, drawing).sub_(back)
 
     def stage_padding(self, rows: int, offset: int, width: int, drawing: int) -> None:
         """Stages runs of the spare row in the reserved block, for capturing a graph."""

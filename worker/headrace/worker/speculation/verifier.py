@@ -92,16 +92,18 @@ class Verifier:
                 self.drafter.on_places(plan, rows, width)
             forward.graphs.run(self._draft, rows, width, source)
             masked = width > 1 and forward.tables.extras(plan.rows) & MASKS
-            drafts = self._download_drafts(runs, width) if masked else None
+            drafts = self._drafts_on_host(runs, width, source) if masked else None
             forward.graphs.run(self._forward_drafts, rows, width)
             read = self._sampler.sample(plan.rows, width, drafts)
             forward.graphs.run(self._accept, rows, width)
-        accepted, found = forward.device.download(self._accepted[:runs]), None
+        accepted = forward.device.download(self._accepted[:runs]) if width > 1 else None
+        found = None
         if self._lookup and plan.drafts:
             found = forward.device.download(self._lookup.found[:runs])
 
         def result() -> Result:
-            drawn, counts = read(), [1 + count for count in accepted.tolist()]
+            drawn = read()
+            counts = drawn.counts if accepted is None else [1 + n for n in accepted.tolist()]
             held = [range(run * width, run * width + count) for run, count in enumerate(counts)]
             draws, asked = [*chain(*held)], drawn.logprobs
             outcome = Result([drawn.tokens[draw] for draw in draws], counts)
@@ -131,7 +133,9 @@ class Verifier:
         starts = [start + slack - rejected[row] if slack else start for row, start, slack in runs]
         return replace(plan, starts=starts, slacks=[0] * len(starts))
 
-    def _download_drafts(self, rows: int, width: int) -> Drafts:
+    def _drafts_on_host(self, rows: int, width: int, source: Source) -> Drafts:
+        if source is Source.GRAMMAR and (known := self.forced.known):
+            return lambda: known
         device = self._forward.device
         drafted, done = device.download(self._drafted[: rows * width]), device.mark()
 

@@ -16,7 +16,7 @@ from llguidance import LLMatcher
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import Failure, Join, Result, Vocabulary
 from headrace.worker.base.device import Device, Mark
-from headrace.worker.step.matchers import Matchers, allows
+from headrace.worker.step.matchers import Matchers
 
 # Waits for a step's drafts, and gives those of each row.
 Drafts = Callable[[], list[list[int]]]
@@ -39,6 +39,7 @@ class Masks:
         self.of_draw = self.bits.new_full((draws,), -1)  # an index into `bits`, or -1 for none
         self._uploaded: list[int] = []  # the start of `of_draw`
         self._matchers: Matchers | None = None
+        self.end_token = 0  # a grammar allows it only once it is met
         self._staged: list[LLMatcher | None] = []  # by run, for the step that is being launched
         self._owed: _Owed | None = None
         # The last masked step's rows, and by run a matcher behind all drafts that may be accepted.
@@ -46,11 +47,11 @@ class Masks:
         self._furthest: dict[int, LLMatcher] = {}
 
     def load(self, vocabulary: Vocabulary) -> None:
-        self._matchers = Matchers(vocabulary)
-        staging = self._device.staging((len(self.bits), self._matchers.mask_words))
-        self._on_host = staging.numpy()
-        words = min(self.bits.shape[1], staging.shape[1])  # either may be the longer
-        self._ends = [each.view(torch.uint8)[:, : 4 * words] for each in (self.bits, staging)]
+        self._matchers = Matchers(vocabulary, self._device, len(self.bits))
+        self.end_token = min(*vocabulary.eos_ids, self._vocab_size - 1)
+        ends = self.bits.view(torch.uint8), self._matchers.masks
+        size = min(each.shape[1] for each in ends)  # either may be the longer
+        self._ends = cache(lambda masks: [each[:masks, :size] for each in ends])
 
     def join(self, joins: list[Join]) -> None:
         if self._matchers:
@@ -61,7 +62,7 @@ class Masks:
         """Uploads a mask for each draw of a constrained row. Returns the draws that must fail."""
         assert self._matchers, "the vocabulary comes before any grammar"
         if owed := self._owed:
-            owed.done.synchronize()  # that step's masks have also left `_on_host` by then
+            owed.done.synchronize()  # that step's masks have also left the host by then
             self._matchers.advance(owed.matchers, owed.read())
         self._owed, self._staged = None, self._matchers.of_rows(rows)
         self._rows = rows
@@ -72,8 +73,7 @@ class Masks:
         if of_draw != self._uploaded:
             self._device.upload(self.of_draw, np.array(of_draw, np.int32))
             self._uploaded = of_draw
-        target, source = self._ends
-        self._device.copy(target[: len(draws)], source[: len(draws)])
+        self._device.copy(*self._ends(len(draws)))
         return {draws[mask]: failure for mask, failure in failures.items()}
 
     def expect(self, read: Callable[[], Result]) -> Callable[[], Result]:
@@ -99,26 +99,22 @@ class Masks:
         A draft that its mask forbids cannot be accepted, so the draws behind it need no mask.
         """
         width = 1 + len(drafts[0]) if drafts else 1
-        self._furthest = walking = {run: each for run, each in enumerate(self._staged) if each}
+        walking = {run: each for run, each in enumerate(self._staged) if each}
+        self._furthest = walking.copy()
         draws: list[int] = []
         failures: dict[int, Failure] = {}
         for offset in range(width):
             first = len(draws)
             draws += [run * width + offset for run in walking]
-            masks = self._on_host[first : len(draws)]
-            for mask, failure in matchers.fill([*walking.values()], masks).items():
-                failures[first + mask] = failure
+            failures |= matchers.fill(walking.values(), first)
             if offset == width - 1:
                 break
-            # Not every grammar can roll back, and none out of an error, so drafts go to a copy.
-            walking = {
-                run: each if offset else each.deep_copy()
-                for (run, each), mask in zip(walking.items(), masks, strict=True)
-                if allows(mask, drafts[run][offset])
-            }
+            walked, walking = walking, {}
+            for mask, (run, matcher) in enumerate(walked.items(), first):
+                if matchers.allows(mask, draft := drafts[run][offset]):
+                    # Not every grammar can roll back, and none out of an error, so a copy goes on.
+                    walking[run] = self._furthest[run] = matcher if offset else matcher.deep_copy()
+                    walking[run].consume_token(draft)
             if not walking:
                 break
-            for run, each in walking.items():
-                each.consume_token(drafts[run][offset])
-            self._furthest |= walking
         return draws, failures

@@ -4,15 +4,18 @@ Every rank does the same work on the same tokens, and so gets the same masks.
 """
 
 from array import array
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 
+import torch
 from llguidance import LLExecutor, LLMatcher
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.drafts import MAX_DRAFTS
 from headrace.wire.grammar import build_tokenizer, new_matcher
 from headrace.wire.plan import TOKEN_TYPECODE, Failure, Join, Result, Vocabulary
-from headrace.worker.base.batch import Ints
+from headrace.worker.base.device import Device
 
 _DEAD_END = "NoExtensionBias"  # how llguidance's error begins when a grammar allows no token
 
@@ -20,9 +23,12 @@ _DEAD_END = "NoExtensionBias"  # how llguidance's error begins when a grammar al
 class Matchers:
     """Each request compiles its own. `deep_copy` would share a lexer, with its lock and limits."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, device: Device, most_masks: int) -> None:
         self._tokenizer = build_tokenizer(vocabulary)
-        self.mask_words = ceil_div(self._tokenizer.vocab_size, 32)
+        staging = device.staging((most_masks, ceil_div(self._tokenizer.vocab_size, 32)))
+        self.masks = staging.view(torch.uint8)
+        self._bytes = self.masks.numpy()
+        self._layout = staging.data_ptr(), self.masks.shape[1], most_masks
         self._executor, self._compilers = LLExecutor(), ThreadPoolExecutor()
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._by_row: dict[int, LLMatcher] = {}
@@ -47,21 +53,24 @@ class Matchers:
         A token takes about 2 µs, which is too little to wake threads for.
         """
         end = 0
-        for matcher, count in zip(matchers, result.counts, strict=True):
-            end += count
+        for matcher, size in zip(matchers, result.counts, strict=True):
+            end += size
             if matcher and result.tokens[end - 1] >= 0:
-                for token in result.tokens[end - count : end]:
+                for token in result.tokens[end - size : end]:
                     matcher.consume_token(token)
 
-    def fill(self, matchers: list[LLMatcher], masks: Ints) -> dict[int, Failure]:
-        """Writes a mask for each. Those that have failed get an empty one, and are returned."""
-        lines = [*zip(matchers, range(len(masks)), strict=True)]
-        address, size = masks.ctypes.data, masks.strides[0]
-        self._executor.unsafe_compute_mask_ptr(lines, address, size, len(lines))
+    def fill(self, matchers: Iterable[LLMatcher], first: int) -> dict[int, Failure]:
+        """Writes `masks` from line `first` on. Those that fail get empty ones, and are returned."""
+        lines = [*zip(matchers, count(first))]
+        self._executor.unsafe_compute_mask_ptr(lines, *self._layout)
         failures = {line: _cause(matcher) for matcher, line in lines if matcher.is_error()}
         for line in failures:
-            masks[line] = 0  # llguidance would allow EOS, and pass the answer off as whole
+            self._bytes[line] = 0  # llguidance would allow EOS, and pass the answer off as whole
         return failures
+
+    def allows(self, line: int, token: int) -> bool:
+        byte, bit = divmod(token, 8)
+        return byte < self._bytes.shape[1] and bool(self._bytes.item(line, byte) >> bit & 1)
 
     def forced(self, matcher: LLMatcher) -> list[int]:
         """The last may be a guess: the model is free to join the last forced bytes to others."""
@@ -77,11 +86,6 @@ class Matchers:
         for token in array(TOKEN_TYPECODE, join.tokens)[join.prompt_len :]:
             matcher.consume_token(token)  # unlike `consume_tokens`, it takes EOS after the end
         return matcher
-
-
-def allows(mask: Ints, token: int) -> bool:
-    word, bit = divmod(token, 32)
-    return word < len(mask) and bool(int(mask[word]) >> bit & 1)
 
 
 def _cause(matcher: LLMatcher) -> Failure:
