@@ -21,7 +21,7 @@ from headrace.worker.kernels.attention import (
 from headrace.worker.kernels.experts import ends, grouped_matmul
 from headrace.worker.kernels.gemm import matmul, matvec
 from headrace.worker.kernels.norms import norm_add
-from headrace.worker.kernels.recurrent import delta_step
+from headrace.worker.kernels.recurrent import delta_chunks, delta_step
 from headrace.worker.kernels.runtime import nvrtc
 from headrace.worker.kernels.taps import tap
 
@@ -83,7 +83,7 @@ def _as_word(parameter):
 
 def install(patch):
     patch.setattr(nvrtc, "_tensor_map", ctypes.c_uint64 * 4)
-    for module in (matvec, matmul, decode_attention, chunk_attention, rotate, tap):
+    for module in (matvec, matmul, decode_attention, chunk_attention, rotate, tap, delta_chunks):
         patch.setattr(module, "Kernel", EmulatedKernel)
     for module in (ends, gate, grouped_matmul, norm_add, delta_step, split_attention):
         patch.setattr(module, "Kernel", EmulatedKernel)

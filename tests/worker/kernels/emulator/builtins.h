@@ -1,4 +1,4 @@
-// What CUDA gives a kernel. Each kernel is compiled with only this and the two .cuh files, which
+// What CUDA gives a kernel. Each kernel is compiled with only this and our .cuh files, which
 // declare more than they define: the standard containers would double the time that takes.
 #ifndef EMULATOR_BUILTINS
 #define EMULATOR_BUILTINS

@@ -1,6 +1,6 @@
-// What ptx.cuh and warpgroup.cuh declare. It is compiled once, and each kernel links to it.
+// What the .cuh files declare. It is compiled once, and each kernel links to it.
 #include "threads.h"
-#include "warpgroup.cuh"
+#include "half.cuh"
 
 using namespace emulator;
 
@@ -25,6 +25,17 @@ u32 pack(float low, float high) {
   };
   return rounded(low) | rounded(high) << 16;
 }
+u32 pack_halves(float low, float high) {
+  const auto bits = [](float value) { return __builtin_bit_cast(bf16, _Float16(value)); };
+  return bits(low) | u32(bits(high)) << 16;
+}
+static float widen(bf16 bits, bool half) {
+  if (!half) return low(bits);
+  const bool finite = (bits & 0x7c00) != 0x7c00;
+  const u32 shifted = u32(bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
+  return finite ? __uint_as_float(shifted) * 0x1p112f : __uint_as_float(shifted | 0x7f800000);
+}
+float2 unpack_halves(u32 pair) { return {widen(pair, true), widen(pair >> 16, true)}; }
 u32 multiply(u32 a, u32 b) { return pack(low(a) * low(b), high(a) * high(b)); }
 u32 multiply_add(u32 a, u32 b, u32 c) {
   return pack(fmaf(low(a), low(b), low(c)), fmaf(high(a), high(b), high(c)));
@@ -116,7 +127,8 @@ void land_copy_groups(int pending) {
 static u32 left_pair(const uint4 (&a)[32], int row, int pair) {
   return (&a[row % 8 * 4 + pair % 4].x)[pair / 4 * 2 + row / 8];
 }
-void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+template <bool HALF>
+static void multiply_tile(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   struct Operands { float* c; uint4 a; u32 b[2]; };
   with_warp(Operands{c, a, {b0, b1}}, [](Operands** of) {
     uint4 left[32];
@@ -126,11 +138,13 @@ void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
         float& sum = of[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2];
         for (int k = 0; k < 8; ++k) {
           const u32 a = left_pair(left, row, k), b = of[4 * column + k % 4]->b[k / 4];
-          sum += low(a) * low(b) + high(a) * high(b);
+          sum += widen(a, HALF) * widen(b, HALF) + widen(a >> 16, HALF) * widen(b >> 16, HALF);
         }
       }
   });
 }
+void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply_tile<false>(c, a, b0, b1); }
+void mma_of_halves(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply_tile<true>(c, a, b0, b1); }
 
 // A warp's 16 rows of a warpgroup's product. `left` gives the element of a row and a column.
 template <class Offer, class Left>
@@ -139,7 +153,7 @@ static void multiply_box(const BoxProduct& product, Offer** of, Left left) {
   for (int i = 0, inner = 16 * product.k; i < 16; ++i, ++inner)
     for (int c = 0; c < product.columns; ++c) {
       const bool plain = product.manner != UNTRANSPOSED;
-      right[i][c] = low(product.box[plain ? swizzled(c, inner) : swizzled(inner, c)]);
+      right[i][c] = widen(product.box[plain ? swizzled(c, inner) : swizzled(inner, c)], product.halves);
     }
   for (int row = 0; row < 16; ++row) {
     const auto cell = [&](int c) -> float& {
@@ -162,7 +176,7 @@ void defer_product(BoxProduct product, uint4 a) {
       uint4 left[32];
       for (int lane = 0; lane < 32; ++lane) left[lane] = of[lane]->a;
       multiply_box(product, of, [&](int row, int i) {
-        return (i % 2 ? high : low)(left_pair(left, row, i / 2));
+        return widen(left_pair(left, row, i / 2) >> i % 2 * 16, product.halves);
       });
     });
   });
@@ -173,7 +187,7 @@ void defer_product(BoxProduct product, const bf16* a) {
   self->copy_groups.back().push_back([=] {
     with_warp(product, [&](BoxProduct** of) {
       multiply_box(product, of, [&](int row, int i) {
-        return low(a[swizzled(first_row + row, 16 * product.k + i)]);
+        return widen(a[swizzled(first_row + row, 16 * product.k + i)], product.halves);
       });
     });
   });

@@ -28,6 +28,7 @@ DEVICE u32 to_fp8(u32 pair) { return convert_to_fp8(pair); }
 DEVICE u32 to_fp8(u32 pair) { return narrow(low(pair)) | narrow(high(pair)) << 8; }
 #endif
 DEVICE float power_of_two(float x) { return exp2f(x); }
+DEVICE float reciprocal(float x) { return 1 / x; }
 DEVICE void add_to(u32* to, u32 pair) { *to = pack(low(*to) + low(pair), high(*to) + high(pair)); }
 
 u32 pick_bytes(u32 a, u32 b, u32 choice);
@@ -44,6 +45,7 @@ void barrier_arrive(u64* barrier, int bytes_to_come);
 void barrier_wait(u64* barrier, int parity);
 void bulk_copy(void* to, const void* from, int bytes, u64* barrier);
 DEVICE void bulk_prefetch(const void* from, int bytes) { assert((u64(from) | bytes) % 16 == 0); }
+DEVICE void prefetch_line(const void*) {}
 
 void copy_16(void* to, const void* from, bool valid);
 constexpr auto copy_16_once = copy_16;

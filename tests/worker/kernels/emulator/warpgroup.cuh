@@ -3,6 +3,9 @@
 #include "ptx.cuh"
 
 #define __grid_constant__
+#ifndef PRODUCT_OF_HALVES
+#define PRODUCT_OF_HALVES 0
+#endif
 
 template <int COUNT>
 DEVICE void give_up_registers() {}
@@ -27,12 +30,12 @@ template <class T>
 DEVICE void pin(T&) {}
 DEVICE void show_to_tensor_cores() {}
 enum Manner { PLAIN, OVERWRITE, UNTRANSPOSED };
-struct BoxProduct { float* sums; int columns; const bf16* box; int k; Manner manner; };
+struct BoxProduct { float* sums; int columns; const bf16* box; int k; Manner manner; bool halves; };
 void defer_product(BoxProduct product, uint4 a);
 void defer_product(BoxProduct product, const bf16* a);
 template <Manner MANNER = PLAIN, int CELLS, class Left>
 DEVICE void add_product(float (&sums)[CELLS], Left a, const bf16* box, int k) {
-  defer_product({sums, 2 * CELLS, box, k, MANNER}, a);
+  defer_product({sums, 2 * CELLS, box, k, MANNER, PRODUCT_OF_HALVES}, a);
 }
 
 void store_matrices(uint4* row, uint4 m);

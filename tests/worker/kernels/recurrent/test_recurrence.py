@@ -174,18 +174,28 @@ def test_only_accepted_drafts_enter_a_state(device, step):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "apart"), [(NARROW, torch.bfloat16, False), (ODD, torch.float16, True)]
+    ("sizes", "step", "dtype", "apart"),
+    [
+        (NARROW, GeneralStep, torch.bfloat16, False),
+        (ODD, GeneralStep, torch.float16, True),
+        pytest.param(NARROW, DeltaStep, torch.bfloat16, True, marks=pytest.mark.hopper),
+    ],
 )
-def test_ragged_prompts(device, sizes, dtype, apart):
+def test_ragged_prompts(device, sizes, step, dtype, apart):
     rows = [(5, 1), (0, 17), (30, 20), (2, 129), (0, 2), (77, 64)]
-    Case(device, sizes, dtype=dtype, apart=apart).check(Kind.MIXED, rows, spoil=nan_at(18, 37))
+    Case(device, sizes, step, dtype, apart).check(Kind.MIXED, rows, spoil=nan_at(18, 37))
 
 
 @pytest.mark.parametrize(
-    "sizes", [NARROW, ODD, pytest.param(FULL_SIZES[1], marks=pytest.mark.needs_gpu)]
+    ("sizes", "step"),
+    [
+        (ODD, GeneralStep),
+        pytest.param(NARROW, DeltaStep, marks=pytest.mark.hopper),
+        pytest.param(FULL_SIZES[1], DeltaStep, marks=[pytest.mark.hopper, pytest.mark.needs_gpu]),
+    ],
 )
-def test_runs_leave_snapshots_on_their_way(device, sizes):
-    case, rows = Case(device, sizes), [(5, 1), (3, 35), (0, 140)]
+def test_runs_leave_snapshots_on_their_way(device, sizes, step):
+    case, rows = Case(device, sizes, step), [(5, 1), (3, 35), (0, 140)]
     # The snapshots go to the three slots after those of the rows.
     batch, states = case.batch(Kind.MIXED, rows), case.states([(0, 0)] * 3 + rows)
     batch = replace(batch, snapshots=((35, 4), (36 + 70, 6), (36 + 134, 5)))
@@ -202,26 +212,28 @@ def test_a_graph_takes_the_most_prompts_that_fit(device):
     Case(device, (1, 1, 16, 16, 4)).check(Kind.PREFILL, rows, padded_to=170)
 
 
+@pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(("noise", "strength"), [(0, 20), (0.05, 20), (0.05, 0)])
-def test_repeated_keys_cost_no_more_than_the_inputs_rounding(device, noise, strength):
+def test_repeated_keys_cost_no_more_than_the_inputs_rounding(device, noise, strength, step):
     """The state then holds the keys' small differences, which magnify any rounding.
 
     So the yardstick is exact arithmetic on inputs that are off by one rounding to bfloat16, as a
     projection's are. Kernels with bfloat16 operands would be several times beyond it.
     """
-    case, rows = Case(device, (1, 2, 128, 128, 4)), [(0, 4000 if HAS_GPU else 250)]
-    case.heads.log_rates[1] = -4
+    heads = 4 if step is DeltaStep else 2  # the fewest that delta_solve.cu takes
+    case, rows = Case(device, (1, heads, 128, 128, 4), step), [(0, 4000 if HAS_GPU else 250)]
+    case.heads.log_rates[1:] = -4
     batch, qkv = case.batch(Kind.PREFILL, rows), case.inputs(rows[0][1])
     # Queries repeat too, so that each reads what all those keys wrote.
     case.heads.conv[:, :128] = case.heads.conv[:, 128:256]
     qkv[:, :256] = qkv[0, :128].repeat(2) + noise * qkv[:, :256]
-    qkv[:, -4:-2] += strength
+    qkv[:, -2 * heads : -heads] += strength
     steps = 2 ** (qkv.float().abs().log2().floor() - 7)
     unrounded = qkv + steps * (torch.rand(qkv.shape).to(qkv.device) - 0.5)
 
     def outcome(compute):
         """Each head's results, and the rows of its state."""
-        results = compute(states := case.states(rows)).float().view(-1, 2, 128).transpose(0, 1)
+        results = compute(states := case.states(rows)).float().view(-1, heads, 128).transpose(0, 1)
         return results, State.of(states[1], case.spec, case.dtype).matrices
 
     case.kernels.prepare(batch)
@@ -235,9 +247,10 @@ def test_repeated_keys_cost_no_more_than_the_inputs_rounding(device, noise, stre
         assert (error.amax(dim=1) <= 2 * allowed.amax(dim=1)).all()
 
 
-def test_slow_decays_count_behind_a_sudden_one(device):
-    case = Case(device, (1, 1, 32, 32, 4))
-    case.heads.log_rates[0] = 4
+@pytest.mark.parametrize("step", STEPS)
+def test_slow_decays_count_behind_a_sudden_one(device, step):
+    case = Case(device, (1, 4, 128, 128, 4) if step is DeltaStep else (1, 1, 32, 32, 4), step)
+    case.heads.log_rates[-1] = 4
 
     def spoil(qkv):
         qkv[:, -1] -= 14

@@ -6,6 +6,7 @@ from headrace.wire.errors import StartupError
 from headrace.worker.base.batch import Batch, Kind, Limits
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.recurrent.chunked import LEAST_TOKENS, Chunked
+from headrace.worker.kernels.recurrent.delta_chunks import DeltaChunks
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
 from headrace.worker.kernels.recurrent.operands import Operands
@@ -29,7 +30,11 @@ class CudaRecurrence:
                 f"{spec.conv_width} do not run on a GPU; up to 128 by 128 and {LEAST_TOKENS} do"
             )
         self._spec, self._step, self._most_drafts = spec, step, limits.drafts.tokens
-        self._chunked = Chunked(spec, device, limits.max_batch_tokens, scan_stages)
+        self._chunked = (
+            DeltaChunks(spec, device, limits.max_batch_tokens, step.sm_count)
+            if isinstance(step, DeltaStep) and DeltaChunks.covers(spec)
+            else Chunked(spec, device, limits.max_batch_tokens, scan_stages)
+        )
         most_runs = max(limits.max_running + 1, self._most_drafts)  # one may be padding
         self._short = RunList(device, most_runs)
         self._tickets = self._short.records.new_zeros(most_runs, spec.key_heads)

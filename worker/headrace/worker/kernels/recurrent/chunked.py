@@ -45,7 +45,8 @@ _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(1 << _LEVELS.value)
 _CONTINUED = tl.constexpr(work.CONTINUED)
 # A faster decay leaves no more behind, but its sum would round away the slow ones after it.
-_LEAST_LOG_DECAY = tl.constexpr(-24.0)
+LEAST_LOG_DECAY = -24.0
+_LEAST_LOG_DECAY = tl.constexpr(LEAST_LOG_DECAY)
 # A program of the scan fills an SM even if it has no run, so a graph has few, which take turns.
 _GRAPHED_SCANS = 8
 _SCAN_FEATURES = 64
@@ -57,7 +58,9 @@ class Chunked:
     def covers(spec: DeltaNetSpec) -> bool:
         return max(spec.key_dim, spec.value_dim) <= 128 and spec.conv_width <= LEAST_TOKENS
 
-    def __init__(self, spec: DeltaNetSpec, device: Device, most_tokens: int, stages: int) -> None:
+    def __init__(
+        self, spec: DeltaNetSpec, device: Device, most_tokens: int, stages: int = 2
+    ) -> None:
         """`stages` is the depth of the scan's pipeline. Each takes 56 KiB of shared memory."""
         self._spec, self._stages = spec, stages
         self._device, most = device, most_tokens // LEAST_TOKENS
@@ -86,16 +89,11 @@ class Chunked:
 
     def __call__(self, operands: Operands, out: Tensor) -> None:
         spec, qkv, heads = self._spec, operands.qkv, operands.heads
-        tokens, count, chunks = len(qkv), spec.value_heads, self._chunks.records
+        count, chunks = spec.value_heads, self._chunks.records
         gates, matrices = operands.gate_columns(spec), operands.matrices()
         key_block, block = padded(spec.key_dim), padded(spec.value_dim)
         sizes = spec.channels, spec.key_heads, count, spec.key_dim
-        # Q, K and V. The scan's results then take V's place.
-        convolved = qkv.new_empty(tokens, spec.channels, dtype=torch.float16)
-        squares = convolved.new_empty(tokens, count, 2, _CHUNK.value)  # `solved`, and D * Q K^T
-        decays = matrices.new_empty(
-            self._most_chunks, count, 2, _CHUNK.value
-        )  # `since` and `until`
+        convolved, squares, decays = self._intermediates(qkv)  # The results take V's place.
 
         legs, histories = self._legs.records, operands.histories(spec)
         convolve_kernel[(self._most_chunks * (2 * spec.key_heads + count),)](
@@ -119,6 +117,15 @@ class Chunked:
             *(qkv.stride(0), matrices.stride(0), *sizes, spec.value_dim, block),
             *(spec.conv_width, spec.norm_eps),
             num_warps=_ROW_WARPS,
+        )
+
+    def _intermediates(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q, K and V; `solved` and D * Q K^T; `since` and `until`."""
+        spec, pairs = self._spec, (self._spec.value_heads, 2, _CHUNK.value)
+        return (
+            qkv.new_empty(len(qkv), spec.channels, dtype=torch.float16),
+            qkv.new_empty(len(qkv), *pairs, dtype=torch.float16),
+            qkv.new_empty(self._most_chunks, *pairs, dtype=torch.float32),
         )
 
 

@@ -23,7 +23,7 @@ class DeltaStep:
         return sizes == (128, 128, 4) and spec.value_heads % 2 == 0
 
     def __init__(self, spec: DeltaNetSpec, sm_count: int) -> None:
-        self._kernel, self._sm_count = _compile(spec), sm_count
+        self._kernel, self.sm_count = _compile(spec), sm_count
 
     def __call__(
         self,
@@ -38,7 +38,7 @@ class DeltaStep:
         qkv, gates, heads, places, states = operands
         # An SM left without a block would get two of the next kernel, and of every one after it.
         self._kernel.launch(
-            self._sm_count * (1 if len(qkv) <= _FEW_TOKENS else 2),
+            self.sm_count * (1 if len(qkv) <= _FEW_TOKENS else 2),
             *(runs, qkv, gates, heads.conv, heads.log_rates, heads.step_bias, heads.norm.weight),
             *(places, states, tickets, out, saved, accepted),
         )

@@ -91,6 +91,10 @@ DEVICE float power_of_two(float x) {  // without exp2f's care for results below 
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float reciprocal(float x) {  // likewise
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // Each digit of `choice` picks one of the 8 bytes of a and b; with 8 added, that byte's sign.
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 choice) {
@@ -164,6 +168,7 @@ DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
 DEVICE void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 // cp.async: a few bytes a thread, awaited in groups. One that is not `valid` writes zeros.
 DEVICE void copy_16(void* to, const void* from, bool valid) {

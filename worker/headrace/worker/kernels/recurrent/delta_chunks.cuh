@@ -1,0 +1,55 @@
+// What delta_solve.cu and delta_scan.cu share. chunked.py has their mathematics and their lists.
+#pragma once
+#include "warpgroup.cuh"
+#include "eight.cuh"
+#include "half.cuh"
+
+using f16 = unsigned short;
+constexpr int DIM = 128, WIDTH = 4, CHUNK = 64, GROUP = VALUE_HEADS / KEY_HEADS;
+constexpr int KEYS_AT = KEY_HEADS * DIM, VALUES_AT = 2 * KEYS_AT;
+constexpr int CHANNELS = VALUES_AT + VALUE_HEADS * DIM, GATES_AT = CHANNELS + VALUE_HEADS * DIM;
+constexpr int SQUARES_LINE = VALUE_HEADS * 2 * CHUNK;
+constexpr u64 MATRIX_BYTES = 4 * DIM * DIM;
+constexpr u64 SLOT_BYTES = VALUE_HEADS * MATRIX_BYTES + 2 * WIDTH * CHANNELS;
+constexpr float LOG2_E = 1.44269504f;
+
+struct alignas(16) Run {  // or a leg, or a chunk
+  int first, count, slot, start;
+};
+static_assert(sizeof(Run) == RUN_FIELDS * sizeof(int), "work.py lays out another record");
+
+DEVICE bf16* history_row(char* states, int slot, int position) {
+  bf16* rows = (bf16*)(states + slot * SLOT_BYTES + VALUE_HEADS * MATRIX_BYTES);
+  return rows + (position & (WIDTH - 1)) * CHANNELS;
+}
+// A square is a lower triangle, so only the tiles of 16 x 16 up to its diagonal are stored.
+DEVICE bool is_stored(int row, int piece) { return piece / 2 <= row / 16; }
+
+DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+// Sixteen lanes hold one token's features of a head.
+DEVICE float head_total(float value) {
+#pragma unroll
+  for (int mask = 8; mask; mask /= 2) value += from_lane_xor(value, mask);
+  return value;
+}
+// Eight values in a row of memory, or a product's sums as the next one's left operand.
+template <class Of>
+DEVICE uint4 halves(Of of) {
+  return {pack_halves(of(0), of(1)), pack_halves(of(2), of(3)), pack_halves(of(4), of(5)),
+          pack_halves(of(6), of(7))};
+}
+DEVICE Eight widen_halves(uint4 words) {
+  const float2 pairs[] = {unpack_halves(words.x), unpack_halves(words.y), unpack_halves(words.z),
+                          unpack_halves(words.w)};
+  return Eight::each([&](int i) { return i % 2 ? pairs[i / 2].y : pairs[i / 2].x; });
+}
+// Of a 16 x 16 tile, where a lane's ith value lies.
+DEVICE int row_of(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+DEVICE int column_of(int i) { return threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
+// A lane's values in such a tile, of a vector that has one for each column.
+DEVICE Eight by_column(const float* vector) {
+  const float2 pairs[] = {*(const float2*)(vector + column_of(0)),
+                          *(const float2*)(vector + column_of(4))};
+  return Eight::each([&](int i) { return i % 2 ? pairs[i / 4].y : pairs[i / 4].x; });
+}

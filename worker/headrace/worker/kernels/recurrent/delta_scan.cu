@@ -1,0 +1,264 @@
+// Gated DeltaNet over prompts, all that follows delta_solve.cu: the scan and the gated norm. Each
+// leg leaves the state and the convolution's history in its slot.
+//
+// Layout. An item is one value head of one run, and each block takes every gridDim.x-th. A chunk
+// passes through a ring of stages, and by four warpgroups: one fetches it, two scan it with half of
+// the state's rows each, and one norms the results, which take the place of V.
+//
+// Why it is fast. The scan is a chain of products, and those who compute it do nothing else. Each
+// product's sums are the next one's left operand, so they stay in registers.
+#include "delta_chunks.cuh"
+#include "ring.cuh"
+
+constexpr int STAGES = 3, SCANNING_WARPS = 8;
+enum Role { NORMING = SCANNING_WARPS / 4, FETCHING };
+
+using Box = f16[CHUNK][64];
+struct Stage {
+  Box queries[2], keys[2], values[2], solved, scores;
+};
+struct Shared {
+  Stage ring[STAGES];
+  float decays[STAGES][2 * CHUNK];  // `since` and `until`
+  u64 filled[STAGES], scanned[STAGES], emptied[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Work {
+  const int* runs;
+  const Run *legs, *chunks;
+};
+struct Item {
+  int head, chunk, first_leg, last_leg;
+};
+template <class Visit>
+DEVICE void for_each_item(Work work, Visit visit) {
+#pragma unroll 1
+  for (int item = blockIdx.x; item < work.runs[0] * VALUE_HEADS; item += gridDim.x) {
+    const int* run = work.runs + 1 + item / VALUE_HEADS * 3;
+    visit(Item{item % VALUE_HEADS, run[0], run[1] + 1, run[2]});
+  }
+}
+// `visit` gets each chunk's first token and the tokens that are left of its leg.
+template <class Visit, class End>
+DEVICE void for_each_chunk(Work work, Item item, Cursor<STAGES>& at, Visit visit, End end_leg) {
+#pragma unroll 1
+  for (int index = item.first_leg; index <= item.last_leg; ++index) {
+    const Run leg = work.legs[index];
+#pragma unroll 1
+    for (int before = 0; before < leg.count; before += CHUNK, at.advance())
+      visit(u64(leg.first + before), leg.count - before);
+    end_leg(leg);
+  }
+}
+
+// Piece p of a row is its pth 8 features, in one box or in two.
+DEVICE f16* piece_of(Box* boxes, int row, int piece) {
+  return boxes[piece / 8][row] + 8 * (piece % 8 ^ row % 8);
+}
+DEVICE void warp_arrives(u64* barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier_arrive(barrier, 0);
+}
+DEVICE float* matrix_of(char* states, int slot, int head) {
+  return (float*)(states + slot * SLOT_BYTES + head * MATRIX_BYTES);
+}
+
+// Rows past a leg's end are zeros, so that nothing of the next comes in.
+DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f16* convolved,
+                  const f16* squares, const float* decays, char* states) {
+  const int thread = threadIdx.x % 128;
+  Cursor<STAGES> at;
+  for_each_item(work, [&](Item item) {
+    const Run run = work.chunks[1 + item.chunk];
+    if (thread == 0 && run.start) bulk_prefetch(matrix_of(states, run.slot, item.head), MATRIX_BYTES);
+    const float* own_decays = decays + (item.chunk * VALUE_HEADS + item.head) * 2 * CHUNK;
+    const auto fill = [&](u64 first, int left) {
+      barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
+      Stage& stage = shared.ring[at.stage];
+      const int piece = thread % 16, key_at = item.head / GROUP * DIM, value_at = item.head * DIM;
+#pragma unroll 2
+      for (int row = thread / 16; row < CHUNK; row += 8) {
+        const bool exists = row < left;
+        const u64 token = first + (exists ? row : 0);
+        const f16* from = convolved + token * CHANNELS + 8 * piece;
+        copy_16(piece_of(stage.queries, row, piece), from + key_at, exists);
+        copy_16(piece_of(stage.keys, row, piece), from + KEYS_AT + key_at, exists);
+        copy_16(piece_of(stage.values, row, piece), from + VALUES_AT + value_at, exists);
+        const f16* square = squares + token * SQUARES_LINE + item.head * 2 * CHUNK + 8 * piece;
+        copy_16(piece_of(&stage.solved, row, piece), square, exists && is_stored(row, piece % 8));
+      }
+      copy_4((u32*)shared.decays[at.stage] + thread, (const u32*)own_decays + thread);
+      arrive_when_copied(&shared.filled[at.stage]);
+      const bf16* gates = qkv + (first + thread / 2) * line + CHANNELS + value_at;
+      if (thread / 2 < left) prefetch_line(gates + thread % 2 * 64);  // for the norm
+      own_decays += VALUE_HEADS * 2 * CHUNK;
+    };
+    // Each head stores a share of the history. A run is longer than that.
+    for_each_chunk(work, item, at, fill, [&](Run leg) {
+      const int t = leg.count - WIDTH + thread / 32;
+      const uint4* from = (const uint4*)(qkv + u64(leg.first + t) * line);
+      uint4* to = (uint4*)history_row(states, leg.slot, leg.start + t);
+      for (int i = 32 * item.head + thread % 32; i < CHANNELS / 8; i += 32 * VALUE_HEADS)
+        to[i] = from[i];
+    });
+  });
+}
+
+using Sums = float[32];  // 16 features of a warp, by 64 tokens or by half of a key
+template <class Of>
+DEVICE void make_operand(uint4* operand, Of of) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) operand[k] = of(k), pin(operand[k]);
+}
+DEVICE uint4 rounded(const Sums& sums, int k) {
+  return halves([&](int i) { return sums[8 * k + i]; });
+}
+template <int STEPS>
+DEVICE void start_product(Sums& sums, const uint4 (&left)[STEPS], const Box* right) {
+  add_product<OVERWRITE>(sums, left[0], right[0][0], 0);
+#pragma unroll
+  for (int k = 1; k < STEPS; ++k) add_product(sums, left[k], right[k / 4][0], k % 4);
+  close_products();
+}
+
+DEVICE void scan_chunk(Stage& stage, const float* since, Sums (&state)[2]) {
+  const int lane = threadIdx.x % 32, piece = 2 * warp_index() + lane / 8 % 2;
+  const auto values_at = [&](int k) {
+    return piece_of(stage.values, 16 * k + lane / 16 * 8 + lane % 8, piece);
+  };
+  Sums recalled, results, updates;
+  uint4 old[8], surprises[4], plain[4], decayed[4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    make_operand(old + 4 * half, [&](int k) { return rounded(state[half], k); });
+  open_products();
+  start_product(recalled, old, stage.keys);
+  start_product(results, old, stage.queries);
+  const float whole = since[CHUNK - 1];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) state[i / 32][i % 32] *= whole;
+  pin(state[0]), pin(state[1]);
+  wait_for_products<0>();
+  pin(recalled), pin(results);
+
+  make_operand(surprises, [&](int k) {
+    const Eight values = widen_halves(load_matrices_transposed(values_at(k)));
+    const Eight decays = by_column(since + 16 * k);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) results[8 * k + i] *= decays.values[i];
+    return halves([&](int i) { return values.values[i] - decays.values[i] * recalled[8 * k + i]; });
+  });
+  pin(results);
+  open_products();
+  start_product(updates, surprises, &stage.solved);
+  wait_for_products<0>();
+  pin(updates);
+
+  make_operand(plain, [&](int k) { return rounded(updates, k); });
+  make_operand(decayed, [&](int k) {
+    const Eight until = by_column(since + CHUNK + 16 * k);
+    return halves([&](int i) { return updates[8 * k + i] * until.values[i]; });
+  });
+  open_products();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) add_product(results, plain[k], stage.scores[0], k);
+  close_products();
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    add_product<UNTRANSPOSED>(state[i % 2], decayed[i / 2], stage.keys[i % 2][0], i / 2);
+  close_products();
+  wait_for_products<1>();
+  pin(results);
+#pragma unroll
+  for (int k = 0; k < 4; ++k) store_matrices_transposed(values_at(k), rounded(results, k));
+  wait_for_products<0>();
+  pin(state[0]), pin(state[1]);
+}
+
+DEVICE void scan(Shared& shared, Work work, char* states) {
+  Cursor<STAGES> at;
+  for_each_item(work, [&](Item item) {
+    Sums state[2];
+    const auto for_each_pair = [&](int slot, auto visit) {
+      float* rows = matrix_of(states, slot, item.head) + 16 * warp_index() * DIM;
+#pragma unroll
+      for (int i = 0; i < 64; i += 2) {
+        float2* cell = (float2*)(rows + row_of(i) * DIM + column_of(i));
+        visit(cell, state[i / 32][i % 32], state[i / 32][i % 32 + 1]);
+      }
+    };
+    const Run run = work.chunks[1 + item.chunk];
+    for_each_pair(run.slot, [&](float2* cell, float& x, float& y) {
+      const float2 pair = run.start ? *cell : float2{};
+      x = pair.x, y = pair.y;
+    });
+    const auto take = [&](u64, int) {
+      barrier_wait(&shared.filled[at.stage], at.parity);
+      show_to_tensor_cores();
+      scan_chunk(shared.ring[at.stage], shared.decays[at.stage], state);
+      warp_arrives(&shared.scanned[at.stage]);
+    };
+    for_each_chunk(work, item, at, take, [&](Run leg) {
+      for_each_pair(leg.slot, [](float2* cell, float x, float y) { *cell = {x, y}; });
+    });
+  });
+}
+
+// The scan leaves out the queries' scale, so the norm's epsilon is larger by its square.
+DEVICE void norm_results(Shared& shared, Work work, const bf16* qkv, int line, const uint4* norm,
+                         bf16* out) {
+  const int piece = threadIdx.x % 16;
+  const Eight weights(norm[piece]);
+  Cursor<STAGES> at;
+  for_each_item(work, [&](Item item) {
+    const auto take = [&](u64 first, int left) {
+      const auto row_at = [&](int i) { return 8 * i + int(threadIdx.x) % 128 / 16; };
+      const bf16* own = qkv + first * line + CHANNELS + item.head * DIM + 8 * piece;
+      bf16* results = out + (first * VALUE_HEADS + item.head) * DIM + 8 * piece;
+      uint4 gates[CHUNK / 8];
+#pragma unroll
+      for (int i = 0; i < CHUNK / 8; ++i)
+        gates[i] = row_at(i) < left ? *(const uint4*)(own + row_at(i) * line) : uint4{};
+      barrier_wait(&shared.scanned[at.stage], at.parity);
+#pragma unroll
+      for (int i = 0; i < CHUNK / 8; ++i) {
+        const f16* scanned = piece_of(shared.ring[at.stage].values, row_at(i), piece);
+        const Eight x = widen_halves(*(const uint4*)scanned), z(gates[i]);
+        const float scale = rsqrtf(head_total(x.squares()) / DIM + DIM * float(EPS));
+        const Eight opened = Eight::each([&](int n) { return silu(z.values[n]); });
+        gates[i] = (x * scale * weights * opened).packed();
+      }
+#pragma unroll
+      for (int i = 0; i < CHUNK / 8; ++i)
+        if (row_at(i) < left) *(uint4*)(results + row_at(i) * VALUE_HEADS * DIM) = gates[i];
+      warp_arrives(&shared.emptied[at.stage]);
+    };
+    for_each_chunk(work, item, at, take, [](Run) {});
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(32 * SCANNING_WARPS + 2 * 128, 1)
+    KERNEL(const int* runs, const Run* legs, const Run* chunks, const bf16* qkv, int line,
+           const f16* convolved, const f16* squares, const float* decays, const uint4* norm,
+           char* states, bf16* out) {
+  Shared& shared = *(Shared*)shared_memory();
+  if (threadIdx.x < STAGES) {
+    barrier_init(&shared.filled[threadIdx.x], 128);
+    barrier_init(&shared.scanned[threadIdx.x], SCANNING_WARPS);
+    barrier_init(&shared.emptied[threadIdx.x], 4);
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  const Work work = {runs, legs, chunks};
+  if (warp_index() / 4 == FETCHING) {
+    give_up_registers<48>();
+    fetch(shared, work, qkv, line, convolved, squares, decays, states);
+  } else if (warp_index() / 4 == NORMING) {
+    give_up_registers<96>();
+    norm_results(shared, work, qkv, line, norm, out);
+  } else {
+    take_registers<184>();
+    scan(shared, work, states);
+  }
+}
