@@ -277,6 +277,7 @@ def test_full_sizes(device, sizes, step):
     prompts = [(0, 150), (64, 17), (1, 9), (700, 64)]
     case.check(Kind.MIXED, decoding[:20] + prompts, padded_to=384, spoil=nan_at(170))
     case.check(Kind.PREFILL, [(0, 1100), (5, 333)])
+    case.check(Kind.PREFILL, [(index, 17 + 9 * index) for index in range(12)], padded_to=1024)
 
 
 @pytest.mark.needs_gpu

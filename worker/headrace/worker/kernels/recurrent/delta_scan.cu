@@ -15,7 +15,7 @@ enum Role { NORMING = SCANNING_WARPS / 4, FETCHING };
 
 using Box = f16[CHUNK][64];
 struct Stage {
-  Box queries[2], keys[2], values[2], solved, scores;
+  Box queries[2], keys[2], values[2], squares[2];  // the last are `solved` and the scores
 };
 struct Shared {
   Stage ring[STAGES];
@@ -71,22 +71,27 @@ DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f1
   Cursor<STAGES> at;
   for_each_item(work, [&](Item item) {
     const Run run = work.chunks[1 + item.chunk];
-    if (thread == 0 && run.start) bulk_prefetch(matrix_of(states, run.slot, item.head), MATRIX_BYTES);
+    if (thread == 0 && run.start)
+      bulk_prefetch(matrix_of(states, run.slot, item.head), MATRIX_BYTES);
     const float* own_decays = decays + (item.chunk * VALUE_HEADS + item.head) * 2 * CHUNK;
     const auto fill = [&](u64 first, int left) {
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
       Stage& stage = shared.ring[at.stage];
-      const int piece = thread % 16, key_at = item.head / GROUP * DIM, value_at = item.head * DIM;
-#pragma unroll 2
-      for (int row = thread / 16; row < CHUNK; row += 8) {
-        const bool exists = row < left;
-        const u64 token = first + (exists ? row : 0);
-        const f16* from = convolved + token * CHANNELS + 8 * piece;
-        copy_16(piece_of(stage.queries, row, piece), from + key_at, exists);
-        copy_16(piece_of(stage.keys, row, piece), from + KEYS_AT + key_at, exists);
-        copy_16(piece_of(stage.values, row, piece), from + VALUES_AT + value_at, exists);
-        const f16* square = squares + token * SQUARES_LINE + item.head * 2 * CHUNK + 8 * piece;
-        copy_16(piece_of(&stage.solved, row, piece), square, exists && is_stored(row, piece % 8));
+      const int key_at = item.head / GROUP * DIM, value_at = item.head * DIM;
+      const int row = thread / 16, piece = thread % 16;
+      const f16* keyed = convolved + (first + row) * CHANNELS + key_at + 8 * piece;
+      const f16* values = keyed - key_at + VALUES_AT + value_at;
+      const f16* square =
+          squares + (first + row) * SQUARES_LINE + 2 * CHUNK * item.head + 8 * piece;
+#pragma unroll
+      for (int down = 0; down < CHUNK; down += 8) {
+        const auto copy = [&](Box* boxes, const f16* from, bool wanted = true) {
+          copy_16(piece_of(boxes, row, piece) + 64 * down, from, wanted && row + down < left);
+        };
+        copy(stage.queries, keyed + down * CHANNELS);
+        copy(stage.keys, keyed + down * CHANNELS + KEYS_AT);
+        copy(stage.values, values + down * CHANNELS);
+        copy(stage.squares, square + down * SQUARES_LINE, is_stored(down, piece % 8));
       }
       copy_4((u32*)shared.decays[at.stage] + thread, (const u32*)own_decays + thread);
       arrive_when_copied(&shared.filled[at.stage]);
@@ -151,7 +156,7 @@ DEVICE void scan_chunk(Stage& stage, const float* since, Sums (&state)[2]) {
   });
   pin(results);
   open_products();
-  start_product(updates, surprises, &stage.solved);
+  start_product(updates, surprises, stage.squares);
   wait_for_products<0>();
   pin(updates);
 
@@ -162,7 +167,7 @@ DEVICE void scan_chunk(Stage& stage, const float* since, Sums (&state)[2]) {
   });
   open_products();
 #pragma unroll
-  for (int k = 0; k < 4; ++k) add_product(results, plain[k], stage.scores[0], k);
+  for (int k = 0; k < 4; ++k) add_product(results, plain[k], stage.squares[1][0], k);
   close_products();
 #pragma unroll
   for (int i = 0; i < 8; ++i)
@@ -208,30 +213,29 @@ DEVICE void scan(Shared& shared, Work work, char* states) {
 // The scan leaves out the queries' scale, so the norm's epsilon is larger by its square.
 DEVICE void norm_results(Shared& shared, Work work, const bf16* qkv, int line, const uint4* norm,
                          bf16* out) {
-  const int piece = threadIdx.x % 16;
+  const int row = threadIdx.x % 128 / 16, piece = threadIdx.x % 16;
   const Eight weights(norm[piece]);
   Cursor<STAGES> at;
   for_each_item(work, [&](Item item) {
     const auto take = [&](u64 first, int left) {
-      const auto row_at = [&](int i) { return 8 * i + int(threadIdx.x) % 128 / 16; };
-      const bf16* own = qkv + first * line + CHANNELS + item.head * DIM + 8 * piece;
-      bf16* results = out + (first * VALUE_HEADS + item.head) * DIM + 8 * piece;
+      const bf16* own = qkv + (first + row) * line + CHANNELS + item.head * DIM + 8 * piece;
       uint4 gates[CHUNK / 8];
 #pragma unroll
-      for (int i = 0; i < CHUNK / 8; ++i)
-        gates[i] = row_at(i) < left ? *(const uint4*)(own + row_at(i) * line) : uint4{};
+      for (int i = 0; i < CHUNK / 8; ++i, own += 8 * line)
+        gates[i] = 8 * i < left - row ? *(const uint4*)own : uint4{};
       barrier_wait(&shared.scanned[at.stage], at.parity);
+      const f16* results = piece_of(shared.ring[at.stage].values, row, piece);
 #pragma unroll
       for (int i = 0; i < CHUNK / 8; ++i) {
-        const f16* scanned = piece_of(shared.ring[at.stage].values, row_at(i), piece);
-        const Eight x = widen_halves(*(const uint4*)scanned), z(gates[i]);
+        const Eight x = widen_halves(*(const uint4*)(results + 8 * i * 64)), z(gates[i]);
         const float scale = rsqrtf(head_total(x.squares()) / DIM + DIM * float(EPS));
         const Eight opened = Eight::each([&](int n) { return silu(z.values[n]); });
         gates[i] = (x * scale * weights * opened).packed();
       }
+      bf16* to = out + ((first + row) * VALUE_HEADS + item.head) * DIM + 8 * piece;
 #pragma unroll
       for (int i = 0; i < CHUNK / 8; ++i)
-        if (row_at(i) < left) *(uint4*)(results + row_at(i) * VALUE_HEADS * DIM) = gates[i];
+        if (8 * i < left - row) *(uint4*)(to + 8 * i * VALUE_HEADS * DIM) = gates[i];
       warp_arrives(&shared.emptied[at.stage]);
     };
     for_each_chunk(work, item, at, take, [](Run) {});
@@ -255,10 +259,10 @@ extern "C" __global__ void __launch_bounds__(32 * SCANNING_WARPS + 2 * 128, 1)
     give_up_registers<48>();
     fetch(shared, work, qkv, line, convolved, squares, decays, states);
   } else if (warp_index() / 4 == NORMING) {
-    give_up_registers<96>();
+    give_up_registers<80>();
     norm_results(shared, work, qkv, line, norm, out);
   } else {
-    take_registers<184>();
+    take_registers<192>();
     scan(shared, work, states);
   }
 }

@@ -207,12 +207,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
   Line* lines = shared.heads[warp];
   for (int t = lane / 16 - BEFORE; t < 0; t += 2) {
     const bool continued = chunk.slot == CONTINUED;
-    const bf16* row = continued ? inputs + t * line : history_row(states, chunk.slot, chunk.start + t);
-    copy_16(lines[BEFORE + t] + lane % 16 * 8, row + column, continued || chunk.start + t >= 0);
+    const int position = chunk.start + t;
+    const bf16* row = continued ? inputs + t * line : history_row(states, chunk.slot, position);
+    copy_16(lines[BEFORE + t] + lane % 16 * 8, row + column, continued || position >= 0);
   }
+  const bf16* from = inputs + lane / 16 * line + column;
 #pragma unroll 8
-  for (int t = lane / 16; t < CHUNK; t += 2)
-    copy_16(lines[BEFORE + t] + lane % 16 * 8, inputs + min(t, count - 1) * line + column, t < count);
+  for (int t = 0; t < CHUNK; t += 2, from += 2 * line)
+    copy_16(lines[BEFORE + lane / 16 + t] + lane % 16 * 8, from, lane / 16 + t < count);
   close_copy_group();
 
   Eight weights[WIDTH];
@@ -221,8 +223,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
     weights[tap] = Eight(*(const uint4*)(conv + tap * CHANNELS + column));
   if (warp >= V) {
     const bf16* own = gates ? gates + first * 2 * VALUE_HEADS : inputs + GATES_AT;
+    float* own_decays = decays + (index * VALUE_HEADS + head) * 2 * CHUNK;
     find_decays(shared, warp - V, own + head, gates ? 2 * VALUE_HEADS : line, count,
-                log_rates[head], step_bias[head], decays + (index * VALUE_HEADS + head) * 2 * CHUNK);
+                log_rates[head], step_bias[head], own_decays);
   }
   wait_for_copy_groups<0>();
   __syncwarp();

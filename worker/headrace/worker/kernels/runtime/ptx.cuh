@@ -168,7 +168,9 @@ DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
 DEVICE void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+DEVICE void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
 
 // cp.async: a few bytes a thread, awaited in groups. One that is not `valid` writes zeros.
 DEVICE void copy_16(void* to, const void* from, bool valid) {
