@@ -18,6 +18,8 @@ ODD = 'a"\\/\n\x7f\0🙂 %json @x'
         ({"grammar": '%llguidance {}\nstart: "(" start? ")" # stop=@'}, "(())", "(()"),
         ({"grammar": 'start: "@" /<stop=>|%json/'}, "@<stop=>", "@"),
         ({"grammar": 'start: "=" %json {"format": "date"}'}, '="2024-02-29"', '="2023-02-29"'),
+        ({"grammar": 'start: %json {"const": 1}'}, "1", "2"),
+        ({"grammar": 'start: %json {"const": 1} "!"'}, "1!", "1"),
     ],
 )
 def test_what_a_form_allows(form, good, bad):

@@ -1,9 +1,12 @@
 """Writes each form of constraint as a Lark grammar, and joins grammars for the engine."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 from headrace.server.refusal import invalid
@@ -12,6 +15,8 @@ from headrace.server.text.grammars.schema import checked_schema
 from headrace.server.text.grammars.vocabulary import hidden_name
 from headrace.v1 import inference_pb2 as api
 
+_ONLY_JSON = "start: %json "
+_ONLY_REFERENCE = re.compile(r"start: +\(@(\w+)\)")
 # Strings, comments and regexes are matched only so that what is in them is passed over.
 _LARK_TOKEN = re.compile(
     r"""
@@ -33,7 +38,7 @@ def constraint_lark(constraint: api.Constraint) -> str:
     match form:
         case "json_schema":
             schema = checked_schema(constraint.json_schema, "constraint.json_schema")
-            return f"start: %json {schema}"
+            return _ONLY_JSON + schema
         case "regex" | "grammar" if not getattr(constraint, form):
             raise invalid(f"constraint.{form} is empty")
         case "regex":
@@ -77,5 +82,15 @@ def serialize(lark: str, /, **named: str) -> str:
 
     They stay apart, so a caller's grammar can neither see nor replace the rules around it.
     """
-    others = [{"name": name, "lark_grammar": text} for name, text in named.items()]
-    return json.dumps({"grammars": [{"lark_grammar": lark}, *others]}, ensure_ascii=False)
+    # llguidance takes 0.6 ms to read any Lark at all, and a first token waits for that.
+    if reference := _ONLY_REFERENCE.fullmatch(lark):
+        lark, named = named[reference[1]], {}
+    others = [{"name": name} | _entry(text) for name, text in named.items()]
+    return msgspec.json.encode({"grammars": [_entry(lark), *others]}).decode()
+
+
+def _entry(lark: str) -> dict[str, Any]:
+    if lark.startswith(_ONLY_JSON):
+        with contextlib.suppress(ValueError, RecursionError):  # as when more follows the schema
+            return {"json_schema": msgspec.json.decode(lark[len(_ONLY_JSON) :], type=msgspec.Raw)}
+    return {"lark_grammar": lark}
