@@ -128,8 +128,9 @@ class Case:
         ((3, 2, 128, 128), FP8_BLOCKS, {"held": range(1, 3)}, Tiling(2, 2, 8, 2), [5]),
         ((3, 1, 128, 64), Packing(4, 32), GEMMA, Tiling(1, 1, 8, 3, stage_steps=4), [80]),
         ((2, 1, 128, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
+        ((3, 2, 128, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 1), [1, 11]),
     ],
-    ids=["bf16", "mxfp4", "fp8", "int4", "int8"],
+    ids=["bf16", "mxfp4", "fp8", "int4", "int8", "grouped-shared"],
 )
 def test_odd_sizes(device, sizes, packing, options, tiling, batches):
     case = Case(device, *sizes, packing, **options)
@@ -172,6 +173,17 @@ def test_routing_among_many_experts_survives_nan(device, general):
 
 
 @pytest.mark.hopper
+def test_the_copy_of_a_shared_expert_follows_an_update(device):
+    case = Case(device, 3, 2, 128, 64, shared=MlpSpec(64))
+    kernels, experts = case.hopper(Tiling(1, 1, 8, 1))
+    assert experts.shared_tiles
+    for each in (experts, case.exact):
+        each.shared.down.weight.neg_()
+    experts.follow_shared()
+    case.check(kernels, experts, [2])
+
+
+@pytest.mark.hopper
 def test_a_damaged_mxfp4_scale_is_refused(device):
     case = Case(device, 4, 2, 192, 64, MXFP4, **GPT_OSS)
     case.experts.down.weight.scales[1, 5] = 200
@@ -184,7 +196,8 @@ def test_the_compiler_lets_products_overlap(inputs, tmp_path, monkeypatch, caplo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     spec = ExpertsSpec(count=4, chosen=2, each=MlpSpec(128), held=range(4))
-    GroupedMatmul(replace(spec.products(inputs)[1], packing=MXFP4), {0: Tiling(2, 1, 8, 2)}, 132)
+    product = replace(spec.products(inputs)[1], packing=MXFP4)
+    GroupedMatmul(product, spec, {0: Tiling(2, 1, 8, 2)}, 132)
     assert not caplog.messages
 
 
@@ -195,9 +208,9 @@ def test_the_first_batch_loads_the_kernels_of_every_size(monkeypatch):
     compiled = dict(zip(tilings.values(), kernels, strict=True))
     monkeypatch.setattr(grouped_matmul, "_compile", lambda *given: compiled[given[-1]])
     spec = ExpertsSpec(count=4, chosen=2, each=MlpSpec(128), held=range(4))
-    product = GroupedMatmul(spec.products(64)[1], tilings, 132)
+    product = GroupedMatmul(spec.products(64)[1], spec, tilings, 132)
     assert not large.load.called  # the thread that builds it has no CUDA context
-    product(torch.zeros(1, 64), Mock(), Mock(picks=torch.zeros(1, 2)), just_routed=True)
+    product(torch.zeros(1, 64), Mock(), Mock(picks=torch.zeros(1, 2)), True, None)
     assert small.launch.called and large.load.called and not large.launch.called
 
 

@@ -28,6 +28,10 @@ class ArrangedExperts(ExpertsWeights):
         """Some experts' matrices in that layout, whose first axis is for the experts."""
         raise NotImplementedError
 
+    def follow_shared(self) -> None:
+        """The shared expert has new values, so any copy of it needs them too."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class ExpertsFiller:
@@ -36,11 +40,13 @@ class ExpertsFiller:
     names: Names
 
     def fill(self, layer: LayerSpec, experts: ExpertsWeights, parts: dict[str, list[Part]]) -> None:
-        """The parts are those of one expert, by the product's name."""
+        """The parts are those of one expert, by the product's name. Any shared one is filled."""
         gate_up, down = (each for each in self.model.products(layer) if each.experts)
         interleaved = self.names.interleaved_experts
         self._fill(experts, experts.gate_up, gate_up, parts[gate_up.name], interleaved)
         self._fill(experts, experts.down, down, parts[down.name], interleaved=False)
+        if isinstance(experts, ArrangedExperts):
+            experts.follow_shared()
 
     def _fill(
         self,

@@ -83,6 +83,8 @@ class DeterministicOps(CudaOps):
 class DeterministicExperts(HopperExperts):
     """Our router takes any number of tokens. The grouped GEMM sums alike in all of its tilings."""
 
+    grouped_shared_tokens = range(0)  # a shared expert rounds otherwise there
+
     def __init__(
         self, spec: ExpertsSpec, products: tuple[Product, ...], spare_row: int, sm_count: int
     ) -> None:

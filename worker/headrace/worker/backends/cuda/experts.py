@@ -25,11 +25,24 @@ MlpAdd = Callable[[Tensor, MlpWeights, Tensor], None]  # as in the seam
 class TiledExperts(ArrangedExperts):
     """For HopperExperts."""
 
+    # Tiled copies of the shared expert's two matrices, if it can go with the others.
+    shared_tiles: tuple[tuple[Product, Tensor], ...] = ()
+
     @classmethod
-    def of(cls, experts: ExpertsWeights, *products: Product) -> "TiledExperts":
+    def of(
+        cls, experts: ExpertsWeights, *products: Product, with_shared: bool = False
+    ) -> "TiledExperts":
         pairs = zip((experts.gate_up, experts.down), products, strict=True)
         gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
-        return cls(**vars(replace(experts, gate_up=gate_up, down=down)))
+        copies = _tiled_shared(experts, products) if with_shared else []
+        fields = vars(replace(experts, gate_up=gate_up, down=down))
+        return cls(**fields, shared_tiles=tuple(zip(products, copies, strict=False)))
+
+    def follow_shared(self) -> None:
+        if self.shared_tiles:
+            products, copies = zip(*self.shared_tiles, strict=True)
+            for copy, new in zip(copies, _tiled_shared(self, products), strict=True):
+                copy.copy_(new)
 
     def arrange(self, matrices: Tensor | Packed, product: Product) -> Tensor:
         return tiled.tiled(matrices, product)
@@ -62,6 +75,9 @@ class GeneralExperts:
 
 
 class HopperExperts:
+    # In these batches a shared expert goes with the others, and so costs no launches of its own.
+    grouped_shared_tokens = range(2, 1025)
+
     def __init__(
         self,
         spec: ExpertsSpec,
@@ -74,7 +90,7 @@ class HopperExperts:
         self.spec, self._general = spec, GeneralExperts(spare_row)
         self._route = Route(router, spec, spare_row) if Route.covers(router, spec) else None
         self.gate_up, self.down = (
-            GroupedMatmul(each, fitted_tilings(each, spec, sm_count), sm_count, target)
+            GroupedMatmul(each, spec, fitted_tilings(each, spec, sm_count), sm_count, target)
             for each in (gate_up, down)
         )
         self._combine = Combine(down, spec)
@@ -88,7 +104,9 @@ class HopperExperts:
         pairs = (experts.gate_up, self.gate_up.product), (experts.down, self.down.product)
         if any(isinstance(each.weight, Packed) != bool(of.packing) for each, of in pairs):
             return experts
-        return TiledExperts.of(experts, self.gate_up.product, self.down.product)
+        products = self.gate_up.product, self.down.product
+        with_shared = bool(self.grouped_shared_tokens) and _shared_is_alike(experts, products)
+        return TiledExperts.of(experts, *products, with_shared=with_shared)
 
     def add(
         self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor, mlp_add: MlpAdd
@@ -97,10 +115,34 @@ class HopperExperts:
         ours = self._route
         route = ours if ours and len(x) <= ours.most_tokens else self._general.route
         normed = route(x, experts, places, routing)
-        _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
-        activated = self.gate_up(normed, experts.gate_up, routing, just_routed=not experts.shared)
-        results = self.down(activated, experts.down, routing, just_routed=False)
+        first = second = None
+        if experts.shared_tiles and len(x) in self.grouped_shared_tokens:
+            (_, first), (_, second) = experts.shared_tiles
+        else:
+            _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
+        just_routed = not experts.shared or first is not None
+        activated = self.gate_up(normed, experts.gate_up, routing, just_routed, first)
+        results = self.down(activated, experts.down, routing, False, second)
+        if second is not None:
+            routing = routing._replace(shared=results[-len(x) :])
         self._combine(results, routing, residual)
+
+
+def _shared_is_alike(experts: ExpertsWeights, products: tuple[Product, ...]) -> bool:
+    """Whether the kernels of the routed experts can take the shared one."""
+    if not experts.shared or experts.spec.shared != experts.spec.each:
+        return False
+    return all(
+        (each.weight.packing if isinstance(each.weight, Packed) else None) == of.packing
+        and (each.bias is None and each.order is None and each.scale == 1)
+        for each, of in zip((experts.shared.gate_up, experts.shared.down), products, strict=True)
+    )
+
+
+def _tiled_shared(experts: ExpertsWeights, products: tuple[Product, ...]) -> list[Tensor]:
+    assert experts.shared
+    pairs = zip((experts.shared.gate_up, experts.shared.down), products, strict=True)
+    return [tiled.tiled(each.weight, of) for each, of in pairs]
 
 
 def _add_shared(x: Tensor, experts: ExpertsWeights, routing: Routing, mlp_add: MlpAdd) -> None:

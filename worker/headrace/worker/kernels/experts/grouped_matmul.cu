@@ -1,15 +1,17 @@
 // Grouped GEMM: each of EXPERTS experts multiplies its own members (routing.py). With GLU, x has a
-// row for each token, and is gathered. Otherwise x, like the result, has a row for each member.
+// row for each token, and is gathered. Otherwise x, like the result, has a row for each member. A
+// shared expert may follow the others. Every token is its member, and its rows come last.
 //
 // Layout. Weights are the tensor cores' left operand (wgmma), so they are widened in registers, and
 // tokens come in any multiple of 8. A tile is BANDS bands of weights (tiled.py) for each of
 // WARPGROUPS, by up to SLICES slices of COLUMNS tokens. A block goes from tile to tile. One more
-// warp keeps a ring in shared memory full of weights by TMA, and two add x to it.
+// warp keeps a ring in shared memory full of weights by TMA, two add x to it, and one fences x.
 //
 // Why it is fast. With few tokens the time goes to reading weights, and a band is one stream. An
-// expert that nobody chose has no tile. With PDL the ring fills while the previous product still
-// runs, unless the previous kernel is the router's. With many tokens, a tile multiplies only the
-// slices that it has, so little is padding.
+// expert that nobody chose has no tile. Blocks read at unequal rates, so each claims its next tile
+// when it needs one. With PDL the ring fills while the previous product still runs, unless the
+// previous kernel is the router's. With many tokens, a tile multiplies only the slices that it has,
+// so little is padding.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -22,7 +24,8 @@ constexpr int ALL_BANDS = OUTPUTS / 64, TILE_BANDS = WARPGROUPS * BANDS;
 constexpr int BAND_TILES = ceil_div(ALL_BANDS, TILE_BANDS);
 constexpr int STEPS = INPUTS / 64, SPANS = STEPS / SPAN_STEPS;
 constexpr int STAGE_STEPS = STAGE_SPANS * SPAN_STEPS;
-constexpr int PER_LANE = ceil_div(EXPERTS, 32);
+constexpr int TILE_STAGES = ceil_div(SPANS, STAGE_SPANS);
+constexpr int PER_LANE = ceil_div(EXPERTS + SHARED_EXPERT, 32);
 
 using Inputs = bf16[STAGE_STEPS][TOKENS][64];  // swizzled as boxes are
 using Weights = Span[TILE_BANDS][STAGE_SPANS];
@@ -30,12 +33,22 @@ using Weights = Span[TILE_BANDS][STAGE_SPANS];
 struct Totals {
   int members[32 * PER_LANE + 1], tiles[32 * PER_LANE + 1];
 };
-constexpr int STAGES = (SHARED_BYTES - sizeof(Totals)) / (sizeof(Inputs) + sizeof(Weights) + 16);
+// The tiles that a block has claimed. No warp lags by more than a ring, so none is lost unread.
+constexpr int MOST_STAGES = 16, CLAIMS = MOST_STAGES + 2;
+struct Claims {
+  u64 posted[CLAIMS];
+  int tiles[CLAIMS];
+};
+constexpr int ROOM = (SHARED_BYTES - sizeof(Totals) - sizeof(Claims)) /
+                     (sizeof(Inputs) + sizeof(Weights) + 3 * sizeof(u64));
+constexpr int STAGES = ROOM < MOST_STAGES ? ROOM : MOST_STAGES;
 struct Shared {
   Inputs inputs[STAGES];
   Weights weights[STAGES];
-  u64 filled[STAGES], emptied[STAGES];
+  u64 gathered[STAGES], filled[STAGES], emptied[STAGES];
+  Claims claims;
   Totals before;
+  DEVICE int tile_count() const { return before.tiles[32 * PER_LANE] * BAND_TILES; }
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES, "the ring does not fit");
 
@@ -45,13 +58,15 @@ struct Tile {
   DEVICE int band_at(int i) const { return min(band + i, ALL_BANDS - 1); }
 };
 
-DEVICE void add_up(Totals& before, const u32* counts, int* starts) {
+DEVICE void add_up(Totals& before, const u32* counts, int* starts, int shared_tokens) {
   const int lane = threadIdx.x % 32, first = lane * PER_LANE;
   int own[PER_LANE];
   float2 sum = {}, earlier = {};  // of members and tiles; small enough to be exact
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i)
-    own[i] = first + i < EXPERTS ? load_fresh(counts + first + i) : 0;
+  for (int i = 0; i < PER_LANE; ++i) {
+    own[i] = SHARED_EXPERT && first + i == EXPERTS ? shared_tokens : 0;
+    if (first + i < EXPERTS) own[i] = load_fresh(counts + first + i);
+  }
   for (const int each : own) sum.x += each, sum.y += ceil_div(each, TOKENS);
 #pragma unroll
   for (int mask = 1; mask < 32; mask *= 2) {
@@ -70,26 +85,51 @@ DEVICE void add_up(Totals& before, const u32* counts, int* starts) {
 }
 
 // Blocks that run at the same time share their tokens, or their weights, in L2.
-template <class Work>
-DEVICE void for_each_tile(const Totals& before, Work work) {
-  for (int i = blockIdx.x; i < before.tiles[EXPERTS] * BAND_TILES; i += gridDim.x) {
-    const int index = i / BAND_TILES, lane = threadIdx.x % 32;
-    int passed = 0;
+DEVICE Tile tile_at(const Totals& before, int i) {
+  const int index = i / BAND_TILES, lane = threadIdx.x % 32;
+  int passed = 0;
 #pragma unroll
-    for (int j = 0; j < PER_LANE; ++j) passed += before.tiles[1 + 32 * j + lane] <= index;
-    const int expert = warp_sum(passed), row = before.members[expert];
-    const int members = before.members[expert + 1] - row, own = index - before.tiles[expert];
-    // An expert's slices are dealt evenly to its tiles, or some blocks would get only small ones.
-    const int slices = ceil_div(members, COLUMNS), tiles = ceil_div(slices, SLICES);
-    const int first = tiles == 1 ? 0 : slices * own / tiles * COLUMNS;
-    const int end = tiles == 1 ? members : min(slices * (own + 1) / tiles * COLUMNS, members);
-    work(Tile{expert, i % BAND_TILES * TILE_BANDS, first, end - first, row + first});
+  for (int j = 0; j < PER_LANE; ++j) passed += before.tiles[1 + 32 * j + lane] <= index;
+  const int expert = warp_sum(passed), row = before.members[expert];
+  const int members = before.members[expert + 1] - row, own = index - before.tiles[expert];
+  // An expert's slices are dealt evenly to its tiles, or some blocks would get only small ones.
+  const int slices = ceil_div(members, COLUMNS), tiles = ceil_div(slices, SLICES);
+  const int first = tiles == 1 ? 0 : slices * own / tiles * COLUMNS;
+  const int end = tiles == 1 ? members : min(slices * (own + 1) / tiles * COLUMNS, members);
+  const bool is_shared = SHARED_EXPERT && expert == EXPERTS;
+  return {expert, i % BAND_TILES * TILE_BANDS, first, end - first,
+          (is_shared ? CHOSEN * members : row) + first};
+}
+
+template <class Work>
+DEVICE void for_each_tile(Shared& shared, Work work) {
+  Cursor<CLAIMS> at;
+  for (int i = blockIdx.x; i < shared.tile_count(); at.advance()) {
+    work(tile_at(shared.before, i));
+    if (shared.tile_count() <= gridDim.x) return;
+    barrier_wait(&shared.claims.posted[at.stage], at.parity);
+    i = warp_max(shared.claims.tiles[at.stage]);  // tells the compiler that the warp agrees
   }
 }
 
-DEVICE void fetch_weights(Shared& shared, const Span* weights) {
+// One claim follows each tile, so the last is known, and clears the count for the next launch.
+DEVICE void claim_tile(Shared& shared, int place, int* claimed) {
+  if (threadIdx.x % 32 || shared.tile_count() <= gridDim.x) return;
+  const int earlier = count_up(claimed);
+  if (earlier == shared.tile_count() - 1) *claimed = 0;
+  shared.claims.tiles[place] = gridDim.x + earlier;
+  barrier_arrive(&shared.claims.posted[place], 0);
+}
+
+DEVICE void fetch_weights(Shared& shared, const Span* weights, const Span* of_shared,
+                          int* claimed) {
+  // A stage before the last, so that the next tile's x is not late.
+  constexpr int CLAIM_SPAN = (TILE_STAGES > 1 ? TILE_STAGES - 2 : 0) * STAGE_SPANS;
   Cursor<STAGES> at;
-  for_each_tile(shared.before, [&](Tile tile) {
+  Cursor<CLAIMS> claim;
+  for_each_tile(shared, [&](Tile tile) {
+    const Span* matrix = weights + u64(tile.expert) * ALL_BANDS * SPANS;
+    if (SHARED_EXPERT && tile.expert == EXPERTS) matrix = of_shared;
     for (int span = 0; span < SPANS; span += STAGE_SPANS, at.advance()) {
       const int bytes = min(STAGE_SPANS, SPANS - span) * sizeof(Span);
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
@@ -98,10 +138,11 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights) {
         barrier_arrive(&shared.filled[at.stage], TILE_BANDS * bytes);
 #pragma unroll
         for (int i = 0; i < TILE_BANDS; ++i) {
-          const Span* band = weights + u64(tile.expert * ALL_BANDS + tile.band_at(i)) * SPANS;
+          const Span* band = matrix + tile.band_at(i) * SPANS;
           bulk_copy(shared.weights[at.stage][i], band + span, bytes, &shared.filled[at.stage]);
         }
       }
+      if (span == CLAIM_SPAN) claim_tile(shared, claim.stage, claimed), claim.advance();
     }
   });
 }
@@ -110,13 +151,15 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights) {
 DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int tokens) {
   const int first = threadIdx.x / 8 % 8, piece = threadIdx.x % 8;
   Cursor<STAGES> at;
-  for_each_tile(shared.before, [&](Tile tile) {
+  for_each_tile(shared, [&](Tile tile) {
     const u32* listed = members + tile.expert * tokens + tile.member + first;
     const int left = tile.count - first;
     u32 rows[TOKENS / 8] = {};
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; ++i)
-      if (FIRST && 8 * i < left) rows[i] = load_fresh(listed + 8 * i);
+    for (int i = 0; i < TOKENS / 8 * FIRST; ++i) {
+      if (SHARED_EXPERT) rows[i] = tile.member + first + 8 * i;
+      if (8 * i < left && tile.expert < EXPERTS) rows[i] = load_fresh(listed + 8 * i);
+    }
     const uint4* from = x + u64(FIRST ? 0 : tile.row + first) * 8 * STEPS + piece;
 #pragma unroll 1
     for (int step = 0; step < STEPS; step += STAGE_STEPS, from += 8 * STAGE_STEPS, at.advance()) {
@@ -130,10 +173,24 @@ DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int token
         copy_16_if(8 * eight < left && inside, to, 8 * (within * TOKENS + 8 * eight),
                    row + 8 * within);
       }
-      arrive_when_copied(&shared.filled[at.stage]);
+      arrive_when_copied(&shared.gathered[at.stage]);
     }
   });
   close_copy_group(), wait_for_copy_groups<0>();
+}
+
+// The fence is slow, so the warps that multiply leave it to this one.
+DEVICE void pass_on_inputs(Shared& shared) {
+  Cursor<STAGES> at;
+  for_each_tile(shared, [&](Tile) {
+#pragma unroll 1
+    for (int i = 0; i < TILE_STAGES; ++i, at.advance()) {
+      barrier_wait(&shared.gathered[at.stage], at.parity);
+      show_to_tensor_cores();
+      __syncwarp();
+      if (elected()) barrier_arrive(&shared.filled[at.stage], 0);
+    }
+  });
 }
 
 // Lane 4g + t has rows g and g + 8 of its warp's 16, and tokens 2t and 2t + 1 of every eight.
@@ -144,42 +201,44 @@ DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, int to
   if constexpr (USED > 1)
     if (tokens <= (USED - 1) * COLUMNS) return multiply_tile<USED - 1>(shared, at, sums, tokens);
   const int first_band = warp_index() / 4 * BANDS;
-  int within = 0, steps_left = STEPS;
   int finished = -1;  // a stage whose last products may still be running
   const auto give_back = [&] {
     if (finished >= 0 && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[finished], 0);
     finished = -1;
   };
-  const auto take_step = [&](uint4 (&operands)[BANDS][4]) {
-    if (within == 0) barrier_wait(&shared.filled[at.stage], at.parity), show_to_tensor_cores();
+  uint4 operands[2][4];  // one band's are widened while the previous band's are multiplied
+  const auto take_steps = [&](int count) {
 #pragma unroll
-    for (int b = 0; b < BANDS; ++b) {
+    for (int i = 0; i < count * BANDS; ++i) {
+      const int step = i / BANDS, within = step % STAGE_STEPS, b = i % BANDS;
+      if (within == 0 && b == 0) barrier_wait(&shared.filled[at.stage], at.parity);
       const Span& span = shared.weights[at.stage][first_band + b][within / SPAN_STEPS];
-      load_operands(span, within % SPAN_STEPS, operands[b]);
-      for (auto& each : operands[b]) pin(each);
-    }
-    open_products();
+      load_operands(span, within % SPAN_STEPS, operands[i % 2]);
+      for (auto& each : operands[i % 2]) pin(each);
+      open_products();
 #pragma unroll
-    for (int i = 0; i < 4 * BANDS * USED; ++i) {
-      const int k = i / (BANDS * USED), b = i / USED % BANDS, slice = i % USED;
-      add_product(sums[b][slice], operands[b][k], shared.inputs[at.stage][within][slice * COLUMNS],
-                  k);
+      for (int j = 0; j < 4 * USED; ++j) {
+        const int k = j / USED, slice = j % USED;
+        add_product(sums[b][slice], operands[i % 2][k],
+                    shared.inputs[at.stage][within][slice * COLUMNS], k);
+      }
+      close_products();
+      wait_for_products<1>();
+      give_back();
+      if (b == BANDS - 1 && (within == STAGE_STEPS - 1 || step == count - 1))
+        finished = at.stage, at.advance();
     }
-    close_products();
-    wait_for_products<1>();
-    give_back();
-    --steps_left;
-    if (++within == STAGE_STEPS || !steps_left) finished = at.stage, within = 0, at.advance();
   };
   const auto pin_sums = [&] {
     for (auto& band : sums)
       for (auto& each : band) pin(each);
   };
-  uint4 even[BANDS][4], odd[BANDS][4];  // by turns, as in matmul.cu
+  // A round is whole stages, and ends with the second set of operands.
+  constexpr int ROUND = STAGE_STEPS * BANDS % 2 ? 2 * STAGE_STEPS : STAGE_STEPS;
   pin_sums();
 #pragma unroll 1
-  for (int pairs = 0; pairs < STEPS / 2; ++pairs) take_step(even), take_step(odd);
-  if (STEPS % 2) wait_for_products<0>(), give_back(), take_step(even);
+  for (int round = 0; round < STEPS / ROUND; ++round) take_steps(ROUND);
+  if (STEPS % ROUND) wait_for_products<0>(), give_back(), take_steps(STEPS % ROUND);
   wait_for_products<0>();
   pin_sums();
   give_back();
@@ -220,28 +279,31 @@ DEVICE void take_tile(Shared& shared, Cursor<STAGES>& at, Tile tile, const bf16*
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    KERNEL(const uint4* x, const Span* weights, const bf16* bias, const u32* counts,
-           const u32* members, int* starts, bf16* out, int tokens, int just_routed) {
+    KERNEL(const uint4* x, const Span* weights, const Span* of_shared, const bf16* bias,
+           const u32* counts, const u32* members, int* starts, int* claimed, bf16* out, int tokens,
+           int just_routed) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = warp_index();
   if (thread < STAGES)
-    barrier_init(&shared.filled[thread], 1 + 64),
+    barrier_init(&shared.gathered[thread], 64), barrier_init(&shared.filled[thread], 2),
         barrier_init(&shared.emptied[thread], WARPS);
+  if (thread < CLAIMS) barrier_init(&shared.claims.posted[thread], 1);
   if (just_routed) wait_for_previous_kernel(), let_next_kernel_start();
-  if (warp == WARPS) add_up(shared.before, counts, starts);
+  if (warp == WARPS) add_up(shared.before, counts, starts, of_shared ? tokens : 0);
   __syncthreads();
 
-  constexpr bool TRADES_REGISTERS = THREADS == 32 * WARPS + 128;  // which takes a whole warpgroup
+  constexpr bool TRADES_REGISTERS = WARPGROUPS > 1 && BANDS * TOKENS > 128;
   if (warp >= WARPS) {
-    if constexpr (TRADES_REGISTERS) give_up_registers<72>();
-    if (warp == WARPS + 2) fetch_weights(shared, weights);
+    if constexpr (TRADES_REGISTERS) give_up_registers<56>();
+    if (warp == WARPS + 2) fetch_weights(shared, weights, of_shared, claimed);
+    if (warp == WARPS + 3) pass_on_inputs(shared);
     if (warp >= WARPS + 2) return;
     // The results are written only once x has come, so this wait covers them too.
     if (!just_routed) wait_for_previous_kernel(), let_next_kernel_start();
     gather(shared, x, members, tokens);
   } else {
-    if constexpr (TRADES_REGISTERS) take_registers<216>();
+    if constexpr (TRADES_REGISTERS) take_registers<WARPGROUPS == 2 ? 224 : 152>();
     Cursor<STAGES> at;
-    for_each_tile(shared.before, [&](Tile tile) { take_tile(shared, at, tile, bias, out); });
+    for_each_tile(shared, [&](Tile tile) { take_tile(shared, at, tile, bias, out); });
   }
 }

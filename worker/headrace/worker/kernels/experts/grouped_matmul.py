@@ -1,9 +1,10 @@
 """Specializes grouped_matmul.cu to one product of the experts, with tiles for each batch size."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
@@ -35,34 +36,43 @@ def fitted_tilings(product: Product, spec: ExpertsSpec, sm_count: int) -> dict[i
         1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),
         max(4 * share, 16): Tiling(2, 1, 16, 1, blocks=2, stage_steps=steps),
-        max(16 * share, 32): Tiling(2, 1, 32, 1, blocks=2, stage_steps=max(1, steps // 2)),
+        max(16 * share, 32): Tiling(2, 1, 16, 2, blocks=2, stage_steps=max(1, steps // 2)),
         max(40 * share, 64): Tiling(2, 2, 64, 1, stage_steps=min(2, steps)),
         max(72 * share, 96): Tiling(2, 2, 96, 1),
-        1 << 30: Tiling(2, 1, 64, 3),
+        1 << 30: Tiling(2, 2, 72, 2),
     }
 
 
 class GroupedMatmul:
     def __init__(
-        self, product: Product, tilings: dict[int, Tiling], sm_count: int, target: Target = HOPPER
+        self,
+        product: Product,
+        spec: ExpertsSpec,
+        tilings: dict[int, Tiling],
+        sm_count: int,
+        target: Target = HOPPER,
     ) -> None:
         self.product, self._tilings, self._sm_count = product, tilings, sm_count
         with ThreadPoolExecutor() as pool:
-            compiled = pool.map(partial(_compile, product, target), tilings.values())
+            compiled = pool.map(partial(_compile, product, spec, target), tilings.values())
         self._kernels = dict(zip(tilings, compiled, strict=True))
 
-    def __call__(self, x: Tensor, linear: Linear, routing: Routing, just_routed: bool) -> Tensor:
+    def __call__(
+        self, x: Tensor, linear: Linear, routing: Routing, just_routed: bool, shared: Tensor | None
+    ) -> Tensor:
         """Takes tiled weights. Rows beyond the members' are left unwritten.
 
         Unless `just_routed`, a kernel that waits before it lets the next start has come between.
+        `shared` is one more expert's matrix, which adds a last row for each token.
         """
         tokens, halves = len(routing.picks), 2 if self.product.epilogue is Epilogue.GLU else 1
         most = next(most for most in self._tilings if tokens <= most)
-        out = x.new_empty(routing.picks.numel(), self.product.outputs // halves)
+        rows = routing.picks.numel() + (0 if shared is None else tokens)
+        out = x.new_empty(rows, self.product.outputs // halves)
         self._loaded[most].launch(
             self._tilings[most].blocks * self._sm_count,
-            *(x, linear.dense, linear.bias, routing.counts, routing.members, routing.starts),
-            *(out, tokens, int(just_routed)),
+            *(x, linear.dense, shared, linear.bias, routing.counts, routing.members),
+            *(routing.starts, _claimed(x.device, self.product.name), out, tokens, int(just_routed)),
         )
         return out
 
@@ -73,17 +83,23 @@ class GroupedMatmul:
         return self._kernels
 
 
-def _compile(product: Product, target: Target, tiling: Tiling) -> Kernel:
+@cache
+def _claimed(device: torch.device, name: str) -> Tensor:
+    """A count of tiles, which is 0 between launches. The two products overlap, so each has one."""
+    return torch.zeros(1, dtype=torch.int32, device=device)
+
+
+def _compile(product: Product, spec: ExpertsSpec, target: Target, tiling: Tiling) -> Kernel:
     packing, group = product.packing, tiled.scale_columns(product)
     resident = tiling.blocks * tiling.room
-    # Three warps fetch. Large tiles need their registers, which only four can give up.
-    is_large = tiling.warpgroups == 2 and tiling.bands * tiling.columns * tiling.slices > 128
-    threads = tiling.warpgroups * warpgroup.THREADS + 32 * (4 if is_large else 3)
+    threads = (tiling.warpgroups + 1) * warpgroup.THREADS
     defines = {
         **product.defines,
         **warpgroup.product_defines(tiling.columns),
         "OUTPUTS": product.outputs,
         "EXPERTS": product.experts,
+        "CHOSEN": spec.chosen,
+        "SHARED_EXPERT": int(spec.shared == spec.each),
         "BITS": packing.bits if packing else 16,
         "FLOATING": int(bool(packing and packing.floating)),
         "GROUP": group,

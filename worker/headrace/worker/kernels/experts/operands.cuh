@@ -15,6 +15,12 @@ struct Span {
 #endif
 };
 
+// One of a word's four pairs of FP4 codes, as BF16. tiled.py places them so that few steps do it.
+DEVICE u32 fp4_bits(u32 word, int pair) {
+  if (pair == 3) return mask_and_set(word >> 8, 0x00400040, word & 0x81808180);
+  return (pair == 0 ? word << 6 : pair == 1 ? word << 2 : word >> 4 | word << 28) & 0x81c081c0;
+}
+
 // The thread's operands for one step of 64 columns. Each has two pairs of each of its two rows.
 DEVICE void load_operands(const Span& span, int step, uint4 (&operands)[4]) {
   const int thread = threadIdx.x % 128;
@@ -31,9 +37,8 @@ DEVICE void load_operands(const Span& span, int step, uint4 (&operands)[4]) {
     const auto pair = [&](int i) {
       const int at = 2 * (k * STEP_GROUPS / 4) + i % 2;
       if constexpr (MXFP4) {
-        const u32 exponent = pick_bytes(scales[0], 0, 0x4440 | at), word = codes[0];
-        const u32 last = word << 1 & 0x80008000 | word >> 5 & 0x01000100 | word >> 4 & 0x00c000c0;
-        return multiply(i < 3 ? word << 3 * i & 0x81c081c0 : last, (exponent + 86) * 0x00800080);
+        const u32 exponent = pick_bytes(scales[0], 0, 0x4440 | at);
+        return multiply(fp4_bits(codes[0], i), (exponent + 86) * 0x00800080);
       } else if constexpr (FLOATING) {
         // In two halves, since a scale rounded to BF16 would be off for a whole block.
         const float scale = __uint_as_float(scales[at]) * 0x1p80f;

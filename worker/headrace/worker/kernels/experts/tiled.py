@@ -17,9 +17,14 @@ BAND = 64  # rows
 STEP = 64  # columns
 _LARGEST_MX_EXPONENT = 168  # the kernel adds to it; this is a scale of 2**41
 _WEIGHTS_AT_ONCE = 1 << 26
-# Where the bits of a word's four FP4 codes go, lowest first. Shifted up by 0, 3 and 6, the first
-# three are BF16 numbers; the fourth takes the bits that are left.
-_FP4_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+# For each of a word's four pairs of FP4 codes: some of its bits, and how far up they move. This is
+# the inverse of operands.cuh's fp4_bits.
+_FP4_MOVES = (
+    {0x70007: 0, 0x80008: 6},
+    {0x70007: 4, 0x80008: 10},
+    {0x70007: 10, 0x00008: 16, 0x80000: -16},
+    {0x10001: 14, 0x60006: 6, 0x80008: 12},
+)
 
 
 def can_tile(product: Product) -> bool:
@@ -66,8 +71,8 @@ def _join_words(pairs: tuple[Tensor, ...], floating: bool) -> Tensor:
         if not floating:
             words |= pair << 4 * index
             continue
-        for bit, place in enumerate(_FP4_PLACES[index]):
-            words |= (pair & 0x10001 << bit) << place - bit
+        for mask, up in _FP4_MOVES[index].items():
+            words |= (pair & mask) << up if up >= 0 else (pair & mask) >> -up
     return words
 
 
