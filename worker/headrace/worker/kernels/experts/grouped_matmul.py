@@ -36,10 +36,10 @@ def fitted_tilings(product: Product, spec: ExpertsSpec, sm_count: int) -> dict[i
         1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),
         max(4 * share, 16): Tiling(2, 1, 16, 1, blocks=2, stage_steps=steps),
-        max(16 * share, 32): Tiling(2, 1, 16, 2, blocks=2, stage_steps=max(1, steps // 2)),
+        max(16 * share, 32): Tiling(2, 1, 32, 1, blocks=2, stage_steps=max(1, steps // 2)),
         max(40 * share, 64): Tiling(2, 2, 64, 1, stage_steps=min(2, steps)),
         max(72 * share, 96): Tiling(2, 2, 96, 1),
-        1 << 30: Tiling(2, 2, 72, 2),
+        1 << 30: Tiling(2, 2, 64 if product.packing else 72, 2),  # widening takes registers
     }
 
 
