@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from headrace.scheduler.budget import CROWD
+from headrace.scheduler.budget import BURST, CROWD, LONGEST_MS, USUAL_MS
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.prompts import MAX_LONG_PROMPTS, MAX_PASSES
 from headrace.wire.drafts import DraftCosts
@@ -48,7 +48,7 @@ def first_token_steps(scheduler):
         steps = dict.fromkeys(scheduler.commit(answer(scheduler.plan())).ids, step) | steps
 
 
-@pytest.mark.parametrize(("ms", "counts"), [(None, [70]), (40, [31, 31, 8]), (65, [63, 7])])
+@pytest.mark.parametrize(("ms", "counts"), [(1000, [70]), (40, [31, 31, 8]), (65, [63, 7])])
 def test_a_step_ends_at_the_largest_size_that_fits_its_time(ms, counts):
     assert chunks(timed(ms), 70) == counts
 
@@ -72,6 +72,39 @@ def test_the_time_stretches_for_a_crowd_that_has_rows_waiting(waiting, rows, gro
     for id in range(1, 1 + waiting):
         scheduler.add(submit(id, [group or id] * 200, group=group))
     assert sum(run(scheduler).counts) == tokens
+
+
+def paced(decoding):
+    """Without the flag. Eight tokens take 1 ms, and so many requests decode."""
+    sizes = tuple(range(8, 1025, 8))
+    costs = StepCosts(sizes, tuple((size - 1) / 8000 for size in sizes), 0, (), least_chunk=8)
+    limits = {"max_running": 64, "max_batch_tokens": 1024, "max_model_len": 5000}
+    scheduler = Scheduler(capacity(9000, step_costs=costs, **limits))
+    for id in range(100, 100 + decoding):
+        scheduler.add(submit(id, [id], max_tokens=800))
+    run(scheduler)
+    return scheduler
+
+
+def test_without_the_flag_the_time_follows_what_a_prompt_still_needs():
+    first, *counts, _ = chunks(paced(1), 4900)
+    assert counts == sorted(counts, reverse=True)
+    assert (first, counts[0], counts[-1]) == (8 * USUAL_MS - 1, 8 * LONGEST_MS - 1, first)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "arriving", "is_burst"),
+    [(1, BURST, False), (1, BURST + 1, True), (6, 6 * BURST, False), (6, 6 * BURST + 1, True)],
+)
+def test_a_burst_is_read_in_whole_steps_to_its_end_and_no_further(decoding, arriving, is_burst):
+    scheduler, steps = paced(decoding), []
+    for id in range(2, 2 + arriving):
+        scheduler.add(submit(id, [id] * 400, max_tokens=800))
+    while max(counts := run(scheduler).counts) > 1:
+        steps.append(sum(counts))
+    assert {*steps[:-1]} == {1024} if is_burst else max(steps) <= 8 * LONGEST_MS
+    scheduler.add(submit(1, [1] * 400))
+    assert sum(run(scheduler).counts) == 8 * USUAL_MS
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ class Engine:
         if state_slots:
             assert state_slots <= self.capacity.states.blocks
             capacity["states"] = replace(self.capacity.states, blocks=state_slots)
+        if not self.settings.max_step_ms:  # so that no test's batches depend on a timing
+            capacity.setdefault("step_costs", None)
         believed = replace(self.capacity, caches=caches, **capacity)
         self.scheduler = Scheduler(
             believed, prefix_cache=self.settings.prefix_cache, max_step_ms=self.settings.max_step_ms

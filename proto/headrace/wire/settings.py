@@ -40,7 +40,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     max_step_ms: Annotated[
         Annotated[float, Meta(gt=0, le=3_600_000)] | None,
-        "time that prompts may fill a step up to while others decode (default: no limit)",
+        "time that prompts may fill a step up to while others decode "
+        "(default: by the load on the Hopper path, else no limit)",
     ] = None
     block_size: Annotated[Literal[8, 16, 32], "tokens in a KV block"] = 16
     kv_blocks: Annotated[

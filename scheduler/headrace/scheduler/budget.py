@@ -12,6 +12,11 @@ STRETCH = 2.5
 # With more prompts than this waiting for their turn, the time grows in proportion. Small steps
 # get less done, and in a burst it is the first tokens that are late.
 CROWD = 8
+# Without --max-step-ms, a step may take this share of the time that the open prompts still need,
+# within these limits. Each step reads the weights again, which a very long prompt would feel.
+SHARE_OF_BACKLOG = 0.1
+USUAL_MS, LONGEST_MS = 12.0, 40.0
+BURST = 2  # With more waiting prompts than this for each row that decodes, time is no limit.
 
 
 class TokenBudget:
@@ -66,6 +71,35 @@ class TimeBudget(TokenBudget):
         self._least = 0
 
 
+class Pace:
+    """Chooses each step's time limit, unless the operator has."""
+
+    def __init__(self, costs: StepCosts | None, max_step_ms: float | None) -> None:
+        self._costs, self._max_step_ms = costs, max_step_ms
+        self._burst: set[int] = set()  # the ids of its prompts that are not read yet
+
+    def limit_ms(
+        self, decoding: int, opened: list[Request], joiners: list[Request]
+    ) -> float | None:
+        """None in a burst, where few would notice a pause and large steps get the most done.
+
+        That lasts until all its prompts are read, or a batch job would end in small steps.
+        """
+        if self._max_step_ms or not (costs := self._costs):
+            return self._max_step_ms
+        if _count_prompts(joiners) > BURST * max(1, decoding):
+            self._burst.update(each.id for each in joiners)
+        self._burst.intersection_update(each.id for each in opened + joiners)
+        if self._burst:
+            return None
+        per_token = costs.seconds[-1] / costs.sizes[-1]
+        backlog_s = sum(
+            each.lacking * per_token + costs.of_chunk(each.computed, each.lacking)
+            for each in opened
+        )
+        return min(max(USUAL_MS, 1000 * SHARE_OF_BACKLOG * backlog_s), LONGEST_MS)
+
+
 def step_budget(
     capacity: Capacity,
     max_step_ms: float | None,
@@ -79,8 +113,12 @@ def step_budget(
     """
     tokens = capacity.max_batch_tokens - len(starts)
     if max_step_ms and capacity.step_costs and (starts or reserved_s):
-        prompts = sum(each.group in (0, each.id) for each in joiners)  # samples share one
-        limit_s = max_step_ms / 1000 * max(1, prompts / CROWD) - reserved_s
+        limit_s = max_step_ms / 1000 * max(1, _count_prompts(joiners) / CROWD) - reserved_s
         stretch = 0 if reserved_s else STRETCH
         return TimeBudget(tokens, capacity.step_costs, limit_s, starts, stretch)
     return TokenBudget(tokens)
+
+
+def _count_prompts(requests: Iterable[Request]) -> int:
+    """The samples of a group share one."""
+    return sum(each.group in (0, each.id) for each in requests)

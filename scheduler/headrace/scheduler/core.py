@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from headrace.scheduler.budget import TokenBudget, step_budget
+from headrace.scheduler.budget import Pace, TokenBudget, step_budget
 from headrace.scheduler.kv.manager import KvManager
 from headrace.scheduler.prompts import Turns
 from headrace.scheduler.request import Request, State
@@ -42,7 +42,7 @@ class Scheduler:
     ) -> None:
         assert capacity.max_batch_tokens >= capacity.max_running, "every row must fit a step"
         self._capacity = capacity
-        self._max_step_ms = max_step_ms
+        self._pace = Pace(capacity.step_costs, max_step_ms)
         self._load = Load()  # each part counts into it
         self._kv = KvManager(capacity, self._load, prefix_cache=prefix_cache)
         self._speculation = Speculation(self._kv, capacity, self._load, max_step_ms)
@@ -182,9 +182,9 @@ class Scheduler:
         return any(request.is_reading for request in self._running) or self._can_admit()
 
     def _plan_prompts(self, step: _Step, opened: list[Request], reserved_s: float) -> None:
-        joiners = islice(self._waiting, len(self._free_rows))
-        starts = step.plan.starts
-        budget = step_budget(self._capacity, self._max_step_ms, starts, joiners, reserved_s)
+        joiners, starts = [*islice(self._waiting, len(self._free_rows))], step.plan.starts
+        limit_ms = self._pace.limit_ms(len(starts), opened, joiners)
+        budget = step_budget(self._capacity, limit_ms, starts, joiners, reserved_s)
         turns = Turns(opened, self._waiting, self._kv, budget)
         join_room = MAX_JOIN_TOKENS
         while budget.tokens:

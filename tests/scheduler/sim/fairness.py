@@ -4,8 +4,10 @@ import math
 import random
 from collections import Counter
 
+from msgspec.structs import replace
+
 from headrace.scheduler import prompts
-from headrace.scheduler.budget import STRETCH
+from headrace.scheduler.budget import BURST, LONGEST_MS, STRETCH, USUAL_MS
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.request import Request, State
 from headrace.wire.plan import AttentionCosts, Capacity, Plan, StepCosts
@@ -44,9 +46,11 @@ class Referee:
         # The rows whose drafts kept them out of the last plan's chunks, and the time that is left.
         self._waiting: set[Request] = set()
         self._left_s = math.inf
+        self._came_in_bursts: set[int] = set()
 
     def plan(self, scheduler: Scheduler) -> Plan | None:
         before = [each for each in scheduler._running if each.lacking > 1]
+        default_ms = self._default_limit_ms(before)
         if not (plan := scheduler.plan()):
             return plan
         is_reserved = self._check_alternation(scheduler, plan)
@@ -61,9 +65,26 @@ class Referee:
         long = sum(each.lacking > self._capacity.max_batch_tokens for each in scheduler._running)
         assert long <= prompts.MAX_LONG_PROMPTS, "too many long prompts are open"
         self._seen["several long prompts"] += long > 1
-        if self._max_step_ms:
-            self._check_time(plan, self._max_step_ms / 1000)
+        if self._max_step_ms or not self._is_in_a_burst(scheduler, plan, before):
+            self._check_time(plan, (self._max_step_ms or default_ms) / 1000)
         return plan
+
+    def _default_limit_ms(self, opened: list[Request]) -> float:
+        if self._max_step_ms or not (costs := self._capacity.step_costs):
+            return math.inf
+        per_token = costs.seconds[-1] / costs.sizes[-1]
+        reading = replace(costs, sizes=(1 << 30,), seconds=(0,))
+        backlog_s = modelled_s(reading, [], [(each.computed, each.lacking) for each in opened])
+        backlog_s += per_token * sum(each.lacking for each in opened)
+        return min(max(USUAL_MS, backlog_s * 100), LONGEST_MS)
+
+    def _is_in_a_burst(self, scheduler: Scheduler, plan: Plan, opened: list[Request]) -> bool:
+        step, joined = scheduler._in_flight[-1], {join.row for join in plan.joins}
+        waited = [*scheduler._waiting, *(each for each in step.leaping if each.row in joined)]
+        decoding = len(plan.rows) - len(step.leaping)
+        if min(len(waited), len(joined) + len(scheduler._free_rows)) > BURST * max(1, decoding):
+            self._came_in_bursts.update(each.id for each in waited)
+        return any(each.id in self._came_in_bursts for each in opened + waited)
 
     def _check_alternation(self, scheduler: Scheduler, plan: Plan) -> bool:
         """Returns whether this plan's time was reserved for rows that sat out the last one."""

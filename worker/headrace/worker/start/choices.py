@@ -98,6 +98,22 @@ def choose_dtype(settings: EngineSettings, spec: ModelSpec, device: Device) -> t
     return dtype
 
 
+def paces_steps(settings: EngineSettings, spec: ModelSpec, device: Device) -> bool:
+    """Whether steps get a time limit. Unasked, only where small mixed steps are known to be cheap.
+
+    Other paths give their decoding rows to a prompt kernel, and drafts would share the time.
+    """
+    return bool(settings.max_step_ms) or (
+        device.torch.type == "cuda"
+        and torch.cuda.get_device_capability(device.torch) == (9, 0)
+        and choose_dtype(settings, spec, device) == torch.bfloat16
+        and settings.kernels == "auto"
+        and uses_graphs(settings)
+        and settings.tensor_parallel == 1
+        and not settings.speculate
+    )
+
+
 def decide_limits(settings: EngineSettings, spec: ModelSpec, device: Device) -> Limits:
     length = settings.max_model_len or spec.context_len
     if length > (most := spec.longest_context):
@@ -112,5 +128,5 @@ def decide_limits(settings: EngineSettings, spec: ModelSpec, device: Device) -> 
         max_running=max_running,
         max_batch_tokens=batch_tokens,
         block_size=settings.block_size,
-        splits_chunks=bool(settings.max_step_ms),
+        splits_chunks=paces_steps(settings, spec, device),
     )

@@ -1,4 +1,4 @@
-"""Measures what a step costs, for --max-step-ms, by timing a handful of real ones."""
+"""Measures what a step costs, for its time limit, by timing a handful of real ones."""
 
 import logging
 import time
