@@ -26,3 +26,25 @@ def test_plain_python_plans_the_same_work_as_numpy(monkeypatch):
             plan = work.plan_decodes(batch, items, least, 16, 16, window)
             plans.append([(each.dtype, each.tolist()) for each in plan])
         assert plans[0] == plans[1]
+
+
+def part_sizes(lengths, items):
+    own, _ = work.plan_decodes(decoding(lengths), items, 64, 16, 16, None)
+    table = own[1 : 1 + own[0] * work.DECODE_ITEM_FIELDS].reshape(own[0], -1)
+    return table[:, 4] - table[:, 3]
+
+
+def test_no_part_of_a_long_run_keeps_the_card_waiting():
+    draw = random.Random(0)
+    for runs, items in [(6, 16), (15, 16), (24, 32), (90, 32)] * 20:
+        lengths = [8000, *(200 + int(draw.lognormvariate(6, 1)) for _ in range(runs - 1))]
+        sizes = part_sizes(lengths, items)
+        assert sizes.sum() == sum(lengths) and len(sizes) <= items + runs
+        assert sizes.max() <= 1.25 * sum(lengths) / items + 2 * work.TILE
+        assert len(sizes) <= items or sizes[0] == sizes[:items].min(), "its block has a second item"
+
+
+def test_like_runs_fill_one_wave():
+    for runs in range(1, 17):
+        assert len(part_sizes(range(2000, 2000 + runs), 16)) == 16
+    assert len(part_sizes([2000] * 6 + [1] * 2, 16)) == 16
