@@ -1,4 +1,4 @@
-"""`--max-step-ms`: small chunks behind long histories, which graphs split along their keys."""
+"""A time budget: small chunks behind long histories, which graphs split along their keys."""
 
 import pytest
 
@@ -68,3 +68,15 @@ def test_a_next_turn_alone_by_the_measured_costs(case):
 def test_unwritten_slots_are_never_read(case):
     costs = steps_of(128, case.engine)
     check_that_stale_slots_are_never_read(case.engine, [5, 2500, 300], step_costs=costs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_paced"),
+    [({}, True), ({"deterministic": True}, True), ({"speculate": "ngram"}, False)],
+)
+def test_steps_are_paced_without_the_flag(tmp_path, settings, is_paced):
+    tiny_checkpoint(tmp_path, "qwen3", "bfloat16", **SHAPE)
+    case = Case(tmp_path, "auto", **settings)
+    assert (case.engine.capacity.step_costs is not None) == is_paced
+    case.engine.forget(step_costs=case.engine.capacity.step_costs)
+    case.check_a_mixed_batch()

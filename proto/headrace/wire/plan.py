@@ -297,7 +297,7 @@ class Capacity(Struct, frozen=True, tag=True, array_like=True):
     draft_costs: DraftCosts | None = None  # None: its only drafts are forced tokens
     states: CacheSpec | None = None  # of the recurrent layers; a block is one request's state
     snapshot_interval: int = SNAPSHOT_INTERVAL
-    step_costs: StepCosts | None = None  # measured only for --max-step-ms
+    step_costs: StepCosts | None = None  # None: steps have no time limit
     hidden_size: int = 0
     has_head: bool = True  # without one, the tokens that it draws mean nothing
     snapshot_spacing: int | None = SNAPSHOT_SPACING  # None: it takes none inside a run

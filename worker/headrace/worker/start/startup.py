@@ -91,7 +91,7 @@ def _capacity(
     if settings.speculate:
         draft_costs = speculation.estimate_costs(served, warm.drafter)
         capacity = structs.replace(capacity, draft_costs=draft_costs)
-    if settings.max_step_ms:
+    if choices.paces_steps(settings, spec, served.device):
         step_costs = measure_costs(Runner(served, warm.runner.sampler), capacity)
         capacity = structs.replace(capacity, step_costs=step_costs)
     return capacity
