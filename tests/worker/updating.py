@@ -32,7 +32,8 @@ class Rank:
         for index, layer in enumerate(self.weights.layers if tiled else ()):
             from headrace.worker.backends.cuda.experts import TiledExperts
 
-            experts = TiledExperts.of(layer.experts, *spec.products(layer.spec)[-2:])
+            products, with_shared = spec.products(layer.spec)[-2:], bool(layer.experts.shared)
+            experts = TiledExperts.of(layer.experts, *products, with_shared=with_shared)
             self.weights.layers[index] = replace(layer, experts=experts)
         self.updater = Updater(folder, settings, self.device, spec, self.weights)
 

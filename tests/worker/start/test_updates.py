@@ -78,6 +78,11 @@ def test_tiled_experts_are_tiled_again(tmp_path, monkeypatch, name, settings):
     assert_like_fresh(old, trained(old, tmp_path / "new"), tiled=True, **settings)
 
 
+def test_the_tiled_copy_of_a_shared_expert_is_renewed(tmp_path):
+    old = tiny_variant(tmp_path / "old", "qwen3.5-moe", hidden_size=64, moe_intermediate_size=64)
+    assert_like_fresh(old, trained(old, tmp_path / "new"), tiled=True)
+
+
 def test_scales_are_folded_once_for_an_fp8_pool(tiny_folder, tmp_path):
     old, new = (
         trained(tiny_folder, tmp_path / "old"),

@@ -173,17 +173,6 @@ def test_routing_among_many_experts_survives_nan(device, general):
 
 
 @pytest.mark.hopper
-def test_the_copy_of_a_shared_expert_follows_an_update(device):
-    case = Case(device, 3, 2, 128, 64, shared=MlpSpec(64))
-    kernels, experts = case.hopper(Tiling(1, 1, 8, 1))
-    assert experts.shared_tiles
-    for each in (experts, case.exact):
-        each.shared.down.weight.neg_()
-    experts.follow_shared()
-    case.check(kernels, experts, [2])
-
-
-@pytest.mark.hopper
 def test_a_damaged_mxfp4_scale_is_refused(device):
     case = Case(device, 4, 2, 192, 64, MXFP4, **GPT_OSS)
     case.experts.down.weight.scales[1, 5] = 200

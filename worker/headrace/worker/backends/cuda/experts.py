@@ -29,9 +29,7 @@ class TiledExperts(ArrangedExperts):
     shared_tiles: tuple[tuple[Product, Tensor], ...] = ()
 
     @classmethod
-    def of(
-        cls, experts: ExpertsWeights, *products: Product, with_shared: bool = False
-    ) -> "TiledExperts":
+    def of(cls, experts: ExpertsWeights, *products: Product, with_shared: bool) -> "TiledExperts":
         pairs = zip((experts.gate_up, experts.down), products, strict=True)
         gate_up, down = (replace(each, weight=tiled.tiled(each.weight, of)) for each, of in pairs)
         copies = _tiled_shared(experts, products) if with_shared else []
