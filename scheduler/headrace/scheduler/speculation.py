@@ -74,7 +74,8 @@ class Speculation:
             return []
         plan.drafts, plan.lookup = choice.drafts, choice.lookup
         if _may_force(requests) and not amid_prompts:
-            plan.max_forced = max(n for n in self._limits.all_counts if self._fits(requests, n))
+            counts = reversed(self._limits.all_counts)
+            plan.max_forced = next(n for n in counts if self._fits(requests, n))
             if choice.drafts and not choice.lookup and self._costs and self._costs.offers_lookup:
                 plan.promise = choice.speed * len(requests)
         if self._allowances and choice.drafts:
