@@ -48,7 +48,11 @@ class KvManager:
     def expect(self, request: Request) -> None:
         """This request has become the first in the queue."""
         self._stop_restoring()
-        self._sought_keys(request)  # hashing is better done now than when a plan is due
+        self.hash_ahead(request)
+
+    def hash_ahead(self, request: Request) -> None:
+        """Hashing is better done as a request arrives than when a plan is due."""
+        self._sought_keys(request)
 
     def next_key(self, request: Request) -> bytes | None:
         """That of the block that an open prompt computes next, if others could hit it."""
