@@ -11,7 +11,6 @@ constexpr int CHANNELS = VALUES_AT + VALUE_HEADS * DIM, GATES_AT = CHANNELS + VA
 constexpr int SQUARES_LINE = VALUE_HEADS * 2 * CHUNK;
 constexpr u64 MATRIX_BYTES = 4 * DIM * DIM;
 constexpr u64 SLOT_BYTES = VALUE_HEADS * MATRIX_BYTES + 2 * WIDTH * CHANNELS;
-constexpr float LOG2_E = 1.44269504f;
 
 struct alignas(16) Run {  // or a leg, or a chunk
   int first, count, slot, start;
@@ -25,14 +24,6 @@ DEVICE bf16* history_row(char* states, int slot, int position) {
 // A square is a lower triangle, so only the tiles of 16 x 16 up to its diagonal are stored.
 DEVICE bool is_stored(int row, int piece) { return piece / 2 <= row / 16; }
 
-DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
-DEVICE float silu(float x) { return x * sigmoid(x); }
-// Sixteen lanes hold one token's features of a head.
-DEVICE float head_total(float value) {
-#pragma unroll
-  for (int mask = 8; mask; mask /= 2) value += from_lane_xor(value, mask);
-  return value;
-}
 // Eight values in a row of memory, or a product's sums as the next one's left operand.
 template <class Of>
 DEVICE uint4 halves(Of of) {

@@ -19,6 +19,7 @@ struct Stage {
 };
 struct Shared {
   Stage ring[STAGES];
+  uint4 gates[2][CHUNK * DIM / 8];  // of this chunk and the next
   float decays[STAGES][2 * CHUNK];  // `since` and `until`
   u64 filled[STAGES], scanned[STAGES], emptied[STAGES];
 };
@@ -210,34 +211,69 @@ DEVICE void scan(Shared& shared, Work work, char* states) {
   });
 }
 
-// The scan leaves out the queries' scale, so the norm's epsilon is larger by its square.
+// As silu, with one slow instruction in place of two. Its error is absolute, which suits only a
+// result that is rounded at once and never enters the state.
+DEVICE float gate(float z) { return fmaf(z / 2, quick_tanh(z / 2), z / 2); }
+
+// A thread has one piece of every eighth row. Too few warps norm to hide a shuffle's latency, so
+// each takes several rows at once. Unrolled, the compiler would put them one after another again.
+DEVICE void norm_chunk(const f16* results, const uint4* gates, Eight weights, int left,
+                       u64* emptied, bf16* out) {
+  constexpr int ROWS = 4;
+#pragma unroll 1
+  for (int base = 0; base < CHUNK / 8; base += ROWS) {
+    Eight x[ROWS];
+    float squares[ROWS];
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      x[i] = widen_halves(*(const uint4*)(results + 8 * (base + i) * 64));
+      squares[i] = x[i].squares();
+    }
+    if (base + ROWS == CHUNK / 8) warp_arrives(emptied);
+#pragma unroll
+    for (int mask = 8; mask; mask /= 2)
+#pragma unroll
+      for (float& each : squares) each += from_lane_xor(each, mask);
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      // The scan leaves out the queries' scale, so the epsilon is larger by its square.
+      const float scale = rsqrtf(squares[i] / DIM + DIM * float(EPS));
+      const Eight z(gates[128 * (base + i)]);
+      const Eight opened = Eight::each([&](int n) { return gate(z.values[n]); });
+      uint4 gated = (x[i] * scale * weights * opened).packed();
+      pin(gated);  // Or a branch would skip the row's work, and keep it from the others'.
+      if (8 * (base + i) < left) *(uint4*)(out + 8 * (base + i) * VALUE_HEADS * DIM) = gated;
+    }
+  }
+}
+
+// Each thread fetches its own gates a chunk ahead. A run's legs follow one another without a gap.
 DEVICE void norm_results(Shared& shared, Work work, const bf16* qkv, int line, const uint4* norm,
                          bf16* out) {
-  const int row = threadIdx.x % 128 / 16, piece = threadIdx.x % 16;
+  const int thread = threadIdx.x % 128, row = thread / 16, piece = thread % 16;
   const Eight weights(norm[piece]);
   Cursor<STAGES> at;
+  int turn = 0;
   for_each_item(work, [&](Item item) {
-    const auto take = [&](u64 first, int left) {
-      const bf16* own = qkv + (first + row) * line + CHANNELS + item.head * DIM + 8 * piece;
-      uint4 gates[CHUNK / 8];
+    const Run last = work.legs[item.last_leg];
+    const int column = item.head * DIM + 8 * piece, end = last.first + last.count - row;
+    const auto fetch_gates = [&](int first) {
+      const bf16* own = qkv + u64(first + row) * line + CHANNELS + column;
 #pragma unroll
       for (int i = 0; i < CHUNK / 8; ++i, own += 8 * line)
-        gates[i] = 8 * i < left - row ? *(const uint4*)own : uint4{};
-      barrier_wait(&shared.scanned[at.stage], at.parity);
-      const f16* results = piece_of(shared.ring[at.stage].values, row, piece);
-#pragma unroll
-      for (int i = 0; i < CHUNK / 8; ++i) {
-        const Eight x = widen_halves(*(const uint4*)(results + 8 * i * 64)), z(gates[i]);
-        const float scale = rsqrtf(head_total(x.squares()) / DIM + DIM * float(EPS));
-        const Eight opened = Eight::each([&](int n) { return silu(z.values[n]); });
-        gates[i] = (x * scale * weights * opened).packed();
-      }
-      bf16* to = out + ((first + row) * VALUE_HEADS + item.head) * DIM + 8 * piece;
-#pragma unroll
-      for (int i = 0; i < CHUNK / 8; ++i)
-        if (8 * i < left - row) *(uint4*)(to + 8 * i * VALUE_HEADS * DIM) = gates[i];
-      warp_arrives(&shared.emptied[at.stage]);
+        copy_16_if(8 * i < end - first, shared.gates[turn] + thread, 128 * i, own);
+      close_copy_group();
     };
+    const auto take = [&](u64 first, int left) {
+      const uint4* gates = shared.gates[turn] + thread;
+      turn ^= 1;
+      fetch_gates(first + min(left, CHUNK));
+      wait_for_copy_groups<1>();
+      barrier_wait(&shared.scanned[at.stage], at.parity);
+      norm_chunk(piece_of(shared.ring[at.stage].values, row, piece), gates, weights, left - row,
+                 &shared.emptied[at.stage], out + (first + row) * VALUE_HEADS * DIM + column);
+    };
+    fetch_gates(work.legs[item.first_leg].first);
     for_each_chunk(work, item, at, take, [](Run) {});
   });
 }

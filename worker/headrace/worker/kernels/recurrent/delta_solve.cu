@@ -9,7 +9,7 @@
 #include "delta_chunks.cuh"
 
 constexpr int WARPS = 2 + GROUP, BEFORE = WIDTH - 1, TILES = CHUNK / 16;
-constexpr float L2_EPS = 1e-6f;
+constexpr float L2_EPS = 1e-6f, LOG2_E = 1.44269504f;
 constexpr u32 HALF_ONE = 0x3c00;
 enum Part { Q, K, V };
 
@@ -19,6 +19,15 @@ struct Shared {
   float log_decays[GROUP][CHUNK], strengths[GROUP][CHUNK];  // The first are summed, in base 2.
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+// Sixteen lanes hold one token's features of a head.
+DEVICE float head_total(float value) {
+#pragma unroll
+  for (int mask = 8; mask; mask /= 2) value += from_lane_xor(value, mask);
+  return value;
+}
 
 // A lane takes two tokens. `gates` is the first token's strength for this head.
 DEVICE void find_decays(Shared& shared, int member, const bf16* gates, int line, int count,

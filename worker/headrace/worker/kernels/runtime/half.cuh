@@ -13,6 +13,11 @@ DEVICE float2 unpack_halves(u32 pair) {
       : "r"(pair));
   return both;
 }
+// It is promised only float16's 11 bits.
+DEVICE float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 // As ptx.cuh's mma.
 DEVICE void mma_of_halves(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
