@@ -75,7 +75,7 @@ void barrier_wait(u64* barrier, int parity) {
   for (const auto& copy : state.copies) copy();
   state = {state.arrivals, state.arrivals, state.changes + 1, 0, parity ^ 1};
 }
-void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
+void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool) {
   assert((u64(to) | u64(from) | bytes) % 16 == 0);
   memset(to, 0xff, bytes);
   bring(block().barriers.at(barrier), bytes, [=] { memcpy(to, from, bytes); });

@@ -43,7 +43,7 @@ constexpr auto count_up = take_ticket;
 void barrier_init(u64* barrier, int arrivals);
 void barrier_arrive(u64* barrier, int bytes_to_come);
 void barrier_wait(u64* barrier, int parity);
-void bulk_copy(void* to, const void* from, int bytes, u64* barrier);
+void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool once = true);
 DEVICE void bulk_prefetch(const void* from, int bytes) { assert((u64(from) | bytes) % 16 == 0); }
 DEVICE void prefetch_line(const void*) {}
 

@@ -128,13 +128,20 @@ class Case:
         ((3, 2, 128, 128), FP8_BLOCKS, {"held": range(1, 3)}, Tiling(2, 2, 8, 2), [5]),
         ((3, 1, 128, 64), Packing(4, 32), GEMMA, Tiling(1, 1, 8, 3, stage_steps=4), [80]),
         ((2, 1, 128, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
-        ((3, 2, 128, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 1), [1, 11]),
+        ((3, 2, 128, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 2), [1, 11]),
     ],
     ids=["bf16", "mxfp4", "fp8", "int4", "int8", "grouped-shared"],
 )
 def test_odd_sizes(device, sizes, packing, options, tiling, batches):
     case = Case(device, *sizes, packing, **options)
     case.check(*case.hopper(tiling), batches)
+
+
+@pytest.mark.hopper
+def test_a_shared_expert_goes_along_after_the_general_router(device, monkeypatch):
+    monkeypatch.setattr(Route, "most_tokens", 0)
+    case = Case(device, 3, 2, 128, 64, shared=MlpSpec(64))
+    case.check(*case.hopper(Tiling(1, 1, 8, 2)), [3])
 
 
 @pytest.mark.parametrize(
@@ -221,4 +228,4 @@ def test_the_first_batch_loads_the_kernels_of_every_size(monkeypatch):
 def test_full_sizes(device, sizes, packing, options, general):
     case = Case(device, *sizes, packing, **options)
     kernels = (GeneralExperts(SPARE_ROW), case.experts) if general else case.hopper()
-    case.check(*kernels, [1, 5, 16, 64, 250, 700, 4100])
+    case.check(*kernels, [1, 5, 16, 64, 250, 700, 1300, 4100, 5400])

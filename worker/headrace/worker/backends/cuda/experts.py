@@ -74,7 +74,7 @@ class GeneralExperts:
 
 class HopperExperts:
     # In these batches a shared expert goes with the others, and so costs no launches of its own.
-    grouped_shared_tokens = range(2, 1025)
+    grouped_shared_tokens = range(1, 1 << 30)
 
     def __init__(
         self,
@@ -87,8 +87,11 @@ class HopperExperts:
         router, gate_up, down = products
         self.spec, self._general = spec, GeneralExperts(spare_row)
         self._route = Route(router, spec, spare_row) if Route.covers(router, spec) else None
+        if gate_up.packing:  # then the GEMV is faster for a lone token
+            self.grouped_shared_tokens = self.grouped_shared_tokens[1:]
+        lone = spec.shared == spec.each and 1 in self.grouped_shared_tokens
         self.gate_up, self.down = (
-            GroupedMatmul(each, spec, fitted_tilings(each, spec, sm_count), sm_count, target)
+            GroupedMatmul(each, spec, fitted_tilings(each, spec, sm_count, lone), sm_count, target)
             for each in (gate_up, down)
         )
         self._combine = Combine(down, spec)
@@ -110,14 +113,14 @@ class HopperExperts:
         self, x: Tensor, experts: TiledExperts, places: Tensor, residual: Tensor, mlp_add: MlpAdd
     ) -> None:
         routing = _new_routing(x, experts.spec)
-        ours = self._route
-        route = ours if ours and len(x) <= ours.most_tokens else self._general.route
-        normed = route(x, experts, places, routing)
         first = second = None
         if experts.shared_tiles and len(x) in self.grouped_shared_tokens:
             (_, first), (_, second) = experts.shared_tiles
-        else:
-            _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
+            routing = routing._replace(shared=None)  # the second product brings its rows
+        ours = self._route
+        route = ours if ours and len(x) <= ours.most_tokens else self._general.route
+        normed = route(x, experts, places, routing)
+        _add_shared(x, experts, routing, mlp_add)  # here, so that memory is busy while it runs
         just_routed = not experts.shared or first is not None
         activated = self.gate_up(normed, experts.gate_up, routing, just_routed, first)
         results = self.down(activated, experts.down, routing, False, second)

@@ -11,7 +11,7 @@
 // expert that nobody chose has no tile. Blocks read at unequal rates, so each claims its next tile
 // when it needs one. With PDL the ring fills while the previous product still runs, unless the
 // previous kernel is the router's. With many tokens, a tile multiplies only the slices that it has,
-// so little is padding.
+// so little is padding, and weights stay in L2 only if another tile needs them.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -130,6 +130,8 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights, const Span* of_sh
   for_each_tile(shared, [&](Tile tile) {
     const Span* matrix = weights + u64(tile.expert) * ALL_BANDS * SPANS;
     if (SHARED_EXPERT && tile.expert == EXPERTS) matrix = of_shared;
+    const int* tiles = shared.before.tiles + tile.expert;
+    const bool once = SLICES == 1 || tiles[1] - tiles[0] == 1;  // small batches evict little
     for (int span = 0; span < SPANS; span += STAGE_SPANS, at.advance()) {
       const int bytes = min(STAGE_SPANS, SPANS - span) * sizeof(Span);
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
@@ -139,7 +141,8 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights, const Span* of_sh
 #pragma unroll
         for (int i = 0; i < TILE_BANDS; ++i) {
           const Span* band = matrix + tile.band_at(i) * SPANS;
-          bulk_copy(shared.weights[at.stage][i], band + span, bytes, &shared.filled[at.stage]);
+          bulk_copy(shared.weights[at.stage][i], band + span, bytes, &shared.filled[at.stage],
+                    once);
         }
       }
       if (span == CLAIM_SPAN) claim_tile(shared, claim.stage, claimed), claim.advance();

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.worker.base.packed import MXFP4
 from headrace.worker.kernels.experts import tiled
 from headrace.worker.kernels.experts.routing import Routing
 from headrace.worker.kernels.runtime import warpgroup
@@ -27,18 +28,33 @@ class Tiling(NamedTuple):
     stage_steps: int = 1  # of 64 inputs
 
 
-def fitted_tilings(product: Product, spec: ExpertsSpec, sm_count: int) -> dict[int, Tiling]:
-    """By the most tokens in the batch."""
+def fitted_tilings(
+    product: Product, spec: ExpertsSpec, sm_count: int, lone_shared: bool
+) -> dict[int, Tiling]:
+    """By the most tokens in the batch, as timed on an H100.
+
+    `lone_shared` says whether a lone token takes the shared expert along.
+    """
     steps = 16 // (product.packing.bits if product.packing else 16)
     share = spec.count // spec.chosen  # so many tokens give each expert one
-    warpgroups = min(3, ceil_div(spec.chosen * product.outputs // tiled.BAND, sm_count))
+    # A lone token's tiles fit in one wave. The second product starts early, so it can bear more.
+    experts = spec.chosen + (lone_shared and product.epilogue is Epilogue.GLU)
+    warpgroups = min(3, ceil_div(experts * product.outputs // tiled.BAND, sm_count))
+    few = Tiling(2, 1, 16, 1, blocks=2, stage_steps=steps)
+    some = Tiling(2, 1, 32, 1, blocks=2, stage_steps=max(1, steps // 2))
+    if product.packing == MXFP4:
+        few = Tiling(1, 1, 16, 1, blocks=3, stage_steps=steps)
+        some = Tiling(2, 1, 24, 1, blocks=2, stage_steps=steps)
+    elif share >= 32 and steps <= 2:
+        few = Tiling(2, 1, 16, 1, stage_steps=2 * steps)
     return {
         1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),
-        max(4 * share, 16): Tiling(2, 1, 16, 1, blocks=2, stage_steps=steps),
-        max(16 * share, 32): Tiling(2, 1, 32, 1, blocks=2, stage_steps=max(1, steps // 2)),
+        max(4 * share, 16): few,
+        max(16 * share, 32): some,
         max(40 * share, 64): Tiling(2, 2, 64, 1, stage_steps=min(2, steps)),
         max(72 * share, 96): Tiling(2, 2, 96, 1),
+        max(168 * share, 192): Tiling(2, 1, 64, 3),  # one tile still holds an expert's members
         1 << 30: Tiling(2, 2, 64 if product.packing else 72, 2),  # widening takes registers
     }
 

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (token >= tokens || i * THREADS + thread >= PIECES) continue;
     const int at = token * PIECES + own_piece(i);
     normed[at] = (Eight(own[i]) * scale * Eight(row_norms[i])).packed();
-    if (SHARED_EXPERT) shared_results[at] = {};
+    if (SHARED_EXPERT && shared_results) shared_results[at] = {};
   }
   if (SHARED_EXPERT && thread == THREADS - 1 && token < tokens)
     shared_weights[token] = __fdividef(1, 1 + __expf(-logit * scale));

@@ -159,10 +159,15 @@ DEVICE u64 read_once_policy() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
-DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
+DEVICE u64 usual_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool once = true) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
-               "r"(shared_address(barrier)), "l"(read_once_policy())
+               "r"(shared_address(barrier)), "l"(once ? read_once_policy() : usual_policy())
                : "memory");
 }
 DEVICE void bulk_prefetch(const void* from, int bytes) {
