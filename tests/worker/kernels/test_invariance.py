@@ -23,7 +23,7 @@ from headrace.worker.base.packed import FP8, MXFP4
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.invariant_attention import InvariantAttention
 from headrace.worker.kernels.experts import grouped_matmul
-from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, tilings_for
+from headrace.worker.kernels.gemm.matmul import Matmul, Tiling, invariant_tilings
 from headrace.worker.kernels.runtime.target import STRICT_HOPPER
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear
@@ -78,7 +78,9 @@ def check_rows(device, product, kernels, pieces):
     ids=lambda each: f"{each.name}-{each.outputs}",
 )
 def test_a_product_in_any_tiling(device, product):
-    kernels = [Matmul(product, [each], 3, STRICT_HOPPER) for each in (Tiling(2, 24), Tiling(1, 8))]
+    (split,) = {each.split for each in invariant_tilings(product, sm_count=132)}
+    tilings = Tiling(128, 24, split), Tiling(64, 8, split)
+    kernels = [Matmul(product, [each], 3, STRICT_HOPPER) for each in tilings]
     check_product(device, kernels[0], product, [1, 70])
     check_rows(device, product, kernels, [slice(0, 1), slice(77, 78), slice(5, 133)])
 
@@ -96,7 +98,7 @@ def test_a_product_in_any_tiling(device, product):
 )
 def test_wgmma_sums_alike_at_every_width_and_in_every_row(device, product):
     sm_count = device.sm_count
-    tilings = tilings_for(product, sm_count)
+    tilings = invariant_tilings(product, sm_count)
     kernels = [Matmul(product, [each], sm_count, STRICT_HOPPER) for each in sorted(tilings)]
     check_product(device, Matmul(product, tilings, sm_count, STRICT_HOPPER), product, [1, 9, 2000])
     pieces = [slice(0, 1), slice(999, 1000), slice(3, 19), slice(41, 170), slice(7, 2048)]

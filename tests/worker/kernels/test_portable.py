@@ -11,6 +11,7 @@ import pytest
 import torch
 from triton import knobs
 
+from headrace.worker.backends.cuda.tuning import default_tuning
 from headrace.worker.base.packed import FP8, Packing, to_fp8
 from headrace.worker.kernels.attention import decode_attention
 from headrace.worker.kernels.attention.heads import Heads
@@ -197,3 +198,44 @@ def test_attention_at_full_sizes(device, name, fp8_kv):
 def test_drafts_at_full_sizes(device):
     case = Case(device, 32, 8, 128, sm_count=device.sm_count, target=TARGET)
     case.check_drafts([40, 8185], width=5, slack=7)
+
+
+QWEN3_4B = shape_fields(
+    "qwen3-30b-a3b",
+    model_type="qwen3",
+    architectures=["Qwen3ForCausalLM"],
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_key_value_heads=8,
+)
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes", "kernels", "short"),
+    [
+        (QWEN3_4B, {}, "auto", True),
+        (QWEN3_4B, {}, "portable", False),
+        (QWEN3_4B, {"ranks": 2}, "auto", False),
+        (QWEN3_4B, {"hidden_size": 1024}, "auto", False),
+        (QWEN3_4B, {"packing": Packing(8)}, "auto", False),
+        (QWEN3_4B | {"intermediate_size": 25600}, {}, "auto", False),
+        (shape_fields("qwen3.5-4b"), {}, "auto", False),
+    ],
+)
+def test_which_models_take_the_gemm_at_16_tokens(
+    importable, monkeypatch, tmp_path, fields, changes, kernels, short
+):
+    from headrace.worker.backends.cuda import assembly
+
+    monkeypatch.setattr("headrace.worker.kernels.runtime.nvrtc._cubin", Mock())
+    monkeypatch.setattr(assembly, "_fitted_matmul", lambda *_: None)
+    monkeypatch.setattr(assembly, "cached_matvec", Matvec)  # caches must not keep these mocks
+    monkeypatch.setattr(assembly, "_short_matmul", assembly._short_matmul.__wrapped__)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    spec = replace(read_spec(tmp_path), **changes)
+    card = Mock(capability=(9, 0), sm_count=132)
+    chosen = assembly.Assembly(spec, LIMITS, card, torch.bfloat16, kernels)
+    ours = chosen.ops(default_tuning(spec, chosen.target))._matvecs.values()
+    gemms = {(each.product.name, each.tokens) for each in ours if not isinstance(each, Matvec)}
+    assert gemms == {(name, 16) for name in ("qkv", "out", "gate_up", "down") if short}
+    assert len(ours) == 2 * len(spec.distinct_products)

@@ -12,6 +12,11 @@ DEVICE void give_up_registers() {}
 template <int COUNT>
 DEVICE void take_registers() {}
 
+DEVICE u32 cycles() {
+  static u32 count;
+  return count += 1000;
+}
+
 struct TensorMap {
   const bf16* matrix;
   u64 rows, columns, box_rows;

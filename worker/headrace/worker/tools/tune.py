@@ -47,12 +47,14 @@ class Tuner:
         self._say = say
         self._context = min(_CONTEXT, rig.forward.limits.max_model_len - 1)
         self._target = rig.assembly.target
-        self.best = default_tuning(rig.spec, self._target)
+        self.best = replace(default_tuning(rig.spec, self._target), short_gemm=False)
 
     def search(self) -> Tuning:
         for tokens in TOKEN_SIZES:
             for product in self._rig.spec.distinct_products:
                 self._search_product(product, tokens)
+        if self._rig.assembly.short_tilings(with_gemm := replace(self.best, short_gemm=True)):
+            self._try("GEMM", max(TOKEN_SIZES), [with_gemm])
         parts = [replace(self.best, attention_part_tokens=size) for size in (64, 128, 256, 1024)]
         self._try("attention", 1, [*parts, replace(self.best, attention="flashinfer")])
         return self.best

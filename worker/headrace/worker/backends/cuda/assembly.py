@@ -22,8 +22,14 @@ from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tu
 from headrace.worker.base.batch import Limits
 from headrace.worker.kernels.attention.general_attention import LARGEST_HEAD
 from headrace.worker.kernels.attention.heads import Heads
-from headrace.worker.kernels.gemm.matmul import Matmul, fitted_tilings
-from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
+from headrace.worker.kernels.gemm.matmul import (
+    Matmul,
+    ShortMatmul,
+    Tiling,
+    fitted_tilings,
+    short_tiling,
+)
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec, Schedule
 from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
@@ -43,6 +49,11 @@ _cached_experts = cache(HopperExperts)
 def _fitted_matmul(product: Product, sm_count: int) -> Matmul | None:
     tilings = fitted_tilings(product, sm_count)
     return Matmul(product, tilings, sm_count) if tilings else None
+
+
+@cache
+def _short_matmul(product: Product, tiling: Tiling, sm_count: int) -> ShortMatmul:
+    return ShortMatmul(product, [tiling], sm_count)
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,8 @@ class Assembly:
             "Hopper path" if target == HOPPER else f"portable path ({target.architecture})"
         )
         description += f", tuned by {path}" if tuned else ", default schedules"
+        if self.short_tilings(tuning):
+            description += f", GEMM from {min(TOKEN_SIZES) + 1} tokens"
         if left := self._left_to_general(tuning, mixers):
             description += f"; general kernels for {', '.join(left)}"
         return ops, mixers, description
@@ -117,9 +130,8 @@ class Assembly:
 
     def _left_to_general(self, tuning: Tuning, mixers: Mixers) -> list[str]:
         left = [
-            f"{name} at up to {tokens} tokens"
-            for tokens, schedules in tuning.schedules.items()
-            for name, schedule in schedules.items()
+            f"{each.name} at up to {tokens} tokens"
+            for each, tokens, schedule in self._schedules(tuning)
             if schedule is None
         ]
         if self.target.has_wgmma:
@@ -138,6 +150,26 @@ class Assembly:
             left.append("decoding in recurrent layers")
         return left
 
+    def short_tilings(self, tuning: Tuning) -> dict[Product, Tiling]:
+        """For all of the layers' products or for none, since GEMVs among them were slower."""
+        products = set(self.spec.distinct_products) - {self.spec.head}
+        tilings = {
+            each: tiling
+            for each in products
+            if tuning.short_gemm is True and (tiling := short_tiling(each, self.device.sm_count))
+        }
+        return tilings if self.target.has_wgmma and len(tilings) == len(products) else {}
+
+    def _schedules(self, tuning: Tuning) -> list[tuple[Product, int, Schedule | None]]:
+        """Those that the GEMM leaves to the GEMV."""
+        short = self.short_tilings(tuning)
+        return [
+            (each, tokens, schedules.get(each.name))
+            for tokens, schedules in tuning.schedules.items()
+            for each in self.spec.distinct_products
+            if tokens != ShortMatmul.tokens or each not in short
+        ]
+
     def ops(self, tuning: Tuning) -> CudaOps:
         products, sm_count = self.spec.distinct_products, self.device.sm_count
         size, has_post_norms = self.spec.hidden_size, self.spec.layers[0].post_norms
@@ -151,13 +183,16 @@ class Assembly:
             ]
             matmuls = pool.map(self._matmul, products)
             matvecs = [
-                pool.submit(cached_matvec, each, tokens, chosen, sm_count, self.target)
-                for tokens, schedules in tuning.schedules.items()
-                for each in products
-                if (chosen := schedules.get(each.name))
+                pool.submit(cached_matvec, each, tokens, schedule, sm_count, self.target)
+                for each, tokens, schedule in self._schedules(tuning)
+                if schedule
+            ]
+            short = [
+                pool.submit(_short_matmul, *each, sm_count)
+                for each in self.short_tilings(tuning).items()
             ]
         return self._ops(
-            [each.result() for each in matvecs],
+            [each.result() for each in matvecs] + [each.result() for each in short],
             filter(None, matmuls),
             [each.result() for each in experts],
             NormAdd(size, self.spec.norm_eps) if our_norm_add else None,

@@ -20,7 +20,7 @@ from headrace.worker.kernels.attention.invariant_attention import LARGEST_HEAD, 
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.attention.work import CHUNK_TILE, plan_chunks
 from headrace.worker.kernels.experts.ends import Route
-from headrace.worker.kernels.gemm.matmul import Matmul, tilings_for
+from headrace.worker.kernels.gemm.matmul import Matmul, invariant_tilings
 from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.work import runs_of
@@ -37,7 +37,7 @@ def uncovered_part(spec: ModelSpec, limits: Limits, device: CudaDevice) -> str |
     for each in spec.distinct_products:
         if each.packing:
             return f"{each.packing} weights"
-        if not tilings_for(each, device.sm_count):
+        if not invariant_tilings(each, device.sm_count):
             return f"a matrix of {each.outputs} by {each.inputs} ({each.name})"
     for experts, products in spec.distinct_experts.items():
         if not (HopperExperts.covers(products) and Route.covers(products[0], experts)):
@@ -58,7 +58,7 @@ def deterministic_backend(
             for each in spec.distinct_experts.items()
         ]
         matmuls = pool.map(
-            lambda each: Matmul(each, tilings_for(each, sm_count), sm_count, STRICT_HOPPER),
+            lambda each: Matmul(each, invariant_tilings(each, sm_count), sm_count, STRICT_HOPPER),
             spec.distinct_products,
         )
         mixers = Mixers()

@@ -12,7 +12,7 @@ from headrace.worker.base.packed import Packed
 from headrace.worker.kernels import fused
 from headrace.worker.kernels.gemm import fp8_matmul as fp8
 from headrace.worker.kernels.gemm import packed_matmul as general
-from headrace.worker.kernels.gemm.matmul import Matmul, beats_cublas
+from headrace.worker.kernels.gemm.matmul import Matmul, ShortMatmul, beats_cublas
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec
 from headrace.worker.kernels.gemm.rescore import rescore
 from headrace.worker.kernels.norms.norm_add import NormAdd, general_norm_add
@@ -39,7 +39,7 @@ _key = attrgetter("epilogue", "outputs", "inputs", "bias", "scale", "glu", "cap"
 class CudaOps:
     def __init__(
         self,
-        matvecs: Iterable[Matvec],
+        matvecs: Iterable[Matvec | ShortMatmul],
         matmuls: Iterable[Matmul] = (),
         experts: Iterable[HopperExperts] = (),
         norm_add: NormAdd | None = None,

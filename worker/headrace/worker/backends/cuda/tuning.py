@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import UnreadableText, read_text
@@ -17,6 +17,8 @@ from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.draft_heads import DraftHeadSpec
 from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
 
+_LARGE_MATRIX = 8 << 20  # weights, of two bytes each
+
 
 class Tuning(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
@@ -24,6 +26,8 @@ class Tuning(Struct, frozen=True, kw_only=True):
     schedules: dict[int, dict[str, Schedule | None]]
     attention: Literal["headrace", "flashinfer"] = "headrace"
     attention_part_tokens: Annotated[int, Meta(ge=16, le=1 << 20)] = 64
+    # Whether the GEMM takes the layers' products at 9 to 16 tokens, if it has tiles for them all.
+    short_gemm: bool | UnsetType = UNSET
 
 
 def default_tuning(spec: ModelSpec, target: Target = HOPPER) -> Tuning:
@@ -31,7 +35,17 @@ def default_tuning(spec: ModelSpec, target: Target = HOPPER) -> Tuning:
         products = spec.distinct_products
         return {each.name: matvec.default_schedule(each, tokens, target) for each in products}
 
-    return Tuning(schedules={tokens: schedules(tokens) for tokens in TOKEN_SIZES})
+    by_tokens = {tokens: schedules(tokens) for tokens in TOKEN_SIZES}
+    return Tuning(schedules=by_tokens, short_gemm=_suits_short_gemm(spec))
+
+
+def _suits_short_gemm(spec: ModelSpec) -> bool:
+    """It was measured to win with large matrices that have only attention between them."""
+    if spec.ranks > 1 or spec.recurrent or isinstance(spec, DraftHeadSpec):
+        return False
+    if any(layer.experts or layer.post_norms for layer in spec.layers):
+        return False
+    return all(each.outputs * each.inputs >= _LARGE_MATRIX for each in spec.distinct_products)
 
 
 def tuning_path(spec: ModelSpec, card: str, target: Target = HOPPER) -> Path:

@@ -1,26 +1,33 @@
-// GEMM: out[tokens, OUTPUTS] = epilogue(x[tokens, INPUTS] weight^T) in BF16, by wgmma, for more
-// tokens than matvec.cu takes. All but the ADD epilogue apply RMSNorm to x first.
+// GEMM: out[tokens, OUTPUTS] = epilogue(x[tokens, INPUTS] weight^T) in BF16, by wgmma. All but the
+// ADD epilogue apply RMSNorm to x first.
 //
-// Layout. A tile is 64 tokens for each of WARPGROUPS, by COLUMNS outputs, and a block goes from
-// tile to tile. One more warpgroup only keeps a ring in shared memory full by TMA, 64 inputs a
-// stage (warp specialization). ADD has too few outputs to fill the card, so there two blocks take
-// one tile, half of its inputs each (split-K). With PDL, weights arrive before x is ready.
+// Layout. A tile is TOKENS by COLUMNS outputs, with a warpgroup for each 64 tokens, and a block
+// goes from tile to tile. One more warpgroup only keeps a ring in shared memory full by TMA, 64
+// inputs a stage (warp specialization). Where there are too few outputs to fill the card, SPLIT
+// blocks take one tile, a part of its inputs each (split-K). With PDL, weights arrive before x is
+// ready.
 //
 // Why it is fast. COLUMNS is any multiple of 8, so tiles can be cut to fill the card evenly. x
 // reaches the tensor cores through registers, where it takes the norm's weights and leaves its
-// squares; the norm's scale is applied to the sums, which needs BF16's range, as in matvec.cu. Sums
-// are added in a fixed order, which depends on neither the tiling nor the number of tokens. So with
-// --deterministic this kernel takes every product, from one token on, and the head's too.
+// squares; the norm's scale is applied to the sums, which needs BF16's range, as in matvec.cu.
+// Without a norm, they can read x from the ring (DIRECT). Sums are added in a fixed order, which
+// depends on SPLIT, but on neither the tile nor the number of tokens. So with --deterministic this
+// kernel takes every product, from one token on, and the head's too.
+//
+// A SHORT tile has 16 tokens, and the results of all warps but the first are dropped. Its block
+// takes one tile and half of an SM, and takes turns with the next kernel's, as in matvec.cu.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
+#include "turns.cuh"
 
-constexpr int SPLIT = EPILOGUE == ADD ? 2 : 1;
+constexpr bool SHORT = TOKENS < 64;
 constexpr int MATRICES = EPILOGUE == GLU ? 2 : 1;  // gate rows, and their up rows
-constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * WARPGROUPS, DEPTH = 64, EIGHTS = COLUMNS / 8;
+constexpr int WARPGROUPS = ceil_div(TOKENS, 64), WARPS = 4 * WARPGROUPS, USED_WARPS = TOKENS / 16;
+constexpr int DEPTH = 64, EIGHTS = COLUMNS / 8;
 constexpr int STEPS = ceil_div(INPUTS / DEPTH, SPLIT), COLUMN_TILES = ceil_div(OUTPUTS, COLUMNS);
 constexpr int BAND = 12;  // tiles of tokens that pass over the weights together, and stay in L2
-static_assert(INPUTS % DEPTH == 0 && COLUMNS <= OUTPUTS);
+static_assert(INPUTS % DEPTH == 0 && COLUMNS <= OUTPUTS && !(DIRECT && NORM));
 static_assert(EPILOGUE == LOGITS ? !BIAS : OUTPUTS % 8 == 0);
 
 using Sums = float[MATRICES][4 * EIGHTS];
@@ -28,10 +35,12 @@ using Row = bf16[DEPTH];
 struct Stage {
   Row x[TOKENS], weights[MATRICES][COLUMNS];
 };
+constexpr int SUM_CELLS = MATRICES * EIGHTS, CELLS = SUM_CELLS + NORM;  // the last holds squares
+using Inbox = float4[SPLIT > 1 ? SPLIT - 1 : 1][SPLIT > 1 ? CELLS : 1][32];
 struct Scratch {
-  uint4 outgoing[WARPS][32];
-  // Block 0 of a pair finishes the even warps, and block 1 the odd, with what the other sends here.
-  float4 inbox[SPLIT > 1 ? WARPS / 2 : 1][SPLIT > 1 ? EIGHTS : 1][32];
+  uint4 outgoing[USED_WARPS][32];
+  // Block w % SPLIT of a cluster finishes warp w, with what the others send here.
+  Inbox inbox[SPLIT > 1 ? ceil_div(USED_WARPS, SPLIT) : 1];
   u64 received;
 };
 constexpr int STAGES = (SHARED_BYTES - sizeof(Scratch)) / (sizeof(Stage) + sizeof(Row) + 16);
@@ -42,6 +51,14 @@ struct Shared {
   Scratch scratch;
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES, "the ring does not fit");
+static_assert((STAGES - 1) * sizeof(Stage) + 64 * sizeof(Row) <= SHARED_BYTES,
+              "the tensor cores read 64 rows of x, even of a short tile");
+
+// A short tile hands on the turn when this much of its weights has yet to arrive.
+constexpr int LEAD_STAGES = (25 << 10) / sizeof(Stage::weights);
+// It first fills its ring at 9 bytes a cycle, so as not to hold up the kernel that is ending.
+constexpr int CYCLES_PER_STAGE = sizeof(Stage::weights) / 9, HEAD_START_CYCLES = 2500;
+static_assert(!SHORT || LEAD_STAGES < STAGES);
 
 // Copies that cross an edge are slow, so a tile there moves back, and writes only from `own_*` on.
 struct Tile {
@@ -60,7 +77,8 @@ DEVICE void for_each_tile(int tokens, Work work) {
 }
 
 DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, const TensorMap& weight,
-                      int tokens) {
+                      int tokens, u64* turns) {
+  const u32 start = SHORT ? cycles() : 0;
   // Stages whose weights are asked for before x is ready. The first x queues behind them all.
   const int early = min(WARPGROUPS == 1 ? STAGES : 2, STEPS);
   const int first_input = blockIdx.x % SPLIT * STEPS * DEPTH;
@@ -76,11 +94,15 @@ DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, cons
       const int input = first_input + step * DEPTH;
       u64* filled = &shared.filled[at.stage];
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
+      if (SHORT && !waited)
+        while (int(cycles() - start) < step * CYCLES_PER_STAGE - HEAD_START_CYCLES) {}
       barrier_arrive(filled, bytes);
       auto& weights = shared.ring[at.stage].weights;
       for (int m = 0; m < MATRICES; ++m)
         copy_box_once(weights[m], weight, tile.column + m * OUTPUTS, input, filled);
-      if (NORM) bulk_copy(shared.norm[at.stage], norm + input, sizeof(Row), filled);
+      // The last part may pass the edge. Boxes are zero there, but this copy has to stay inside.
+      const int inside = STEPS * SPLIT * DEPTH > INPUTS ? min(input, INPUTS - DEPTH) : input;
+      if (NORM) bulk_copy(shared.norm[at.stage], norm + inside, sizeof(Row), filled);
       if (waited) {
         copy_x(at.stage, step);
       } else if (step == early - 1) {
@@ -91,6 +113,11 @@ DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, cons
       }
     }
   });
+  if constexpr (SHORT) {
+    const int last = max(0, STEPS - 1 - LEAD_STAGES);
+    barrier_wait(&shared.filled[last % STAGES], last / STAGES % 2);
+    *turn_here(turns) = 0;
+  }
 }
 
 DEVICE u32 weigh(u32 pair, u32 weights, float& squares) {
@@ -100,7 +127,8 @@ DEVICE u32 weigh(u32 pair, u32 weights, float& squares) {
 
 // A warp's 16 tokens of one stage. `squares` are of tokens g and g + 8.
 DEVICE void read_x(Shared& shared, Cursor<STAGES> at, uint4 (&x)[4], float (&squares)[2]) {
-  const int lane = threadIdx.x % 32, token = threadIdx.x / 32 * 16 + lane % 16;
+  const int warp = SHORT ? 0 : threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, token = warp * 16 + lane % 16;
   barrier_wait(&shared.filled[at.stage], at.parity);
 #pragma unroll
   for (int k = 0; k < 4; ++k)
@@ -117,19 +145,26 @@ DEVICE void read_x(Shared& shared, Cursor<STAGES> at, uint4 (&x)[4], float (&squ
 }
 
 DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, float (&squares)[2]) {
+  const int first_token = WARPGROUPS > 1 ? warp_index() / 4 * 64 : 0;
   int in_use = -1;  // the stage that the tensor cores may still be reading
   const auto give_back = [&] {
     if (in_use >= 0 && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[in_use], 0);
   };
   const auto take_stage = [&](uint4 (&x)[4]) {
-    read_x(shared, at, x, squares);
-    for (auto& each : x) pin(each);
+    if constexpr (DIRECT) {
+      barrier_wait(&shared.filled[at.stage], at.parity);
+    } else {
+      read_x(shared, at, x, squares);
+      for (auto& each : x) pin(each);
+    }
+    const Stage& stage = shared.ring[at.stage];
     open_products();
 #pragma unroll
     for (int k = 0; k < 4; ++k)
 #pragma unroll
       for (int m = 0; m < MATRICES; ++m)
-        add_product(sums[m], x[k], shared.ring[at.stage].weights[m][0], k);
+        if constexpr (DIRECT) add_product(sums[m], stage.x[first_token], stage.weights[m][0], k);
+        else add_product(sums[m], x[k], stage.weights[m][0], k);
     close_products();
     wait_for_products<1>();
     give_back();
@@ -147,19 +182,33 @@ DEVICE void multiply_tile(Shared& shared, Cursor<STAGES>& at, Sums& sums, float 
   give_back();
 }
 
-// False if the other block finishes this warp's tokens.
-DEVICE bool join_halves(Scratch& scratch, float (&sums)[4 * EIGHTS]) {
+// False if another block finishes this warp's tokens.
+DEVICE bool join_parts(Scratch& scratch, Sums& sums, float (&squares)[2]) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
-  const bool own = warp % 2 == blockIdx.x % 2;
-  if (own) barrier_wait(&scratch.received, 0);
+  const int rank = blockIdx.x % SPLIT, owner = warp % SPLIT;
+  Inbox& inbox = scratch.inbox[warp / SPLIT];
+  float last[4] = {squares[0], squares[1]};
+  if (rank != owner) {
 #pragma unroll
-  for (int eight = 0; eight < EIGHTS; ++eight) {
-    float* four = &sums[4 * eight];
-    float4& cell = scratch.inbox[warp / 2][eight][lane];
-    if (own) four[0] += cell.x, four[1] += cell.y, four[2] += cell.z, four[3] += cell.w;
-    else send(warp % 2, &cell, {four[0], four[1], four[2], four[3]}, &scratch.received);
+    for (int i = 0; i < CELLS; ++i) {
+      const float* four = i < SUM_CELLS ? &sums[i / EIGHTS][i % EIGHTS * 4] : last;
+      const float4 cell = {four[0], four[1], four[2], four[3]};
+      send(owner, &inbox[rank - (rank > owner)][i][lane], cell, &scratch.received);
+    }
+    return false;
   }
-  return own;
+  barrier_wait(&scratch.received, 0);
+#pragma unroll
+  for (int i = 0; i < CELLS; ++i) {
+    float* four = i < SUM_CELLS ? &sums[i / EIGHTS][i % EIGHTS * 4] : last;
+#pragma unroll
+    for (int other = 0; other < SPLIT - 1; ++other) {
+      const float4 cell = inbox[other][i][lane];
+      four[0] += cell.x, four[1] += cell.y, four[2] += cell.z, four[3] += cell.w;
+    }
+  }
+  squares[0] = last[0], squares[1] = last[1];
+  return true;
 }
 
 // A vocabulary may have any size, so a tile at its edge may begin at any column.
@@ -220,10 +269,11 @@ DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, 
   }
 }
 
-// With ADD, the grid is a cluster of two for each tile.
-extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
+// With SPLIT or SHORT, the grid is a cluster for each tile. `ours` is the address of the weights.
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1 + SHORT)
     KERNEL(const __grid_constant__ TensorMap x, const bf16* norm,
-           const __grid_constant__ TensorMap weight, const u32* bias, bf16* out, int tokens) {
+           const __grid_constant__ TensorMap weight, const u32* bias, bf16* out, int tokens,
+           u64* turns, u64 ours) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = warp_index();
   if (thread == 32 * WARPS) prefetch_map(x), prefetch_map(weight);
@@ -231,22 +281,29 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     barrier_init(&shared.filled[thread], 1), barrier_init(&shared.emptied[thread], WARPS);
   if (SPLIT > 1 && thread == 0) {
     barrier_init(&shared.scratch.received, 1);
-    barrier_arrive(&shared.scratch.received, sizeof(Scratch::inbox));
+    const int own_warps = ceil_div(USED_WARPS - blockIdx.x % SPLIT, SPLIT);
+    barrier_arrive(&shared.scratch.received, own_warps * sizeof(Inbox));
   }
   __syncthreads();
   if (SPLIT > 1) cluster_barrier();
 
   if (warp >= WARPS) {
-    if constexpr (WARPGROUPS > 1) give_up_registers<40>();
-    if (warp == WARPS && elected()) fill_ring(shared, x, norm, weight, tokens);
+    if constexpr (SHORT || WARPGROUPS > 1) give_up_registers<40>();
+    if constexpr (SHORT) {
+      if (thread == 32 * WARPS) take_turn(turn_here(turns), ours);
+      __syncwarp();
+    }
+    if (warp == WARPS && elected()) fill_ring(shared, x, norm, weight, tokens, turns);
   } else {
-    if constexpr (WARPGROUPS > 1) take_registers<232>();
+    if constexpr (SHORT) take_registers<216>();
+    if constexpr (WARPGROUPS > 1) take_registers<WARPGROUPS == 2 ? 232 : 152>();
     Cursor<STAGES> at;
     for_each_tile(tokens, [&](Tile tile) {
       Sums sums = {};
       float squares[2] = {};
       multiply_tile(shared, at, sums, squares);
-      if (SPLIT > 1 && !join_halves(shared.scratch, sums[0])) return;
+      if (SHORT && warp >= USED_WARPS) return;
+      if (SPLIT > 1 && !join_parts(shared.scratch, sums, squares)) return;
       write_half(shared.scratch, tile, 0, sums, squares[0], bias, out, tokens);
       write_half(shared.scratch, tile, 1, sums, squares[1], bias, out, tokens);
     });

@@ -1,6 +1,6 @@
 """Specializes matmul.cu to one product of the model, with tiles that are cut to fit the card."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
+from headrace.worker.kernels.gemm.matvec import HALF_SM_BYTES, TOKEN_SIZES, turns
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
 from headrace.worker.kernels.runtime.target import HOPPER, Target
@@ -16,43 +17,64 @@ from headrace.worker.model.weights import Linear, Norm
 
 # Each of these token counts gets the tiles that suit it best, and others choose among those.
 _FITTED_TOKENS = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
-# Beyond this, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
-_MOST_TOKENS_TO_ADD = 64
+_SHORT, _LOW, _MIDDLE, _TALL = max(TOKEN_SIZES), 64, 128, 192  # the tokens of a tile
+# Beyond these, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
+_MOST_TOKENS_TO_ADD, _MOST_RESULTS_TO_ADD = 256, 256 * 2560
 _MOST_COLUMNS = {1: 256, 2: 160}  # by matrices: what one instruction takes, and the registers hold
+_MOST_TALL_WIDTH = 160  # three warpgroups have fewer registers each
+_MOST_SHORT_COLUMNS = 128  # for the registers and the ring of half a multiprocessor
 _DEPTH = 64
+# A block with so few outputs spends its time on loading x, so a further split pays if x is long.
+_FEW_OUTPUTS, _MANY_INPUTS = 48, 2048
 # One multiprocessor's rates and overhead, as measured on an H100.
 _PRODUCTS_PER_CYCLE, _BYTES_PER_CYCLE, _CYCLES_BETWEEN_TILES = 2048, 50, 2000
 
 
 class Tiling(NamedTuple):
-    warpgroups: int  # each takes 64 tokens
+    tokens: int
     columns: int
+    split: int = 1  # blocks that share a tile's inputs
+    direct: bool = False  # whether the tensor cores read x from shared memory; not with a norm
 
 
 def fitted_tilings(product: Product, sm_count: int) -> set[Tiling]:
     """Empty if the kernel does not cover this product, or if cuBLAS is always faster."""
-    sizes = [tokens for tokens in _FITTED_TOKENS if beats_cublas(product, tokens)]
-    return tilings_for(product, sm_count, sizes)
+    direct, widths = product.epilogue is Epilogue.ADD, _widths(product)
+
+    def fitted(tokens: int) -> Tiling:
+        split = _best_split(product, tokens, sm_count)
+        tilings = [
+            Tiling(height, columns, split, direct)
+            for height in (_LOW, _MIDDLE, _TALL)
+            for columns in widths
+            if height < _TALL or columns * _matrices(product) <= _MOST_TALL_WIDTH
+        ]
+        return _fastest(product, tilings, tokens, sm_count)
+
+    return {fitted(tokens) for tokens in _FITTED_TOKENS if widths and beats_cublas(product, tokens)}
 
 
-def tilings_for(
-    product: Product, sm_count: int, sizes: Sequence[int] = _FITTED_TOKENS
-) -> set[Tiling]:
-    """The best for each of these token counts. Empty if the kernel does not cover this product."""
-    matrices = _matrices(product)
-    outputs = product.outputs // matrices
-    if product.packing or product.inputs % _DEPTH or outputs < 8:
-        return set()
-    if outputs % 8 and product.epilogue is not Epilogue.LOGITS:
-        return set()
-    widths = range(8, min(outputs, _MOST_COLUMNS[matrices]) + 1, 8)
-    candidates = [Tiling(count, columns) for count in (1, 2) for columns in widths]
-    return {_fastest(product, candidates, tokens, sm_count) for tokens in sizes}
+def invariant_tilings(product: Product, sm_count: int) -> set[Tiling]:
+    """These all give the same bits. Empty if the kernel does not cover this product."""
+    split, widths = _least_split(product), _widths(product)
+    tilings = [Tiling(height, columns, split) for height in (_LOW, _MIDDLE) for columns in widths]
+    return {_fastest(product, tilings, tokens, sm_count) for tokens in _FITTED_TOKENS if tilings}
+
+
+def short_tiling(product: Product, sm_count: int) -> Tiling | None:
+    """The narrowest whose blocks all run at once, if there is one."""
+    split, direct = _best_split(product, _SHORT, sm_count), product.epilogue is Epilogue.ADD
+    for columns in _widths(product):
+        tiling = Tiling(_SHORT, columns, split, direct)
+        if _shares(product, tiling, _SHORT) <= sm_count:
+            return tiling if columns <= _MOST_SHORT_COLUMNS else None
+    return None
 
 
 def beats_cublas(product: Product, tokens: int) -> bool:
-    if product.epilogue is Epilogue.ADD:
-        return tokens <= _MOST_TOKENS_TO_ADD
+    if product.epilogue is Epilogue.ADD and tokens > _LOW:
+        results = ceil_div(tokens, _LOW) * _LOW * product.outputs
+        return tokens <= _MOST_TOKENS_TO_ADD and results <= _MOST_RESULTS_TO_ADD
     return product.epilogue is not Epilogue.LOGITS
 
 
@@ -69,16 +91,17 @@ class Matmul:
 
     def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
         """`x` and `out` are contiguous."""
-        tokens, split = len(x), _split(self.product)
+        tokens = len(x)
         tiling = self._chosen.get(tokens) or self._choose(tokens)
-        blocks = _shares(self.product, tiling, tokens)
+        blocks, short = _shares(self.product, tiling, tokens), tiling.tokens == _SHORT
         self._kernels[tiling].launch(
-            blocks if split > 1 else min(blocks, self._sm_count),
-            Boxes(x, min(tokens, tiling.warpgroups * warpgroup.ROWS)),
+            blocks if tiling.split > 1 or short else min(blocks, self._sm_count),
+            Boxes(x, min(tokens, tiling.tokens)),
             norm.weight if norm else None,
             Boxes(linear.dense, tiling.columns),
             *(linear.bias, out, tokens),
-            cluster=split,
+            *((turns(x.device), linear.dense) if short else (None, None)),
+            cluster=tiling.split,
         )
         return out
 
@@ -89,16 +112,28 @@ class Matmul:
         return self._chosen[tokens]
 
 
+class ShortMatmul(Matmul):
+    """Takes the place of the GEMV for the most tokens."""
+
+    tokens = _SHORT
+
+
 def _fastest(product: Product, tilings: Collection[Tiling], tokens: int, sm_count: int) -> Tiling:
     """By an estimate, not by a clock, so that the same batch always gives the same bits."""
+    split = _best_split(product, tokens, sm_count)
+    height = next((each for each in (_LOW, _MIDDLE, _TALL) if tokens <= each), _MIDDLE)
 
-    def cycles(tiling: Tiling) -> tuple[float, Tiling]:
-        rows, columns = tiling.warpgroups * warpgroup.ROWS, tiling.columns * _matrices(product)
+    def cost(tiling: Tiling) -> tuple[bool, float, Tiling]:
+        rows, columns = tiling.tokens, tiling.columns * _matrices(product)
         per_input = rows * columns / _PRODUCTS_PER_CYCLE, 2 * (rows + columns) / _BYTES_PER_CYCLE
-        tile = max(per_input) * product.inputs / _split(product) + _CYCLES_BETWEEN_TILES
-        return ceil_div(_shares(product, tiling, tokens), sm_count) * tile, tiling
+        tile = max(per_input) * product.inputs / tiling.split + _CYCLES_BETWEEN_TILES
+        # Clusters of four reach only 120 of an H100's 132 multiprocessors.
+        at_once = sm_count if tiling.split < 4 else ceil_div(10 * sm_count, 11)
+        # Rules stand in for what the estimate leaves out: joining parts, and rereading weights.
+        unfit = tiling.split != split or (rows != height and (tiling.direct or rows == _TALL))
+        return unfit, ceil_div(_shares(product, tiling, tokens), at_once) * tile, tiling
 
-    return min(tilings, key=cycles)
+    return min(tilings, key=cost)
 
 
 def _compile(product: Product, target: Target, tiling: Tiling) -> Kernel:
@@ -106,22 +141,42 @@ def _compile(product: Product, target: Target, tiling: Tiling) -> Kernel:
         **product.defines,
         **warpgroup.product_defines(tiling.columns),
         "OUTPUTS": product.outputs // _matrices(product),
-        "WARPGROUPS": tiling.warpgroups,
+        "TOKENS": tiling.tokens,
+        "SPLIT": tiling.split,
+        "DIRECT": int(tiling.direct),
     }
-    threads = (tiling.warpgroups + 1) * warpgroup.THREADS
-    name = f"matmul_{product.name}"
-    return Kernel("matmul.cu", name, defines, threads, warpgroup.SHARED_BYTES, target)
+    threads = (ceil_div(tiling.tokens, warpgroup.ROWS) + 1) * warpgroup.THREADS
+    shared_bytes = HALF_SM_BYTES if tiling.tokens == _SHORT else warpgroup.SHARED_BYTES
+    return Kernel("matmul.cu", f"matmul_{product.name}", defines, threads, shared_bytes, target)
 
 
 def _matrices(product: Product) -> int:
     return 2 if product.epilogue is Epilogue.GLU else 1
 
 
-def _split(product: Product) -> int:
+def _widths(product: Product) -> range:
+    """The columns that a tile can have. Empty if the kernel does not cover this product."""
+    matrices = _matrices(product)
+    outputs = product.outputs // matrices
+    ragged = outputs % 8 and product.epilogue is not Epilogue.LOGITS
+    if product.packing or product.inputs % _DEPTH or ragged:
+        return range(0)
+    return range(8, min(outputs, _MOST_COLUMNS[matrices]) + 1, 8)
+
+
+def _least_split(product: Product) -> int:
     return 2 if product.epilogue is Epilogue.ADD else 1
 
 
+def _best_split(product: Product, tokens: int, sm_count: int) -> int:
+    split = _least_split(product)
+    narrow = product.outputs * split <= _FEW_OUTPUTS * sm_count and product.inputs >= _MANY_INPUTS
+    # As measured, halves pay for a norm's product in few tokens, and quarters for an ADD in many.
+    pays = tokens > _LOW if product.epilogue is Epilogue.ADD else tokens <= _LOW
+    return 2 * split if narrow and pays else split
+
+
 def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
-    """How many pieces of work the blocks share out: tiles, or with split-K halves of tiles."""
+    """How many pieces of work the blocks share out: tiles, or with split-K parts of tiles."""
     across = ceil_div(product.outputs, tiling.columns * _matrices(product))
-    return ceil_div(tokens, tiling.warpgroups * warpgroup.ROWS) * across * _split(product)
+    return ceil_div(tokens, tiling.tokens) * across * tiling.split

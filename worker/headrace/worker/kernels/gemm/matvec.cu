@@ -24,6 +24,7 @@
 #include "eight.cuh"
 #include "widen.cuh"
 #include "product.cuh"
+#include "turns.cuh"
 
 constexpr bool PACKED = BITS < 16;
 constexpr int WARPS = 8, THREADS = 32 * WARPS, UNIT = 32, UNIT_BYTES = UNIT * BITS / 8;
@@ -239,18 +240,10 @@ DEVICE void finish(void* out, const bf16* bias, int token, int pair, float2 sum,
   if (EPILOGUE == LOGITS) ((float2*)out)[at] = {capped(a), capped(b)};
 }
 
-// Only speed depends on the turn, so the wait has a limit.
-DEVICE void take_turn(volatile u64* turn, u64 ours) {
-  for (int tries = 0; tries < 200; ++tries, __nanosleep(100))
-    if (const u64 holder = *turn; !holder || holder == ours) break;
-  *turn = ours;
-}
-
 #if LORA_BLOCKS
 #include "lora.cuh"
 #endif
 
-// turns: for each multiprocessor, 128 bytes that start with the weights being read there, or 0.
 extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
     KERNEL(const bf16* x, const bf16* norm, const char* weight, const bf16* bias, void* out,
            u64* turns, int tokens, const u32* scales
@@ -261,8 +254,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
     ) {
 #if LORA_BLOCKS
   if (blockIdx.x < LORA_BLOCKS)
-    return post_addends({a, b, used, bounds, routes, addends}, x, norm,
-                        turns + multiprocessor_index() % 256 * 16, u64(weight));
+    return post_addends({a, b, used, bounds, routes, addends}, x, norm, turn_here(turns),
+                        u64(weight));
 #endif
   Shared& shared = *(Shared*)shared_memory();
   Scratch& scratch = shared.scratch;
@@ -273,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + HAS_DEPENDENT_LAUNCH)
   const int first_pair = u64(PAIRS) * cluster / CLUSTERS;
   const int end_pair = u64(PAIRS) * (cluster + 1) / CLUSTERS;
   const int tiles = (end_pair - first_pair + TILE_PAIRS - 1) / TILE_PAIRS;
-  volatile u64* turn = turns + multiprocessor_index() % 256 * 16;
+  volatile u64* turn = turn_here(turns);
   Reader reader = {weight, scales, first_pair, end_pair, rank, warp};
 #if LORA_BLOCKS
   const int slot = routes->slot_of_token[token];

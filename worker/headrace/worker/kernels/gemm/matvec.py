@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.base.packed import UNIT, Packed, Packing
-from headrace.worker.kernels.runtime.nvrtc import Argument, Kernel
+from headrace.worker.kernels.runtime.nvrtc import Argument, Defines, Kernel
 from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.adapters import FEW_TOKENS, TILE_TOKENS, Routes, Stack
 from headrace.worker.model.specs import Epilogue, Product
@@ -25,7 +25,7 @@ Kib = Annotated[int, Meta(ge=0, le=1024)]
 _THREADS = 256
 _WARPS = 8
 # Two blocks fit a multiprocessor: one that is running, and one of the next kernel.
-_SHARED_BYTES = 113 << 10
+HALF_SM_BYTES = 113 << 10
 _REGISTERS_FOR_X = 80
 _REGISTERS_FOR_X_ALONE = 168  # without PDL, where a block has its multiprocessor to itself
 _MOST_PASSES = 8
@@ -84,7 +84,6 @@ def schedule_for(product: Product, tokens: int, split: Split, target: Target = H
 
 class Matvec:
     _lora_blocks: ClassVar[int] = 0
-    _lora_defines: dict[str, int]
     _most_waiting_sums: ClassVar[int] = _MOST_WAITING_SUMS
 
     def __init__(
@@ -94,6 +93,7 @@ class Matvec:
         schedule: Schedule,
         sm_count: int,
         target: Target = HOPPER,
+        lora_defines: Defines | None = None,
     ) -> None:
         self.product, self.tokens = product, tokens
         pairs, split = product.outputs // 2, schedule.split
@@ -124,9 +124,9 @@ class Matvec:
             "L2_BYTES": schedule.l2_kib << 10,
             "LORA_BLOCKS": self._lora_blocks,
         }
-        name, shared_bytes = f"matvec_{product.name}", min(_SHARED_BYTES, target.shared_bytes)
-        if self._lora_blocks:
-            name, defines = f"{name}_lora", defines | self._lora_defines
+        name, shared_bytes = f"matvec_{product.name}", min(HALF_SM_BYTES, target.shared_bytes)
+        if lora_defines:
+            name, defines = f"{name}_lora", {**defines, **lora_defines}
         self._kernel = Kernel("matvec.cu", name, defines, _THREADS, shared_bytes, target)
 
     def __call__(self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class Matvec:
         weight, scales = linear.weight, None
         if isinstance(weight, Packed):
             scales, weight = weight.scales, weight.codes
-        arguments = x, norm.weight if norm else None, weight, linear.bias, out, _turns(x.device)
+        arguments = x, norm.weight if norm else None, weight, linear.bias, out, turns(x.device)
         self._kernel.launch(self._blocks, *arguments, len(x), scales, *lora, cluster=self._split)
         return out
 
@@ -153,13 +153,13 @@ class LoraMatvec(Matvec):
     def __init__(
         self, product: Product, tokens: int, schedule: Schedule, sm_count: int, slabs: int
     ) -> None:
-        self._lora_defines = {
+        defines = {
             "PARTS": len(product.stacked) or 1,
             "PLANES": _planes(product),
             "SLABS": slabs,
             "TILE_TOKENS": TILE_TOKENS,
         }
-        super().__init__(product, tokens, schedule, sm_count)
+        super().__init__(product, tokens, schedule, sm_count, HOPPER, defines)
 
     def adapted(
         self, x: Tensor, norm: Norm | None, of: Linear, stack: Stack, routes: Routes, out: Tensor
@@ -183,7 +183,8 @@ def _addends(device: torch.device, planes: int, outputs: int) -> Tensor:
 
 
 @cache
-def _turns(device: torch.device) -> Tensor:
+def turns(device: torch.device) -> Tensor:
+    """See turns.cuh."""
     return torch.zeros(256, 16, dtype=torch.int64, device=device)
 
 

@@ -11,6 +11,12 @@ DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+DEVICE u32 cycles() {
+  u32 count;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+  return count;
+}
+
 // A box is rows of 128 bytes from a matrix, with zeros beyond its edges. It lands swizzled: piece p
 // of row r, 16 bytes long, takes the place of piece p ^ r % 8.
 struct alignas(64) TensorMap {
