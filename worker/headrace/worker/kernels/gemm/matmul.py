@@ -16,7 +16,7 @@ from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 
 # Each of these token counts gets the tiles that suit it best, and others choose among those.
-_FITTED_TOKENS = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
+_FITTED_TOKENS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 8192)
 _SHORT, _LOW, _MIDDLE, _TALL = max(TOKEN_SIZES), 64, 128, 192  # the tokens of a tile
 # Beyond these, cuBLAS is faster: an ADD has no norm or SwiGLU that would cost it a launch.
 _MOST_TOKENS_TO_ADD, _MOST_RESULTS_TO_ADD = 256, 256 * 2560
@@ -171,8 +171,11 @@ def _least_split(product: Product) -> int:
 def _best_split(product: Product, tokens: int, sm_count: int) -> int:
     split = _least_split(product)
     narrow = product.outputs * split <= _FEW_OUTPUTS * sm_count and product.inputs >= _MANY_INPUTS
-    # As measured, halves pay for a norm's product in few tokens, and quarters for an ADD in many.
-    pays = tokens > _LOW if product.epilogue is Epilogue.ADD else tokens <= _LOW
+    # Only at the sizes where it was measured to pay.
+    if product.epilogue is Epilogue.ADD:
+        pays = tokens > _LOW
+    else:
+        pays = tokens <= _SHORT or _LOW // 2 < tokens <= _LOW
     return 2 * split if narrow and pays else split
 
 
