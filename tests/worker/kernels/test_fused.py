@@ -43,7 +43,8 @@ def test_glu(device, size, unit):
 
 
 @pytest.mark.hopper
-def test_tap(device, size=328):
+@pytest.mark.parametrize("size", [328, 1400])
+def test_tap(device, size):
     states, (out, expected) = random(device, 5, size), poison(device, 2, 6, 3 * size)
     tap(states, out[:5, size : 2 * size], sm_count=3)
     plain.PlainOps().tap(states, expected[:5, size : 2 * size])

@@ -4,18 +4,17 @@ from functools import cache
 
 from torch import Tensor
 
-from headrace.wire.arithmetic import ceil_div
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 
 _THREADS = 128
 _HALF_AN_SM_BYTES = 113 << 10
-PIECE = 8  # features of 16 bits, which a thread copies
+PIECE = 8  # features of 16 bits, which a thread copies at once
+MOST_TOKENS = 64  # with more, cuBLAS has broken the chain of products already
 
 
 def tap(states: Tensor, out: Tensor, sm_count: int) -> None:
     tokens, pieces, pitch = len(states), states.shape[1] // PIECE, out.stride(0) // PIECE
-    blocks = max(ceil_div(tokens * pieces, _THREADS), sm_count)
-    _kernel().launch(blocks, states, out[0], tokens, pieces, pitch)
+    _kernel().launch(sm_count, states, out[0], tokens, pieces, pitch)
 
 
 @cache
