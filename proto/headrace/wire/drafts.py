@@ -7,6 +7,7 @@ from msgspec import Struct
 
 MAX_DRAFTS = 7
 MAX_FORCED_ROWS = 4  # in a plan with `max_forced`
+FEW_TOKENS = 16  # With more, a GPU multiplies by quantized weights in slower kernels.
 
 
 class DraftLimits(Struct, frozen=True, array_like=True):
@@ -53,6 +54,7 @@ class DraftCosts(Struct, frozen=True, array_like=True):
     prior: float = 0.75  # how often its draft is right, until a request has shown its own rate
     # The drafter is a model, and a plan may ask for n-grams in its place.
     offers_lookup: bool = False
+    per_large_pass: float = 0.0  # what a pass over more than FEW_TOKENS adds
 
     def of_step(self, drafts: int, lengths: Sequence[int], lookup: bool = False) -> float:
         """The time of a step whose rows have these lengths, over that of a plain one."""
@@ -65,6 +67,7 @@ class DraftCosts(Struct, frozen=True, array_like=True):
         if not lookup:
             passes, width = (1, 1 + drafts) if self.one_pass else (drafts, 1)
             weights = self.per_pass * (1 + self.per_token * (rows * width - 1))
+            weights += self.per_large_pass * (rows * width > FEW_TOKENS)
             more += passes * (weights + keys * self.per_drafters_key)
         verifying = self._of_tokens(rows * (1 + drafts)) + of_rows + more
         return verifying / (self._of_tokens(rows) + of_rows)

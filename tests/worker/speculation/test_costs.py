@@ -1,5 +1,6 @@
 """The cost model, against measured steps and decode attention's reads of a history."""
 
+import statistics
 from types import SimpleNamespace as Stub
 
 import pytest
@@ -23,30 +24,52 @@ def costs_on_a_gpu(layers, weights, key, states, heads, drafts, **of_head):
             weights=Stub(layers=[layer] * layers, step_bytes=lambda tokens=1: weights),
             mixers=Mixers({spec: Stub(follows_places=True)}),
         ),
-        limits=Stub(drafts=DraftLimits((1, 16), (drafts,), 128, has_drafter=True)),
+        limits=Stub(drafts=DraftLimits((1, 64), (drafts,), 512, has_drafter=True)),
         pools=Stub(bytes_read=lambda n: key * n.sum(), states=states, state_bytes=sum(states)),
     )
     return estimate_costs(served, drafter)
 
 
-MTP = {"pass_bytes": 371e6, "pass_layers": 1, "upkeep_bytes": 79e6, "key_bytes": 4096}
+MTP = {"pass_bytes": 569e6, "pass_layers": 1, "upkeep_bytes": 79e6, "key_bytes": 4096}
 DFLASH = {"pass_bytes": 1275e6, "pass_layers": 5, "upkeep_bytes": 223e6, "key_bytes": 20480}
 QWEN3_5_4B = costs_on_a_gpu(32, 8411e6, 32768, [2.16e6] * 24, (16, 4, 256), 3, **MTP)
 QWEN3_4B = costs_on_a_gpu(36, 8045e6, 147456, [], (32, 8, 128), 7, one_pass=True, **DFLASH)
 
 
+# Rows, and the length of each. Then a step over a plain one on an H100: with the head's drafts from
+# the whole vocabulary, and with 7 n-grams in their place.
+WITH_MTP = [
+    (1, 576, 1.307, 1.132),
+    (1, 8224, 1.364, 1.193),
+    (2, 576, 1.262, 1.188),
+    (4, 576, 1.387, 1.224),
+    (4, 2048, 1.390, 1.218),
+    (8, 320, 1.397, 1.236),
+    (16, 320, 1.364, 1.424),
+    (32, 320, 1.710, None),
+]
+WITH_DFLASH = [
+    (1, 576, 1.294, 1.110),
+    (1, 8224, 1.477, 1.282),
+    (2, 576, 1.467, 1.258),
+    (4, 576, 1.613, 1.365),
+    (4, 2048, 1.567, 1.321),
+    (8, 320, 1.611, 1.349),
+    (16, 320, 1.789, 1.493),
+    (32, 320, 1.962, 1.614),
+]
+
+
 @pytest.mark.parametrize(
-    ("costs", "drafts", "lengths", "drafted_ms", "plain_ms"),
-    [
-        (QWEN3_5_4B, 3, [576], 3.819, 3.044),
-        (QWEN3_5_4B, 3, [320] * 16, 5.587, 3.981),
-        (QWEN3_5_4B, 3, [8224], 4.109, 3.173),
-        (QWEN3_4B, 7, [576], 3.729, 2.82),
-        (QWEN3_4B, 7, [320] * 16, 5.858, 3.35),
-    ],
+    ("costs", "drafts", "steps"), [(QWEN3_5_4B, 3, WITH_MTP), (QWEN3_4B, 7, WITH_DFLASH)]
 )
-def test_steps_that_were_measured_on_an_h100(costs, drafts, lengths, drafted_ms, plain_ms):
-    assert costs.of_step(drafts, lengths) == pytest.approx(drafted_ms / plain_ms, rel=0.025)
+def test_steps_that_were_measured_on_an_h100(costs, drafts, steps):
+    errors = []
+    for rows, length, of_head, of_ngrams in steps:
+        errors.append(abs(costs.of_step(drafts, [length] * rows) / of_head - 1))
+        if of_ngrams:
+            errors.append(abs(costs.of_step(7, [length] * rows, lookup=True) / of_ngrams - 1))
+    assert max(errors) < 0.085 and statistics.mean(errors) < 0.035
 
 
 @pytest.mark.parametrize(

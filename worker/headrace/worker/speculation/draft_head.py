@@ -37,7 +37,7 @@ class DraftHead(Drafter):
         block_bytes = sum(pool[0].nbytes for pool in forward.pools.by_head_layer)
         self.key_bytes = block_bytes / forward.limits.block_size
         of_layers = weights.step_bytes() - weights.head.weight.nbytes
-        self.pass_bytes = of_layers + weights.fc.nbytes + self._vocabulary.least_bytes
+        self.pass_bytes = of_layers + weights.fc.nbytes + self._vocabulary.whole_bytes
         of_kv = sum(layer.mixer.qkv.weight.nbytes for layer in weights.layers)
         self.upkeep_bytes = weights.fc.nbytes + of_kv
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.wire.drafts import DraftCosts, DraftLimits
+from headrace.wire.drafts import FEW_TOKENS, DraftCosts, DraftLimits
 from headrace.wire.errors import StartupError
 from headrace.wire.json_file import read_json
 from headrace.wire.settings import NGRAM, EngineSettings
@@ -27,16 +27,18 @@ _ROWS = (*_FORCED.rows, 6, 8, 12, 16, 24, 32, 48, 64)
 # A GPU's figures are fitted to steps on an H100, which tests/worker/speculation/test_costs.py has.
 # By kind of device: the share of a step that each further token adds, and the bytes of weights
 # that could be read in the time that a layer's launches take.
-_TOKEN_COST = {"cuda": 0.003, "cpu": 0.2}
+_TOKEN_COST = {"cuda": 0.0023, "cpu": 0.2}
 _LAYER_BYTES = {"cuda": 40 << 20, "cpu": 2 << 20}
 _FIXED_COST = 0.02
-_DEAR_TOKENS, _DEAR_TOKEN_COST = 32, 0.004  # On a GPU, the first so many tokens cost so much more.
+_DEAR_TOKENS, _DEAR_TOKEN_COST = 32, 0.0022  # On a GPU, the first so many tokens cost so much more.
+# Beyond so many, reading the weights no longer hides the arithmetic, and each costs so much more.
+_HIDDEN_TOKENS, _BARE_TOKEN_COST = 256, 0.003
 _PACKED_TOKEN_COST = 0.008  # Smaller weights are no less work to multiply by.
-_HEAD_LAYERS = 10  # On a GPU, a head's many small kernels take as long as so many layers' launches.
-# Quantized weights have no fused kernel beyond so many tokens.
-_FUSED_TOKENS, _LARGE_PACKED_STEP_COST = 16, 0.15
+_HEAD_LAYERS = 14  # On a GPU, a head's many small kernels take as long as so many layers' launches.
+# Beyond FEW_TOKENS: for a quantized model, and in launches for a head's copy of the output head.
+_LARGE_PACKED_STEP_COST, _LARGE_PASS_LAYERS = 0.15, 29
 # What a draft pays of reading its history: if it shares one read, and if only the cache helps.
-_SHARED_READ, _OWN_READ = 1 / 3, 2 / 3
+_SHARED_READ, _OWN_READ = 0.22, 2 / 3
 # So many query heads of up to 128 features share a read in our decode attention.
 _SHARING_HEADS = 32
 
@@ -113,8 +115,9 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
 
     def beyond(tokens: int) -> float:
         experts = (weights.step_bytes(max(tokens, 1)) - weights.step_bytes()) / step
-        dear = on_gpu * min(tokens, _DEAR_TOKENS) * _DEAR_TOKEN_COST
-        return experts + dear + (packed and tokens > _FUSED_TOKENS) * _LARGE_PACKED_STEP_COST
+        dear = min(tokens, _DEAR_TOKENS) * _DEAR_TOKEN_COST
+        dear += max(tokens - _HIDDEN_TOKENS, 0) * _BARE_TOKEN_COST
+        return experts + on_gpu * dear + (packed and tokens > FEW_TOKENS) * _LARGE_PACKED_STEP_COST
 
     per_key = served.pools.bytes_read(np.array([TYPICAL_TOKENS])) / TYPICAL_TOKENS / step
     mixers, reread = served.decoder.mixers, _OWN_READ
@@ -122,8 +125,8 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         reread = max(share_reread(each, max(limits.counts)) for each in mixers)
     # The pass in which accepted tokens enter the states has a launch for each layer.
     keeping = len(served.pools.states) * _LAYER_BYTES[kind] / 5
-    if drafter.upkeep_bytes:
-        keeping += drafter.upkeep_bytes + on_gpu * _HEAD_LAYERS * _LAYER_BYTES[kind]
+    heads_launch = _LAYER_BYTES[kind] if on_gpu and drafter.upkeep_bytes else 0
+    keeping += drafter.upkeep_bytes + _HEAD_LAYERS * heads_launch
     return DraftCosts(
         fixed=_FIXED_COST + keeping / step,
         per_pass=(drafter.pass_bytes + drafter.pass_layers * _LAYER_BYTES[kind]) / step,
@@ -136,6 +139,7 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         one_pass=drafter.one_pass,
         prior=drafter.prior,
         offers_lookup=drafter.is_model,
+        per_large_pass=_LARGE_PASS_LAYERS * heads_launch / step,
     )
 
 
