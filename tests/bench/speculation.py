@@ -10,6 +10,7 @@ forced acceptance, and compares each with a server that has no head. The two tak
 about 50 GB of a card. `small` only shows that it runs.
 """
 
+import gc
 import json
 import operator
 import random
@@ -169,12 +170,11 @@ class Load(NamedTuple):
     streams: int
     prompt: int
     output: int
-    rounds: int = 3  # with right drafts
+    rounds: int = 3  # of each kind of batch
 
 
 # Workloads A, C and E, and a busier one.
-LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128, rounds=2)]
-WRONG_ROUNDS = 3  # after the first
+LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128)]
 # Just enough for those, since two servers share the card.
 POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792}
 SMALL_LOADS = [Load(1, 20, 64, rounds=1), Load(2, 20, 64, rounds=1)]
@@ -197,15 +197,16 @@ def heads(*words):
             (script := Path(folder, "none.json")).write_text("[]")
             serve = partial(launch, model, str(script), **flags)
             pair = [stack.enter_context(serve(**own)) for own in ({}, {"speculate": source})]
-            clients = []
+            timers = []
             for server, how in zip(pair, ("without", "with"), strict=True):
                 wait_until_ready(server)
-                clients.append(stack.enter_context(Client(server.target)))
-                _time_batch(server, clients[-1], BRIEF)  # the forced worker makes its scripts
+                client = stack.enter_context(Client(server.target))
+                timers.append(partial(_time_batch, server, client, [0, 0]))
+                timers[-1](BRIEF)  # the forced worker makes its scripts
                 print(f"{kind}, {how} the head:", _warm_up_of(server))
             print(f"{kind}, after {time.perf_counter() - began:.0f} s")
             print(*COLUMNS, sep=" | ", flush=True)
-            timers = [partial(_time_batch, *each) for each in zip(pair, clients, strict=True)]
+            gc.freeze()  # a collection of all that torch has imported would stall a batch
             for load in SMALL_LOADS if small else LOADS:
                 _compare(*timers, load, drafts)
     print(f"done after {time.perf_counter() - began:.0f} s")
@@ -252,22 +253,20 @@ def _median(rounds):
 
 def _compare(time_plain, time_drafting, load, drafts):
     """The servers take turns, so that a card that warms up slows both alike."""
-    waited = 0
-    while not time_drafting(BRIEF).accepted:  # the load before has put the head to rest
-        waited += BRIEF.output
-        assert waited < 2000, "the head has not come back"
-    plains, rights, wrongs = [], [], []
+    plains, rights, firsts, waits = [], [], [], []
     for _ in range(load.rounds):
+        waits.append(_wake_the_head(time_drafting))
         plains.append(time_plain(load))
         rights.append(time_drafting(load))
-    # This batch finds a head that has just been right, and so tries it for longer.
-    first = time_drafting(load, never_right=True)
-    for _ in range(WRONG_ROUNDS):
-        plains.append(time_plain(load))
-        wrongs.append(time_drafting(load, never_right=True))
-    assert not any(each.accepted for each in [first, *wrongs])
+        # This batch finds a head that has just been right, and so tries it for longer.
+        firsts.append(time_drafting(load, never_right=True))
+    plains.append(time_plain(load))
+    wrongs = [time_drafting(load, never_right=True) for _ in range(load.rounds)]
+    plains.append(time_plain(load))
+    assert not any(each.accepted for each in firsts + wrongs)
 
-    plain, right, wrong = map(_median, (plains, rights, wrongs))
+    kinds = plains, rights, firsts, wrongs
+    plain, right, first, wrong = map(_median, kinds)
     drafted = (right.drafted / drafts + right.accepted) / load.streams / (load.output - 1)
     cells = [f"{1e3 * plain.step_s:.2f}", "", "", f"{drafted:.0%}"]
     if drafted > 0.9:  # A step's cost can be told only if nearly all steps had drafts.
@@ -276,19 +275,25 @@ def _compare(time_plain, time_drafting, load, drafts):
     ratios += [plain.seconds / each.seconds for each in (right, first, wrong)]
     cells += [f"{each:.3f}" for each in [*ratios, wrong.step_s / plain.step_s]]
     cells += [", ".join(f"{each.drafted / load.streams:.0f}" for each in [first, *wrongs])]
-    seconds = [[each.seconds for each in rounds] for rounds in (plains, rights, wrongs)]
-    cells += [f"{max(max(each) / min(each) for each in seconds) - 1:.1%}", waited]
+    seconds = [[each.seconds for each in rounds] for rounds in kinds]
+    cells += [f"{max(max(each) / min(each) for each in seconds) - 1:.1%}", max(waits)]
     print(load.streams, f"{load.prompt} / {load.output}", *cells, sep=" | ", flush=True)
 
 
-def _time_batch(server, client, load, never_right=False):
+def _wake_the_head(time_drafting):
+    """Wrong drafts have put it to rest. Returns the tokens that pass before its next try."""
+    waited = 0
+    while not time_drafting(BRIEF).accepted:
+        waited += BRIEF.output
+        assert waited < 2000, "the head has not come back"
+    return waited
+
+
+def _time_batch(server, client, counted, load, never_right=False):
+    """`counted` keeps the server's totals of drafts and of accepted ones between calls."""
     from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS, STEPS
 
-    def counted():
-        server.wait_until_idle()
-        return [server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")]
-
-    before, first = counted(), NEVER_RIGHT + (not never_right)
+    before, first = [*counted], NEVER_RIGHT + (not never_right)
     options = {"max_tokens": load.output, "ignore_eos": True, "temperature": 0}
     streamed, *others = (
         [first, *random.choices(range(RANDOM_IDS), k=load.prompt - 1)] for _ in range(load.streams)
@@ -310,7 +315,9 @@ def _time_batch(server, client, load, never_right=False):
     inner = counts[1:-1]
     cycles = inner[len(inner) % len(STEPS) :] or inner  # whole ones, of the forced drafts
     token_s = step_s / statistics.mean(cycles)
-    return Timed(seconds, step_s, token_s, *map(operator.sub, counted(), before))
+    server.wait_until_idle()
+    counted[:] = (server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted"))
+    return Timed(seconds, step_s, token_s, *map(operator.sub, counted, before))
 
 
 if __name__ == "__main__":
