@@ -54,7 +54,7 @@ def test_ngrams(folder, kernels, cuda_graphs):
 def test_padded_steps_of_64_requests_between_chunks(folder, kernels, monkeypatch):
     case = Case(folder, kernels, speculate="ngram", max_running=64, max_batch_tokens=256)
     case.engine.forget(draft_costs=FREE)
-    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts: 1.0 + drafts)
+    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts, _: 1.0 + drafts)
     plans, run = [], case.engine.runner.run
     monkeypatch.setattr(case.engine.runner, "run", lambda plan: plans.append(plan) or run(plan))
     prompts = random_prompts([*range(5, 65), 4000], VOCAB)

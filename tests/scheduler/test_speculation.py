@@ -111,7 +111,31 @@ def test_a_middling_head_is_not_put_to_rest_by_a_few_misses() -> None:
 @pytest.mark.parametrize(("requests", "drafts"), [(17, 3), (64, 3), (65, 0)])
 def test_up_to_64_requests_get_drafts(requests: int, drafts: int) -> None:
     plans = serve(scheduler_with(requests, 100), rate=0.8, steps=10)
-    assert {plan.drafts for plan in plans[1:]} == {drafts}
+    assert {plan.drafts for plan in [plans[1], *plans[3:]]} == {drafts}
+
+
+def test_a_dear_try_waits_for_its_result_and_a_cheap_one_does_not() -> None:
+    for requests, expected in (1, [3, 3, 3]), (64, [3, 0, 3]):
+        plans = serve(scheduler_with(requests, 100), rate=1, steps=4)
+        assert [plan.drafts for plan in plans[1:]] == expected
+
+
+@pytest.mark.parametrize(("max_tokens", "drafts"), [(2, 0), (3, 3)])
+def test_no_drafts_are_made_for_an_answers_last_token(max_tokens: int, drafts: int) -> None:
+    assert serve(scheduler_with(1, max_tokens), rate=1)[1].drafts == drafts
+
+
+@pytest.mark.parametrize(("rows", "prompts", "drafts"), [(2, 1, 3), (2, 8, 0), (32, 8, 3)])
+def test_a_few_rows_drafts_do_not_hold_up_many_prompts(
+    rows: int, prompts: int, drafts: int
+) -> None:
+    scheduler = scheduler_with(rows, 200)
+    last = serve(scheduler, rate=1, steps=20)[-1]
+    scheduler.commit(Result([DRAWN] * 4 * len(last.rows), [4] * len(last.rows)))
+    for id in range(100, 100 + prompts):
+        scheduler.add(submit(id, [id] * 600))
+    chunk, after = serve(scheduler, rate=1, steps=2)
+    assert max(chunk.counts) > 1 and after.drafts == drafts
 
 
 def test_drafts_alternate_with_a_prompts_chunks_and_wait_for_no_result() -> None:

@@ -13,8 +13,10 @@ TRUST, LITTLE_TRUST = 2.0, 0.2
 class Acceptance:
     def __init__(self, prior: float, decay: float, trust: float = TRUST) -> None:
         self._hits, self._trials, self._decay = prior * trust, trust, decay
+        self._has_hit = False
 
     def record(self, drafts: int, accepted: int) -> None:
+        self._has_hit |= accepted > 0
         # Drafts behind the first miss say nothing.
         self._hits = self._hits * self._decay + accepted
         self._trials = self._trials * self._decay + min(accepted + 1, drafts)
@@ -23,7 +25,11 @@ class Acceptance:
         self._hits += share * _HITS_PER_REST
         self._trials += share * _HITS_PER_REST
 
-    def expected_tokens(self, drafts: int) -> float:
-        """The tokens that a step yields on average: its own, and the accepted drafts."""
-        rate = self._hits / self._trials
+    def expected_tokens(self, drafts: int, in_flight: bool) -> float:
+        """The tokens that a step yields on average: its own, and the accepted drafts.
+
+        Until a draft has been right, those in flight count as missed. So a dear try is not repeated
+        before its result is known.
+        """
+        rate = self._hits / (self._trials + (in_flight and not self._has_hit))
         return (1 - rate ** (1 + drafts)) / (1 - rate) if rate < 1 else 1 + drafts

@@ -154,10 +154,10 @@ class Scheduler:
         # The device remembers the outcome of one step only.
         if len(self._in_flight) > 1 or not self._speculation.suits(self._running):
             return False
-        amid_prompts, reserved_s = self._has_prompts(), self._reserved_s
-        if amid_prompts and reserved_s is None:
+        prompts, reserved_s = self._count_prompts(), self._reserved_s
+        if prompts and reserved_s is None:
             return False  # it is their turn
-        requests = self._speculation.plan(step.plan, self._running, amid_prompts, reserved_s or 0)
+        requests = self._speculation.plan(step.plan, self._running, prompts, reserved_s or 0)
         for request in requests:
             step.requests.append(request)
             step.samplers.append(request)
@@ -168,8 +168,9 @@ class Scheduler:
 
     def _plan_plainly(self, step: _Step) -> None:
         reserved_s: float | None = 0.0
-        if self._in_flight and self._in_flight[-1].plan.most_drafts and self._has_prompts():
-            reserved_s = self._speculation.time_to_reserve(self._running)
+        has_drafts = self._in_flight and self._in_flight[-1].plan.most_drafts
+        if has_drafts and (prompts := self._count_prompts()):
+            reserved_s = self._speculation.time_to_reserve(self._running, prompts)
         if reserved_s is None:
             return  # once their drafts are back, the rows can decode beside the prompts
         opened = self._plan_decodes(step)
@@ -178,8 +179,10 @@ class Scheduler:
             self._plan_prompts(step, opened, reserved_s)
             self._reserved_s = reserved_s if step.leaping else None
 
-    def _has_prompts(self) -> bool:
-        return any(request.is_reading for request in self._running) or self._can_admit()
+    def _count_prompts(self) -> int:
+        """Those that are being read, or could have a row."""
+        joiners = min(len(self._waiting), len(self._free_rows)) if self._can_admit() else 0
+        return joiners + sum(request.is_reading for request in self._running)
 
     def _plan_prompts(self, step: _Step, opened: list[Request], reserved_s: float) -> None:
         joiners, starts = [*islice(self._waiting, len(self._free_rows))], step.plan.starts
@@ -292,6 +295,8 @@ class Scheduler:
         self._waiting.push(request)
         if self._waiting.peek() is request:
             self._kv.expect(request)
+        elif len(self._waiting) <= len(self._free_rows):  # it could join in the next plan
+            self._kv.hash_ahead(request)
 
     def _isolate_or_fail(self, request: Request, failure: Failure, events: Events) -> None:
         """Logits that are not finite may be another request's fault, so a second try decides.

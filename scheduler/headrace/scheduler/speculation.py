@@ -62,25 +62,26 @@ class Speculation:
         )
 
     def plan(
-        self, plan: Plan, running: list[Request], amid_prompts: bool, reserved_s: float
+        self, plan: Plan, running: list[Request], prompts: int, reserved_s: float
     ) -> list[Request]:
         """Fills the plan and returns its requests. Returns none if a plain step is better.
 
-        `reserved_s` is the time that the step before left for this one, if it left any.
+        So many `prompts` would wait for it. `reserved_s` is the time that the step before left for
+        this one, if it left any.
         """
         requests = _decoding(running)
-        choice = self._choose(requests, amid_prompts, reserved_s)
+        choice = self._choose(requests, prompts, reserved_s)
         if choice is None:
             return []
         plan.drafts, plan.lookup = choice.drafts, choice.lookup
-        if _may_force(requests) and not amid_prompts:
+        if _may_force(requests) and not prompts:
             counts = reversed(self._limits.all_counts)
             plan.max_forced = next(n for n in counts if self._fits(requests, n))
             if choice.drafts and not choice.lookup and self._costs and self._costs.offers_lookup:
                 plan.promise = choice.speed * len(requests)
         if self._allowances and choice.drafts:
             # Amid prompts it replaces no step, since the rows could have decoded beside those.
-            self._allowances[choice.lookup].spend(choice.cost - (not amid_prompts))
+            self._allowances[choice.lookup].spend(choice.cost - (not prompts))
         for allowance in self._allowances:
             allowance.earn()
         if self._costs and (choice.lookup or not choice.drafts):
@@ -103,13 +104,13 @@ class Speculation:
         plan.counts, plan.samples = [1] * len(requests), [True] * len(requests)
         return requests
 
-    def time_to_reserve(self, running: list[Request]) -> float | None:
+    def time_to_reserve(self, running: list[Request], prompts: int) -> float | None:
         """For the next drafts, if rows with drafts in flight are to sit out a step of prompts.
 
         None if they had better decode in that step. 0 if steps have no time limit.
         """
         requests = _decoding(running)
-        choice = self._choose(requests, True, 0) if self.suits(running) else None
+        choice = self._choose(requests, prompts, 0) if self.suits(running) else None
         return choice and _MARGIN * choice.cost * self._plain_s(requests)
 
     def commit(self, plan: Plan, requests: list[Request], result: Result) -> list[Request]:
@@ -142,20 +143,20 @@ class Speculation:
             request.computed += accepted
         self._load.accepted_tokens += accepted
 
-    def _choose(
-        self, requests: list[Request], amid_prompts: bool, reserved_s: float
-    ) -> _Choice | None:
+    def _choose(self, requests: list[Request], prompts: int, reserved_s: float) -> _Choice | None:
         """The fastest that fits. Amid prompts, it must also be worth a step of its own."""
         if not requests:
             return None
         choices, plain_s = self._choices(requests), self._plain_s(requests)
         if reserved_s:
             choices = [c for c in choices if not c.drafts or c.cost * plain_s <= reserved_s]
-        if amid_prompts:
-            # It must beat a plain step's speed, and the token that rows get for free beside a
-            # prompt. Prompts keep at least half of a limited time.
-            most_s = self._limit_s / 2 / _MARGIN
-            choices = [c for c in choices if c.tokens > 1 + c.cost and c.cost * plain_s <= most_s]
+        if prompts:
+            # Rows get a token for free beside a prompt, so the accepted drafts alone must make up
+            # for the step: to the rows, and to the prompts that queue behind the first.
+            delayed = 1 + (prompts - 1) / len(requests)
+            choices = [c for c in choices if c.tokens - 1 > c.cost * delayed]
+            # Prompts keep at least half of a limited time.
+            choices = [c for c in choices if c.cost * plain_s <= self._limit_s / 2 / _MARGIN]
         choices.sort(key=lambda each: -each.speed)
         return next((each for each in choices if self._fits(requests, each.drafts)), None)
 
@@ -168,7 +169,7 @@ class Speculation:
             for drafts, lookup in offered:
                 is_spent = self._allowances and self._allowances[lookup].is_spent
                 if self._limits.allow(rows, drafts) and not is_spent:
-                    tokens = sum(r.acceptances[lookup].expected_tokens(drafts) for r in requests)
+                    tokens = sum(_expected_tokens(each, drafts, lookup) for each in requests)
                     cost = costs.of_step(drafts, lengths, lookup)
                     choices.append(_Choice(drafts, lookup, tokens / rows, cost))
         return choices
@@ -191,6 +192,12 @@ class Speculation:
 
 def _decoding(running: list[Request]) -> list[Request]:
     return [each for each in running if not each.is_reading and each.known < each.max_len]
+
+
+def _expected_tokens(request: Request, drafts: int, lookup: bool) -> float:
+    if request.known + 1 == request.max_len:
+        return 1  # it lacks no more
+    return request.acceptances[lookup].expected_tokens(drafts, request.slack > 0)
 
 
 def _may_force(requests: list[Request]) -> bool:

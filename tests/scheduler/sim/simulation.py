@@ -104,6 +104,8 @@ class Simulation:
         self.factors = {"": 0}  # by name, as in the worker
         timing = random.Random(f"timing {seed}")
         max_step_ms = timing.choice([None, None, 1, 5, 12])
+        if max_step_ms == 1 and self.capacity.drafts.has_drafter:
+            max_step_ms = 8  # drafts would rarely fit beside a prompt
         self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
         self.scheduler = Scheduler(
             self.capacity, prefix_cache=self.prefix_cache, max_step_ms=max_step_ms

@@ -99,7 +99,7 @@ def test_padded_steps_between_the_chunks_of_prompts(tmp_path, monkeypatch):
     expected = engine.generate(prompts, 22, samplings)
 
     engine.forget(draft_costs=FREE, max_batch_tokens=36)
-    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts: 1.0 + drafts)
+    monkeypatch.setattr(Acceptance, "expected_tokens", lambda self, drafts, _: 1.0 + drafts)
     plans = watch(engine, monkeypatch)
     assert_same(engine.generate(prompts, 22, samplings, every=1), expected)
     assert_some_drafts_held(engine)
