@@ -28,7 +28,7 @@ class Vocabulary:
     def __init__(self, spec: DraftHeadSpec, weights: DraftHeadWeights, tables: Tables) -> None:
         self._weights, self._tables, self._sizes = weights, tables, spec.small_vocabularies
         self.choices = [False, True] if len(self._sizes) > 1 else [False]  # for `narrow`
-        self.whole_bytes = (weights.small_heads or [weights.head])[0].weight.nbytes
+        self.whole_bytes = [*weights.small_heads, weights.head][0].weight.nbytes
         self._back = torch.arange(_RECENT_TOKENS, device=tables.device.torch)
         self._steps, self._narrow = 0, False
         self._share_outside = torch.ones(())
