@@ -1,11 +1,13 @@
 """The core's policies, one by one. The simulation checks that answers are right under all."""
 
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 
 from headrace.scheduler import core
 from headrace.scheduler.core import Scheduler
+from headrace.scheduler.kv import keys
 from headrace.scheduler.request import Request, State
 from headrace.scheduler.waiting import MAX_OVERTAKES
 from headrace.wire.messages import Ending, Events, Load, Submit
@@ -236,3 +238,15 @@ def test_steps_stop_waiting_for_saves_after_a_large_prompt_has_used_up_the_blank
             assert waits[-1] or len(plan.transfers) <= sum(plan.counts) // 4 + 16
             scheduler.commit(answer(plan))
     assert sum(waits) == 1 and groups > 50
+
+
+def test_prompts_that_could_join_are_hashed_as_they_arrive(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The GPU may be waiting for the plan that admits them."""
+    monkeypatch.setattr(keys, "blake2s", hashing := Mock(wraps=keys.blake2s))
+    scheduler, hashes = Scheduler(capacity(max_running=3)), []
+    for index in range(4):
+        scheduler.add(submit(index + 1, [index] * 5))
+        hashes.append(hashing.call_count)
+    assert hashes == [2, 4, 6, 6]  # for each its salt and its block
+    assert len(plan(scheduler).joins) == 3
+    assert hashing.call_count == 6
