@@ -144,8 +144,9 @@ class CudaDevice:
         to, of = ((each.data_ptr(), each.stride(0)) for each in (target, source))
         _copy_rows(to, of, source.shape[1], len(source), current_stream())
 
-    def mark(self) -> torch.cuda.Event:
-        mark: torch.cuda.Event = torch.cuda.current_stream().record_event()
+    def mark(self) -> torch.Event:
+        mark = torch.Event("cuda")  # torch.cuda's own first builds a stream object, in Python
+        mark.record()
         return mark
 
     def aside(self) -> AbstractContextManager[Any]:
