@@ -1,6 +1,7 @@
 """Forced tokens take fewer steps, and change nothing in an answer."""
 
 import math
+from functools import partial
 
 import pytest
 
@@ -107,6 +108,17 @@ def test_max_tokens_and_stop_ids_hold_inside_forced_tokens(engine):
     cut, stopped = engine.generate(THREE[:2], 7, [under(grammar), under(grammar, stop_ids=(stop,))])
     assert [text_of(cut), text_of(stopped)] == ["ABCDEFG", "ABCDE"]
     assert engine.scheduler.load().accepted_tokens > 0
+
+
+def test_the_end_token_that_fills_the_drafts_ends_an_answer_only_where_it_may(engine):
+    """The first row widens the step. The others would like to end wherever their grammar can."""
+    eager = partial(under, 'start: "ABC"+', logit_bias=((EOS[0], 100.0),))
+    padded = eager(stop_ids=(), presence_penalty=200.0)  # only a mask makes it end a second time
+    samplings = [under('start: "ABCDEFGHIJKL"'), eager(), eager(min_tokens=4), padded]
+    answers = engine.generate([PROMPTS[1]] * 4, 8, samplings)
+    assert [*map(text_of, answers)] == ["ABCDEFGH", "ABC", "ABCABC", "ABC"]
+    assert [sum(token in EOS for token in each.tokens) for each in answers] == [0, 1, 1, 5]
+    assert engine.scheduler.load().accepted_tokens > 10
 
 
 def test_attention_that_needs_positions_on_the_host(engine, expected, monkeypatch):
