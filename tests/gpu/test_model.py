@@ -199,6 +199,20 @@ def test_other_models(tmp_path, kernels, family, dtype, overrides, block_size):
     Case(folder, kernels, block_size=block_size, max_running=256).check_a_mixed_batch()
 
 
+@pytest.mark.hopper
+def test_the_tiles_of_a_wide_model(tmp_path, caplog):
+    """Qwen3-4B's widths, at which the GEMM has short tiles, tall ones, and further splits."""
+    widths = {"hidden_size": 2560, "intermediate_size": 9728}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    overrides = widths | heads | {"num_hidden_layers": 2, "initializer_range": 0.02}
+    with caplog.at_level("INFO", "headrace"):
+        case = Case(tiny_checkpoint(tmp_path, dtype="bfloat16", **SHAPE | overrides), "auto")
+    assert "GEMM from 9 tokens" in caplog.text
+    for seed, lengths in enumerate([range(1, 300, 23), [12], [50], [100], [180], [250]]):
+        prompts = random_prompts(lengths, VOCAB, seed=seed)
+        case.check(prompts, case.engine.generate(prompts, 20))
+
+
 @pytest.mark.parametrize("kernels", ["auto", "general"])
 @pytest.mark.parametrize(("family", "overrides"), [("qwen3", {}), ("phi3", PHI3)])
 def test_an_overflow_fails_alone(tmp_path, kernels, family, overrides):
