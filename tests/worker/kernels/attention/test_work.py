@@ -40,11 +40,17 @@ def test_no_part_of_a_long_run_keeps_the_card_waiting():
         lengths = [8000, *(200 + int(draw.lognormvariate(6, 1)) for _ in range(runs - 1))]
         sizes = part_sizes(lengths, items)
         assert sizes.sum() == sum(lengths) and len(sizes) <= items + runs
-        assert sizes.max() <= 1.25 * sum(lengths) / items + 2 * work.TILE
-        assert len(sizes) <= items or sizes[0] == sizes[:items].min(), "its block has a second item"
+        few = runs <= work.FEW_RUNS
+        assert sizes.max() <= (1.25 if few else 1) * sum(lengths) / items + 2 * work.TILE
+        if few and len(sizes) > items:
+            assert sizes[0] == sizes[:items].min(), "its block has a second item"
+        else:
+            assert [*sizes] == sorted(sizes, reverse=True)
 
 
 def test_like_runs_fill_one_wave():
     for runs in range(1, 17):
         assert len(part_sizes(range(2000, 2000 + runs), 16)) == 16
     assert len(part_sizes([2000] * 6 + [1] * 2, 16)) == 16
+    for runs in (20, 32, 64, 256):
+        assert len(part_sizes(range(2000, 2000 + runs), 32)) == max(32, runs)

@@ -13,13 +13,11 @@ from headrace.wire.drafts import MAX_DRAFTS
 from headrace.worker.base.batch import Batch, Kind, offsets
 from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import Heads
-from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, TILE, plan_decodes
+from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, FEW_RUNS, TILE, plan_decodes
 from headrace.worker.kernels.runtime.nvrtc import Kernel
 from headrace.worker.model.weights import HeadWeights
 
 _THREADS = 128
-# Up to this many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
-_FEW_RUNS = 16
 _HALF_AN_SM_BYTES = 113 << 10
 _UNCUT_WINDOW = 128  # one block reads so many tokens sooner than two can merge
 _WARP_FEATURES = 128  # a wider head is cut into slices
@@ -64,7 +62,7 @@ class DecodeAttention:
         # A graph keeps the grids that it was captured with, so they follow from its shape alone.
         runs = min(batch.tokens, heads.limits.max_running) if batch.graphed else batch.decodes
         self._width = batch.width if batch.kind is Kind.SPECULATIVE else 0
-        few = runs <= _FEW_RUNS
+        few = runs <= FEW_RUNS
         items = self._wave if few else 2 * self._wave
         if grouped := self._width and self._drafts_at_once > 1:
             is_short = few and self._seen_tokens(batch) < _SHORT_HISTORIES

@@ -90,8 +90,8 @@ class SplitAttention:
 
 def count_pieces(item_tiles: list[int], kv_heads: int, sm_count: int) -> list[int]:
     """For each item. Of the cuts that nearly fill one wave or a few, this is the fastest."""
-    if (longest := max(item_tiles, default=0)) < 2 * _LEAST_TILES:
-        return [1] * len(item_tiles)
+    if (longest := max(item_tiles, default=0)) <= _LEAST_TILES + _PARTIAL_TILES:
+        return [1] * len(item_tiles)  # no piece would end sooner
     tiles = np.array(item_tiles, np.int32)
     per_wave = longest * sm_count / (kv_heads * sum(item_tiles))  # pieces of the longest item
     tried = {int(per_wave * (1 + wave)) + more for wave in range(_MOST_WAVES) for more in (0, 1)}

@@ -16,6 +16,9 @@ CHUNK_ITEM_FIELDS = 6
 TILE = 16
 CHUNK_TILE = 64
 _LEAST_PREFIX_TOKENS = 256
+# Up to this many runs, a multiprocessor takes one block, which leaves room for the next kernel's.
+# With more, each item has a block of its own, and finer parts only shorten the tail.
+FEW_RUNS = 16
 _FEW_ITEMS = 80  # up to so many, plain Python plans them sooner than NumPy
 # Among runs of unlike lengths, no part may pass an even share of all tokens by more than this, or
 # the card would wait for it. Like runs end together anyway, so more parts would only add merges.
@@ -106,7 +109,8 @@ def plan_decodes(
     columns = run, blocks_at[run], lengths[run], start, end, first_partials[run], partials[run]
     table = np.stack([*columns, part, parts[run]], axis=1)  # the Item of decode_attention.cu
     table = table[np.argsort(start - end, kind="stable")]  # the longest first, for a short tail
-    if len(table) > items:  # the blocks that begin with the shortest take the further ones
+    # The blocks that begin with the shortest take the further ones.
+    if len(table) > items and len(lengths) <= FEW_RUNS:
         table[:items] = table[:items][::-1]
     own = np.concatenate([[len(table)], table.ravel(), blocks], dtype=np.int32)
 
@@ -129,7 +133,8 @@ def _plan_few(batch: Batch, lengths: list[int], items: int, least: int, window: 
     sizes = [each - max(each - (window or each), 0) // TILE * TILE for each in lengths]
     total = max(1, sum(sizes))
     if max(sizes, default=0) * (len(sizes) - sizes.count(1)) > _UNEVEN * total:
-        parts = [math.ceil(size * items / (_UNEVEN * total)) for size in sizes]
+        room = _UNEVEN * total if len(sizes) <= FEW_RUNS else total
+        parts = [math.ceil(size * items / room) for size in sizes]
     else:
         parts = [size * items // total for size in sizes]
     parts = [max(1, min(count, size // least)) for count, size in zip(parts, sizes, strict=True)]
@@ -146,7 +151,7 @@ def _plan_few(batch: Batch, lengths: list[int], items: int, least: int, window: 
             table.append((run, at, length, start, end, first_partial, count, part, count))
             start = end
     table.sort(key=lambda item: item[3] - item[4])
-    if len(table) > items:
+    if len(table) > items and len(lengths) <= FEW_RUNS:
         table[:items] = table[:items][::-1]
     words = array("i", [len(table), *chain(*table)])
     return np.concatenate([words, batch.blocks[: block_offsets[len(lengths)]]], dtype=np.int32)
@@ -161,7 +166,8 @@ def chunk_work(items: list[ChunkItem], tables: list[Ints]) -> Ints:
 def _count_parts(sizes: Ints, items: int, least: int) -> Ints:
     total, shares = max(1, int(sizes.sum())), sizes.astype(np.int64) * items
     is_uneven = int(sizes.max(initial=0)) * int((sizes != 1).sum()) > _UNEVEN * total
-    shares = np.ceil(shares / (_UNEVEN * total)).astype(np.int64) if is_uneven else shares // total
+    room = _UNEVEN * total if len(sizes) <= FEW_RUNS else total
+    shares = np.ceil(shares / room).astype(np.int64) if is_uneven else shares // total
     parts: Ints = np.maximum(1, np.minimum(shares, sizes // least)).astype(np.int32)
     # Rounding down leaves items over, and the longest part sets the time.
     if (spare := items - int(parts.sum())) > 0:
