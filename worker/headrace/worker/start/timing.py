@@ -131,9 +131,13 @@ def _flops_per_pair(forward: Forward) -> Counter[int | None]:
 
 
 def _step_sizes(forward: Forward, most: int, least: int) -> list[int]:
-    """Those that have a graph, and then multiples of a GEMM tile's height."""
+    """Those that have a graph, and then multiples of a GEMM tile's height.
+
+    A step a little too large for a graph takes nearly as long as one that is half as large again.
+    """
     graphed, tile = [each for each in forward.graphs.prefill_sizes if each < most], 2 * least
-    return [*graphed, *range((max(graphed, default=0) // tile + 1) * tile, most, tile), most]
+    first = ceil_div(max(graphed, default=1) * 3, 2 * tile) * tile
+    return [*graphed, *range(first, most, tile), most]
 
 
 def _interpolate(measured: dict[int, float], sizes: list[int]) -> tuple[float, ...]:
