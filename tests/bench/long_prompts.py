@@ -1,8 +1,9 @@
-"""Sends long prompts beside running streams, without and with --max-step-ms, on a GPU if any.
+"""Sends long prompts beside running streams, on default flags and with --max-step-ms.
 
 python -m tests.bench.long_prompts MODEL [--prompts 32768 131000] [--max-step-ms 25]
 
-MODEL is a folder, which is served with YaRN x4. Without weights in it, they are random.
+MODEL is a folder, which is served with YaRN x4, on a GPU if there is one. Without weights in it,
+they are random. A large --max-step-ms, such as 100000, shows what no limit would give.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--prompts", type=int, nargs="+", default=[32768, 131000])
-    parser.add_argument("--max-step-ms", type=float, nargs="+", default=[25])
+    parser.add_argument("--max-step-ms", type=float, nargs="*", default=[25])
     parser.add_argument("--streams", type=int, default=8)
     args = parser.parse_args()
     context = 1 << max(args.prompts).bit_length()
@@ -98,7 +99,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = with_yarn(args.model, Path(folder), context)
         for limit in [None, *args.max_step_ms]:
-            print(f"--max-step-ms {limit:g}" if limit else "No limit", flush=True)
+            print(f"--max-step-ms {limit:g}" if limit else "Default flags", flush=True)
             with Served(model, **flags, **({"max_step_ms": limit} if limit else {})) as server:
                 print(*(each for each in server.lines if "timed steps" in each), end="")
                 for tokens in args.prompts:

@@ -4,7 +4,15 @@ from itertools import count
 
 import pytest
 
-from headrace.scheduler.budget import BURST, CROWD, LONGEST_MS, USUAL_MS
+from headrace.scheduler.budget import (
+    ASSURED_CHUNKS,
+    BURST,
+    CROWD,
+    HANDFUL,
+    LONGEST_MS,
+    SETTLING_TOKENS,
+    USUAL_MS,
+)
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.prompts import MAX_LONG_PROMPTS, MAX_PASSES
 from headrace.wire.drafts import DraftCosts
@@ -60,7 +68,7 @@ def test_chunks_shrink_as_the_history_grows_but_not_below_the_least_or_past_a_wi
 
 
 def test_the_time_stretches_where_decoding_nearly_fills_it():
-    assert chunks(timed(40, per_key=3e-4), 40)[0] == 31
+    assert chunks(timed(40, per_key=3e-4), 40)[0] == 15, "the limit alone leaves room for 7"
 
 
 @pytest.mark.parametrize(
@@ -74,15 +82,17 @@ def test_the_time_stretches_for_a_crowd_that_has_rows_waiting(waiting, rows, gro
     assert sum(run(scheduler).counts) == tokens
 
 
-def paced(decoding):
-    """Without the flag. Eight tokens take 1 ms, and so many requests decode."""
+def paced(decoding, prompt=1, steps=SETTLING_TOKENS, per_pair=0.0):
+    """Without the flag. Eight tokens take 1 ms, and so many requests have run for so many steps."""
     sizes = tuple(range(8, 1025, 8))
-    costs = StepCosts(sizes, tuple((size - 1) / 8000 for size in sizes), 0, (), least_chunk=8)
+    attention = (AttentionCosts(None, 0, per_pair, 0),)
+    costs = StepCosts(sizes, tuple((size - 1) / 8000 for size in sizes), 0, attention, 8)
     limits = {"max_running": 64, "max_batch_tokens": 1024, "max_model_len": 5000}
     scheduler = Scheduler(capacity(9000, step_costs=costs, **limits))
     for id in range(100, 100 + decoding):
-        scheduler.add(submit(id, [id], max_tokens=800))
-    run(scheduler)
+        scheduler.add(submit(id, [id] * prompt, max_tokens=800))
+    for _ in range(steps):
+        run(scheduler)
     return scheduler
 
 
@@ -103,8 +113,44 @@ def test_a_burst_is_read_in_whole_steps_to_its_end_and_no_further(decoding, arri
     while max(counts := run(scheduler).counts) > 1:
         steps.append(sum(counts))
     assert {*steps[:-1]} == {1024} if is_burst else max(steps) <= 8 * LONGEST_MS
+    for _ in range(SETTLING_TOKENS):
+        run(scheduler)
     scheduler.add(submit(1, [1] * 400))
     assert sum(run(scheduler).counts) == 8 * USUAL_MS
+
+
+@pytest.mark.parametrize(
+    ("decoding", "steps", "length", "is_burst"),
+    [
+        (HANDFUL, SETTLING_TOKENS - 1, 200, True),
+        (HANDFUL, SETTLING_TOKENS, 200, False),
+        (HANDFUL - 1, 1, 200, False),
+        (HANDFUL, 1, HANDFUL * 100 + 1, False),
+        (20, 3, 1024, True),
+        (20, 3, 1025, False),
+    ],
+)
+def test_a_late_prompt_belongs_to_the_burst_of_streams_that_have_just_begun(
+    decoding, steps, length, is_burst
+):
+    scheduler = paced(decoding, 100, steps)
+    scheduler.add(submit(1, [1] * length))
+    assert sum(run(scheduler).counts) == (
+        min(decoding + length, 1024) if is_burst else 8 * USUAL_MS
+    )
+
+
+@pytest.mark.parametrize("each_step", [3, 5, 9])
+def test_a_burst_that_arrives_over_several_steps_is_never_cut(each_step):
+    scheduler, ids = paced(2, 100, steps=1), count(1)
+    for arriving in (HANDFUL, *[each_step] * 5):
+        for _ in range(arriving):
+            scheduler.add(submit(id := next(ids), [id] * 100, max_tokens=800))
+        assert run(scheduler).counts.count(100) == arriving
+
+
+def test_costs_that_are_far_too_high_do_not_make_a_prompt_crawl():
+    assert min(chunks(paced(1, per_pair=1.0), 900)[:-1]) >= ASSURED_CHUNKS * 8
 
 
 @pytest.mark.parametrize(

@@ -186,8 +186,8 @@ class Scheduler:
 
     def _plan_prompts(self, step: _Step, opened: list[Request], reserved_s: float) -> None:
         joiners, starts = [*islice(self._waiting, len(self._free_rows))], step.plan.starts
-        limit_ms = self._pace.limit_ms(len(starts), opened, joiners)
-        budget = step_budget(self._capacity, limit_ms, starts, joiners, reserved_s)
+        limit = self._pace.limit(step.requests, opened, joiners)
+        budget = step_budget(self._capacity, limit, starts, joiners, reserved_s)
         turns = Turns(opened, self._waiting, self._kv, budget)
         join_room = MAX_JOIN_TOKENS
         while budget.tokens:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from headrace.scheduler import prompts
+from headrace.scheduler import budget, prompts
 from headrace.scheduler.budget import BURST, LONGEST_MS, STRETCH, USUAL_MS
 from headrace.scheduler.core import Scheduler
 from headrace.scheduler.request import Request, State
@@ -76,13 +76,17 @@ class Referee:
         reading = replace(costs, sizes=(1 << 30,), seconds=(0,))
         backlog_s = modelled_s(reading, [], [(each.computed, each.lacking) for each in opened])
         backlog_s += per_token * sum(each.lacking for each in opened)
-        return min(max(USUAL_MS, backlog_s * 100), LONGEST_MS)
+        return min(max(USUAL_MS, 1000 * budget.SHARE_OF_BACKLOG * backlog_s), LONGEST_MS)
 
     def _is_in_a_burst(self, scheduler: Scheduler, plan: Plan, opened: list[Request]) -> bool:
         step, joined = scheduler._in_flight[-1], {join.row for join in plan.joins}
         waited = [*scheduler._waiting, *(each for each in step.leaping if each.row in joined)]
-        decoding = len(plan.rows) - len(step.leaping)
-        if min(len(waited), len(joined) + len(scheduler._free_rows)) > BURST * max(1, decoding):
+        decoding = [each for each in step.requests if each not in step.leaping]
+        joiners = min(len(waited), len(joined) + len(scheduler._free_rows))
+        begun = sum(each.computed < each.prompt_len + budget.SETTLING_TOKENS for each in decoding)
+        new = begun and begun + len(opened) + joiners
+        is_amid_one = new > max(budget.HANDFUL, BURST * (len(decoding) - begun))
+        if is_amid_one or joiners > BURST * max(1, len(decoding)):
             self._came_in_bursts.update(each.id for each in waited)
         return any(each.id in self._came_in_bursts for each in opened + waited)
 
@@ -139,6 +143,10 @@ class Referee:
         seconds = modelled_s(costs, decoding, chunks) - 1e-9
         self._seen["chunk in time"] += seconds <= limit_s and not all(plan.samples)
         if seconds > limit_s and sum(count for _, count in chunks) > costs.least_chunk:
+            assured = len(decoding) + budget.ASSURED_CHUNKS * costs.least_chunk
+            sizes_passed = (assured <= size < sum(plan.counts) for size in costs.sizes)
+            if not (self._max_step_ms or any(sizes_passed)):
+                return
             least = min(len(decoding) + costs.least_chunk, self._capacity.max_batch_tokens)
             decoding_s = modelled_s(costs, decoding, []) - costs.of_tokens(len(decoding))
             assert seconds <= STRETCH * (decoding_s + costs.of_tokens(least)), "a step is too slow"
