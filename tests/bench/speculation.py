@@ -177,10 +177,10 @@ class Load(NamedTuple):
 LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128)]
 # Just enough for those, since two servers share the card.
 POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792}
-SMALL_LOADS = [Load(1, 20, 64, rounds=1), Load(2, 20, 64, rounds=1)]
+SMALL_LOADS = [Load(1, 29, 64, rounds=2), Load(2, 29, 64, rounds=1)]
 SMALL_POOLS = {"max_model_len": 256, "max_running": 4, "kv_blocks": 32}
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 30_016}
-BRIEF = Load(1, 20, 32)
+BRIEF = Load(1, 29, 32)  # behind so many tokens, the first forced draft is a right one
 COLUMNS = "Streams", "Prompt / output", "Plain step, ms", "Step", "Tokens a step", "Drafted"
 COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "then", "its step"
 COLUMNS += "Drafts tried", "Largest spread", "Back after, tokens"
