@@ -113,7 +113,7 @@ class CudaOps:
 
     def tap(self, states: Tensor, out: Tensor) -> None:
         tokens, size = states.shape
-        if self._dependent_launch and tokens <= max(TOKEN_SIZES) and size % tap.PIECE == 0:
+        if self._dependent_launch and tokens <= tap.MOST_TOKENS and size % tap.PIECE == 0:
             card = torch.cuda.get_device_properties(states.device)
             tap.tap(states, out, card.multi_processor_count)
         else:

@@ -9,7 +9,7 @@ from headrace.worker.kernels.runtime.nvrtc import Kernel
 _THREADS = 128
 _HALF_AN_SM_BYTES = 113 << 10
 PIECE = 8  # features of 16 bits, which a thread copies at once
-MOST_TOKENS = 64  # with more, cuBLAS has broken the chain of products already
+MOST_TOKENS = 64  # for more, its few threads would take many turns each
 
 
 def tap(states: Tensor, out: Tensor, sm_count: int) -> None:
