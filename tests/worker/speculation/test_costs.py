@@ -67,6 +67,7 @@ def test_steps_that_were_measured_on_an_h100(costs, drafts, steps):
     errors = []
     for rows, length, of_head, of_ngrams in steps:
         errors.append(abs(costs.of_step(drafts, [length] * rows) / of_head - 1))
+        assert rows > 1 or errors[-1] < 0.025  # One stream is where a head matters most.
         if of_ngrams:
             errors.append(abs(costs.of_step(7, [length] * rows, lookup=True) / of_ngrams - 1))
     assert max(errors) < 0.085 and statistics.mean(errors) < 0.035
