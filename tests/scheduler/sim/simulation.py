@@ -149,7 +149,9 @@ class Simulation:
                 arrivals -= 1
             if self.callers and self.random.random() < self.abort_rate:
                 self.abort()
-            if self.commands.random() < self.command_rate:
+            # Transfers are brief, so commands that came by chance would rarely meet one.
+            aim = 5 if self.command_rate and "amid transfers" in self.hazards() else 1
+            if self.commands.random() < aim * self.command_rate:
                 self.pause()
             if self.adapting.random() < self.load_rate:
                 self.change_adapter()
