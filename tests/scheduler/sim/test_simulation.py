@@ -76,10 +76,9 @@ def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
     seeds_with = count_seeds_with_each_case(seeds := max(300, SEEDS // 6), recurrent=True)
     hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "NOT_FINITE", "forced"]
     hard_cases += ["snapshot hit", "snapshot missed", "snapshot behind drafts"]
-    hard_cases += ["snapshot inside a run"]
+    hard_cases += ["several unfinished prompts", "snapshot inside a run"]
     assert [case for case in hard_cases if seeds_with[case] < seeds / 10] == []
     rare_cases = ["snapshot restored", "hit on a new snapshot", "hit past a window"]
-    rare_cases += ["several unfinished prompts"]
     assert [case for case in rare_cases if seeds_with[case] < seeds / 30] == []
     assert seeds_with["several snapshots inside a run"]
 

@@ -61,13 +61,14 @@ WITH_DFLASH = [
 
 
 @pytest.mark.parametrize(
-    ("costs", "drafts", "steps"), [(QWEN3_5_4B, 3, WITH_MTP), (QWEN3_4B, 7, WITH_DFLASH)]
+    ("costs", "drafts", "steps", "close_rows"),
+    [(QWEN3_5_4B, 3, WITH_MTP, {1}), (QWEN3_4B, 7, WITH_DFLASH, {1, 16})],
 )
-def test_steps_that_were_measured_on_an_h100(costs, drafts, steps):
+def test_steps_that_were_measured_on_an_h100(costs, drafts, steps, close_rows):
     errors = []
     for rows, length, of_head, of_ngrams in steps:
         errors.append(abs(costs.of_step(drafts, [length] * rows) / of_head - 1))
-        assert rows > 1 or errors[-1] < 0.025  # One stream is where a head matters most.
+        assert rows not in close_rows or errors[-1] < 0.025
         if of_ngrams:
             errors.append(abs(costs.of_step(7, [length] * rows, lookup=True) / of_ngrams - 1))
     assert max(errors) < 0.085 and statistics.mean(errors) < 0.035
