@@ -15,10 +15,10 @@ from headrace.worker.kernels.attention.chunk_attention import ChunkAttention
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.work import DECODE_ITEM_FIELDS, FEW_RUNS, TILE, plan_decodes
 from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.kernels.runtime.target import HALF_SM_BYTES
 from headrace.worker.model.weights import HeadWeights
 
 _THREADS = 128
-_HALF_AN_SM_BYTES = 113 << 10
 _UNCUT_WINDOW = 128  # one block reads so many tokens sooner than two can merge
 _WARP_FEATURES = 128  # a wider head is cut into slices
 # Below so many tokens in all, a few runs read their histories again sooner than one block can merge
@@ -148,7 +148,7 @@ def _fit_ring(heads: Heads, drafts: int, readers: int) -> tuple[int, int]:
     stages, stored_bytes = (5, 1) if heads.spec.fp8_kv else (3, 2)
     fresh_bytes = (readers * heads.group + 2 + 2 * drafts) * (dim * 2 + 16) + 16
     stage_bytes = 4 * 2 * TILE * (dim // ceil_div(dim, _WARP_FEATURES) * stored_bytes + 16)
-    most_bytes = min(_HALF_AN_SM_BYTES, heads.target.shared_bytes)
+    most_bytes = min(HALF_SM_BYTES, heads.target.shared_bytes)
     stages = min(stages, (most_bytes - fresh_bytes) // stage_bytes)
     return stages, fresh_bytes + stages * stage_bytes
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headrace.wire.arithmetic import ceil_div
-from headrace.worker.kernels.gemm.matvec import HALF_SM_BYTES, TOKEN_SIZES, turns
+from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, turns
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Boxes, Kernel
-from headrace.worker.kernels.runtime.target import HOPPER, Target
+from headrace.worker.kernels.runtime.target import HALF_SM_BYTES, HOPPER, Target
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
 

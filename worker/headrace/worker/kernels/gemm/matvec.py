@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.wire.arithmetic import ceil_div
 from headrace.worker.base.packed import UNIT, Packed, Packing
 from headrace.worker.kernels.runtime.nvrtc import Argument, Defines, Kernel
-from headrace.worker.kernels.runtime.target import HOPPER, Target
+from headrace.worker.kernels.runtime.target import HALF_SM_BYTES, HOPPER, Target
 from headrace.worker.model.adapters import FEW_TOKENS, TILE_TOKENS, Routes, Stack
 from headrace.worker.model.specs import Epilogue, Product
 from headrace.worker.model.weights import Linear, Norm
@@ -24,8 +24,6 @@ Kib = Annotated[int, Meta(ge=0, le=1024)]
 
 _THREADS = 256
 _WARPS = 8
-# Two blocks fit a multiprocessor: one that is running, and one of the next kernel.
-HALF_SM_BYTES = 113 << 10
 _REGISTERS_FOR_X = 80
 _REGISTERS_FOR_X_ALONE = 168  # without PDL, where a block has its multiprocessor to itself
 _MOST_PASSES = 8

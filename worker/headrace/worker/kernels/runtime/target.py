@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Two such blocks fit a multiprocessor: one that is running, and one of the next kernel.
+HALF_SM_BYTES = 113 << 10
+
 
 class Target(NamedTuple):
     architecture: str  # as NVRTC names it

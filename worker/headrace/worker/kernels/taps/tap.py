@@ -5,9 +5,9 @@ from functools import cache
 from torch import Tensor
 
 from headrace.worker.kernels.runtime.nvrtc import Kernel
+from headrace.worker.kernels.runtime.target import HALF_SM_BYTES
 
 _THREADS = 128
-_HALF_AN_SM_BYTES = 113 << 10
 PIECE = 8  # features of 16 bits, which a thread copies at once
 MOST_TOKENS = 64  # for more, its few threads would take many turns each
 
@@ -20,4 +20,4 @@ def tap(states: Tensor, out: Tensor, sm_count: int) -> None:
 @cache
 def _kernel() -> Kernel:
     """Only a server with a DFlash head compiles it."""
-    return Kernel("tap.cu", "tap", {"THREADS": _THREADS}, _THREADS, _HALF_AN_SM_BYTES)
+    return Kernel("tap.cu", "tap", {"THREADS": _THREADS}, _THREADS, HALF_SM_BYTES)
