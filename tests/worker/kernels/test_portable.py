@@ -108,6 +108,8 @@ def test_which_kernel_takes_which_runs(device, importable):
         ((12, 0), "portable", torch.bfloat16, "portable path (sm_120)"),
         ((9, 0), "portable", torch.bfloat16, "portable path (sm_90)"),
         ((9, 0), "auto", torch.bfloat16, "Hopper path"),
+        ((9, 0), "auto", torch.float16, "general path (our own kernels need bfloat16)"),
+        ((9, 0), "general", torch.bfloat16, "general path (--kernels general)"),
         ((8, 9), "auto", torch.bfloat16, "portable path (sm_89)"),
         ((10, 0), "auto", torch.bfloat16, "general path (a card after Hopper"),
         ((8, 9), "general", torch.bfloat16, "general path (--kernels general)"),

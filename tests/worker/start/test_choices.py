@@ -1,6 +1,8 @@
 import os
 import shutil
 import sys
+from itertools import product
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
 from headrace.worker.start import choices
+
+CARDS = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
 
 
 @pytest.fixture
@@ -44,3 +48,21 @@ def test_flashinfer_finds_the_programs_that_pip_installed(old_driver, monkeypatc
     monkeypatch.setenv("PATH", "/nowhere")
     choices.require_gpu("this test")
     assert os.path.dirname(shutil.which("pytest")) == os.path.dirname(sys.executable)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=str)
+def test_only_hopper_in_bfloat16_takes_the_hopper_path_and_is_paced_unasked(monkeypatch, card):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    gpu = Mock(torch=torch.device("cuda"))
+    for dtype, kernels in product(["bfloat16", "float16"], ["auto", "portable", "general"]):
+        settings = EngineSettings(dtype=dtype, kernels=kernels)
+        expected = (card, dtype, kernels) == ((9, 0), "bfloat16", "auto")
+        assert choices.takes_hopper_path(settings, gpu, getattr(torch, dtype)) == expected
+        assert choices.paces_steps(settings, Mock(), gpu) == expected
+
+
+def test_the_cpu_is_paced_only_if_asked_even_beside_a_hopper_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    cpu = choices.open_device(EngineSettings(device="cpu"))
+    assert not choices.paces_steps(EngineSettings(dtype="bfloat16"), Mock(), cpu)
+    assert choices.paces_steps(EngineSettings(max_step_ms=20), Mock(), cpu)

@@ -17,6 +17,7 @@ from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.model.adapters import LoraOps, Routes
 from headrace.worker.model.seam import Ops
 from headrace.worker.model.weights import Weights
+from headrace.worker.start.choices import takes_hopper_path
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.routing import RoutedGraphs, Routing
 
@@ -90,15 +91,11 @@ def _lora_ops(
 ) -> LoraOps:
     if (device := forward.device).torch.type == "cpu":
         return PlainLora(own, routes)
-    from headrace.worker.backends.cuda.assembly import Assembly
     from headrace.worker.backends.cuda.device import CudaDevice
     from headrace.worker.backends.cuda.lora import CudaLora, lora_matvecs
 
     assert isinstance(device, CudaDevice)
-    assembly = Assembly(forward.decoder.spec, forward.limits, device, forward.hidden.dtype)
-    on_hopper_path = (
-        settings.kernels == "auto" and assembly.target.has_wgmma and not assembly.why_general()
-    )
+    on_hopper_path = takes_hopper_path(settings, device, forward.hidden.dtype)
     matvecs = lora_matvecs(adapters.stacks.values(), device.sm_count) if on_hopper_path else []
     inside = sorted({f"{each.product.name} at up to {each.tokens} tokens" for each in matvecs})
     log.info("adapters run in Triton, or inside the GEMV: %s", ", ".join(inside) or "never")

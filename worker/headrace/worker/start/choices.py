@@ -10,6 +10,7 @@ import torch
 
 from headrace.wire.errors import StartupError
 from headrace.wire.settings import EngineSettings
+from headrace.worker.backends.cuda.path import KernelPath
 from headrace.worker.backends.parallel.group import claim_gpu
 from headrace.worker.backends.plain.device import CpuDevice
 from headrace.worker.base.batch import Limits
@@ -98,16 +99,20 @@ def choose_dtype(settings: EngineSettings, spec: ModelSpec, device: Device) -> t
     return dtype
 
 
+def takes_hopper_path(settings: EngineSettings, device: Device, dtype: torch.dtype) -> bool:
+    if device.torch.type != "cuda":
+        return False
+    capability = torch.cuda.get_device_capability(device.torch)
+    return KernelPath(capability, dtype, settings.kernels).is_hopper
+
+
 def paces_steps(settings: EngineSettings, spec: ModelSpec, device: Device) -> bool:
     """Whether steps get a time limit. Unasked, only where small mixed steps are known to be cheap.
 
     Other paths give their decoding rows to a prompt kernel, and drafts would share the time.
     """
     return bool(settings.max_step_ms) or (
-        device.torch.type == "cuda"
-        and torch.cuda.get_device_capability(device.torch) == (9, 0)
-        and choose_dtype(settings, spec, device) == torch.bfloat16
-        and settings.kernels == "auto"
+        takes_hopper_path(settings, device, choose_dtype(settings, spec, device))
         and uses_graphs(settings)
         and settings.tensor_parallel == 1
         and not settings.speculate

@@ -34,7 +34,7 @@ def tune(folder: Path, settings: EngineSettings, say: Callable[[str], None]) -> 
     rows = max(TOKEN_SIZES)
     blocks = rows * _CONTEXT // settings.block_size
     rig = Rig(folder, replace(settings, max_running=rows, kv_blocks=blocks, cuda_graphs=True))
-    if reason := rig.assembly.why_general():
+    if reason := rig.assembly.path.why_unsuited:
         raise StartupError(f"there is nothing to tune: {reason}")
     path = tuning_path(rig.spec, rig.forward.device.name, rig.assembly.target)
     write_tuning(Tuner(rig, say).search(), path)

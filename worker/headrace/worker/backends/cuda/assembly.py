@@ -17,6 +17,7 @@ from headrace.worker.backends.cuda.device import CudaDevice
 from headrace.worker.backends.cuda.experts import HopperExperts
 from headrace.worker.backends.cuda.ops import CudaOps
 from headrace.worker.backends.cuda.paged import Version
+from headrace.worker.backends.cuda.path import KernelPath
 from headrace.worker.backends.cuda.recurrence import CudaRecurrence
 from headrace.worker.backends.cuda.tuning import Tuning, default_tuning, read_tuning, tuning_path
 from headrace.worker.base.batch import Limits
@@ -33,11 +34,10 @@ from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Matvec, Schedule
 from headrace.worker.kernels.norms.norm_add import NormAdd
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
-from headrace.worker.kernels.runtime.target import HOPPER, Target, portable
+from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.seam import Attention, Mixers
 from headrace.worker.model.specs import AttentionSpec, DeltaNetSpec, Epilogue, ModelSpec, Product
 
-_HOPPER = (9, 0)
 _ADA = (8, 9)
 _AMPERE = (8, 0)
 
@@ -66,9 +66,12 @@ class Assembly:
     deterministic: bool = False
 
     @property
+    def path(self) -> KernelPath:
+        return KernelPath(self.device.capability, self.dtype, self.kernels)
+
+    @property
     def target(self) -> Target:
-        is_hopper = self.device.capability == _HOPPER and self.kernels != "portable"
-        return HOPPER if is_hopper else portable(self.device.capability)
+        return self.path.target
 
     def backend(self) -> tuple[CudaOps, Mixers, str]:
         """Also returns a description of the kernels, for the start-up log."""
@@ -84,25 +87,25 @@ class Assembly:
             self._check_deterministic()
             ops, mixers = deterministic_backend(self.spec, self.limits, self.device)
             return ops, mixers, "deterministic Hopper path"
-        general, target = self.kernels == "general", self.target
-        if reason := "--kernels general" if general else self.why_general():
-            version: Version = "fa2" if general else self._flash_attention
+        if reason := self.path.why_general:
+            version: Version = "fa2" if self.kernels == "general" else self._flash_attention
             mixers = Mixers(
                 {each: self._attention(each, version) for each in self.spec.attention_kinds}
             )
             mixers.recurrence = self._recurrence(general=True)
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
             return self._ops([]), mixers, description
-        path = tuning_path(self.spec, self.device.name, target)
-        tuned = path.exists()
+        target = self.target
+        file = tuning_path(self.spec, self.device.name, target)
+        tuned = file.exists()
         tuning = (
-            read_tuning(self.spec, path, target) if tuned else default_tuning(self.spec, target)
+            read_tuning(self.spec, file, target) if tuned else default_tuning(self.spec, target)
         )
         ops, mixers = self.ops(tuning), self.mixers(tuning)
         description = (
-            "Hopper path" if target == HOPPER else f"portable path ({target.architecture})"
+            "Hopper path" if self.path.is_hopper else f"portable path ({target.architecture})"
         )
-        description += f", tuned by {path}" if tuned else ", default schedules"
+        description += f", tuned by {file}" if tuned else ", default schedules"
         if self.short_tilings(tuning):
             description += f", GEMM from {min(TOKEN_SIZES) + 1} tokens"
         if left := self._left_to_general(tuning, mixers):
@@ -121,12 +124,6 @@ class Assembly:
         else:
             return
         raise StartupError(f"--deterministic does not work with {reason}")
-
-    def why_general(self) -> str | None:
-        # The portable kernels leave a later card's own instructions unused, which cuBLAS has.
-        if self.device.capability > _HOPPER and self.kernels != "portable":
-            return "a card after Hopper gets our own kernels only with --kernels portable"
-        return None if self.dtype == torch.bfloat16 else "our own kernels need bfloat16"
 
     def _left_to_general(self, tuning: Tuning, mixers: Mixers) -> list[str]:
         left = [
