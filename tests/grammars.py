@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
-from headrace.server.text.grammars.lark import constraint_lark, serialize
+from headrace.server.text.grammars.lark import constraint_grammar, serialize
 from headrace.server.text.grammars.vocabulary import make_vocabulary
 from headrace.v1.inference_pb2 import Constraint
 from headrace.wire.grammar import build_tokenizer, new_matcher
@@ -35,7 +35,7 @@ def _byte_tokenizer():
 
 
 def matcher_of(tokenizer=None, **form):
-    grammar = serialize(constraint_lark(Constraint(**form)))
+    grammar = serialize(constraint_grammar(Constraint(**form)))
     return new_matcher(tokenizer or _byte_tokenizer(), grammar)
 
 

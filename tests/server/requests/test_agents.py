@@ -8,7 +8,7 @@ import pytest
 from tokenizers import decoders
 
 from headrace.server.refusal import Refusal, Status
-from headrace.server.requests.constraints import Constraints, RecentLarks
+from headrace.server.requests.constraints import Constraints, RecentGrammars
 from headrace.server.requests.lanes import Lanes
 from headrace.server.requests.sampling_options import GenerationConfig
 from headrace.server.text.parsers.parser import Parser
@@ -177,7 +177,7 @@ def test_a_repeated_constraint_needs_no_thread_and_no_rewriting(qwen, monkeypatc
             server.ask(PlainCaller(), **fields)
             first = await server.receive()
             monkeypatch.setattr(Lanes, "run", None)
-            monkeypatch.setattr("headrace.server.requests.constraints.constraint_lark", None)
+            monkeypatch.setattr("headrace.server.requests.constraints.constraint_grammar", None)
             server.ask(PlainCaller(), **fields)
             return first, await asyncio.wait_for(server.receive(), 60)
 
@@ -186,15 +186,15 @@ def test_a_repeated_constraint_needs_no_thread_and_no_rewriting(qwen, monkeypatc
 
 
 def test_only_recent_small_constraints_are_remembered():
-    larks = RecentLarks()
+    grammars = RecentGrammars()
     used, old, large = (api.Constraint(regex=each) for each in ("a", "b", "c" * 20_000))
-    larks.of(old)
+    grammars.of(old)
     for number in range(300):
-        larks.of(used)
-        assert larks.of(api.Constraint(regex=str(number))) == f"start: /{number}/"
-    larks.of(large)
-    assert used in larks and old not in larks and large not in larks
-    assert api.Constraint(grammar="a") not in larks
+        grammars.of(used)
+        assert grammars.of(api.Constraint(regex=str(number))) == f"start: /{number}/"
+    grammars.of(large)
+    assert used in grammars and old not in grammars and large not in grammars
+    assert api.Constraint(grammar="a") not in grammars
 
 
 def pieces(folder, decoder=None):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from headrace.server.refusal import Refusal, Status, invalid
 from headrace.server.requests.sampling_options import GenerationConfig
 from headrace.server.text.grammars.checker import Checker
-from headrace.server.text.grammars.lark import constraint_lark
+from headrace.server.text.grammars.lark import Grammar, JsonSchema, constraint_grammar
 from headrace.server.text.grammars.recent import Recent
 from headrace.server.text.grammars.vocabulary import make_vocabulary
 from headrace.server.text.tokenizer import Tokenizer
@@ -16,24 +16,25 @@ log = logging.getLogger(__name__)
 
 # Each sample takes its own copy of the grammar to the worker.
 _MAX_BYTES_OF_COPIES = 16 << 20
-_KEPT_LARKS, _KEPT_LARK_BYTES = 256, 32 << 10
+_KEPT_GRAMMARS, _KEPT_GRAMMAR_BYTES = 256, 32 << 10
 
 
-class RecentLarks:
+class RecentGrammars:
     """Callers repeat their constraints, and rewriting a schema is most of a request's admission."""
 
     def __init__(self) -> None:
-        self._larks = Recent[str](_KEPT_LARKS)  # by constraint
+        self._grammars = Recent[Grammar](_KEPT_GRAMMARS)  # by constraint
 
     def __contains__(self, constraint: api.Constraint) -> bool:
-        return self._larks.get(constraint.SerializeToString()) is not None
+        return self._grammars.get(constraint.SerializeToString()) is not None
 
-    def of(self, constraint: api.Constraint) -> str:
+    def of(self, constraint: api.Constraint) -> Grammar:
         key = constraint.SerializeToString()
-        lark = self._larks.get(key) or constraint_lark(constraint)
-        if len(key) + len(lark) <= _KEPT_LARK_BYTES:
-            self._larks.keep(key, lark)
-        return lark
+        grammar = self._grammars.get(key) or constraint_grammar(constraint)
+        text = grammar.text if isinstance(grammar, JsonSchema) else grammar
+        if len(key) + len(text) <= _KEPT_GRAMMAR_BYTES:
+            self._grammars.keep(key, grammar)
+        return grammar
 
 
 class Constraints:

@@ -10,12 +10,12 @@ from msgspec import structs
 from headrace.server.refusal import PromptTooLong, Refusal, Status, invalid
 from headrace.server.requests.adapter_slots import AdapterSlots
 from headrace.server.requests.admitted import Admitted, unpacked
-from headrace.server.requests.constraints import Constraints, RecentLarks, check_stops
+from headrace.server.requests.constraints import Constraints, RecentGrammars, check_stops
 from headrace.server.requests.sampling_options import GenerationConfig, check_ranges
 from headrace.server.settings import ServerSettings
 from headrace.server.text.answer import Answer
 from headrace.server.text.encoder import TooManyTokens
-from headrace.server.text.grammars.lark import serialize
+from headrace.server.text.grammars.lark import Grammar, serialize
 from headrace.server.text.tokenizer import Tokenizer
 from headrace.v1 import inference_pb2 as api
 from headrace.wire.errors import StartupError
@@ -59,7 +59,7 @@ class Gate:
         self.tokenizer = tokenizer
         self.defaults = config.defaults
         self.tool_format = tokenizer.tool_format
-        self._constraints, self._larks = constraints, RecentLarks()
+        self._constraints, self._grammars = constraints, RecentGrammars()
         # A grammar has matched a token's every byte, so no first space may be dropped.
         self._mid_text = tokenizer.encode("a", False)
         # An id outside the vocabulary can never be drawn.
@@ -80,7 +80,7 @@ class Gate:
     def is_quick(self, request: api.GenerateRequest) -> bool:
         """Whether admitting it takes less time than handing it to a thread would."""
         return request.HasField("token_ids") and (
-            not request.HasField("constraint") or request.constraint in self._larks
+            not request.HasField("constraint") or request.constraint in self._grammars
         )
 
     def admit(self, request: api.GenerateRequest) -> Admitted:
@@ -91,7 +91,8 @@ class Gate:
             raise invalid(f"stopping.max_tokens must be at least 1, not {stopping.max_tokens}")
         sampling = self._sampling(request)
         stop_strings = self._stop_strings(stopping)
-        lark = self._larks.of(request.constraint) if request.HasField("constraint") else None
+        is_constrained = request.HasField("constraint")
+        constraint = self._grammars.of(request.constraint) if is_constrained else None
         if stopping.HasField("max_reasoning_tokens") and not request.HasField("chat"):
             raise invalid("stopping.max_reasoning_tokens needs a chat as the prompt")
         prompt = self.prompt(request)
@@ -103,13 +104,13 @@ class Gate:
             sampling = structs.replace(sampling, min_tokens=min(stopping.min_tokens, room))
         packed, eos_ids = prompt.tobytes(), self.eos_ids
         ids = unpacked(packed)
-        answer = self._answer(request, ids, lark)
+        answer = self._answer(request, ids, constraint)
         if answer and answer.stop_ids:
             eos_ids |= answer.stop_ids
             sampling = structs.replace(sampling, stop_ids=self._stop_ids(stopping, eos_ids))
         check_stops(request, eos_ids)
         trial = None
-        if grammar := answer.grammar if answer else lark and serialize(lark):
+        if grammar := answer.grammar if answer else constraint and serialize(constraint):
             if not self._constraints:
                 raise Refusal(Status.FAILED_PRECONDITION, "this server follows no grammars")
             trial = self._constraints.trial(request, grammar)
@@ -118,7 +119,7 @@ class Gate:
         return Admitted(
             prompt=packed,
             prompt_tokens=len(prompt),
-            text_follows=self._mid_text if lark else () if is_new_text else ids,
+            text_follows=self._mid_text if constraint else () if is_new_text else ids,
             max_tokens=min(wanted, room),
             sampling=sampling,
             stop_strings=stop_strings,
@@ -154,13 +155,13 @@ class Gate:
         return packed
 
     def _answer(
-        self, request: api.GenerateRequest, prompt: Sequence[int], lark: str | None
+        self, request: api.GenerateRequest, prompt: Sequence[int], constraint: Grammar | None
     ) -> Answer | None:
         if not (request.HasField("chat") and self.tokenizer.chat):
             return None
         stopping = request.stopping
         most = stopping.max_reasoning_tokens if stopping.HasField("max_reasoning_tokens") else None
-        return self.tokenizer.chat.answer(request.chat, prompt, lark, most, self.eos_ids)
+        return self.tokenizer.chat.answer(request.chat, prompt, constraint, most, self.eos_ids)
 
     def _sampling(self, request: api.GenerateRequest) -> Sampling:
         given = {field.name: value for field, value in request.sampling.ListFields()}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from headrace.server.refusal import invalid
-from headrace.server.text.grammars.lark import serialize
+from headrace.server.text.grammars.lark import Grammar, serialize
 from headrace.server.text.parsers.dialect import Dialect
 from headrace.server.text.parsers.parser import Parser
 from headrace.server.text.parsers.rules import Rules
@@ -28,7 +28,7 @@ def plan_answer(
     dialect: Dialect,
     chat: api.Chat,
     prompt: Sequence[int],
-    constraint: str | None,
+    constraint: Grammar | None,
     max_reasoning_tokens: int | None,
     eos_ids: Collection[int],
 ) -> Answer:
@@ -62,8 +62,13 @@ def plan_answer(
         or any(tool.enforced for tool in tools.values())
     ):
         rules = Rules(expected, dialect.ids, dialect.prose(eos_ids, not chat.tools), stop_ids)
-        lark = rules.lark(dialect.format.turn_rule(rules, dialect.thinking))
-        grammar = serialize(lark, answer=constraint) if constraint else serialize(lark)
+        turn = dialect.format.turn_rule(rules, dialect.thinking)
+        if not constraint:
+            grammar = serialize(rules.lark(turn))
+        elif turn == rules.content():  # with nothing around it, a schema needs no Lark
+            grammar = serialize(constraint)
+        else:
+            grammar = serialize(rules.lark(turn), answer=constraint)
     # Only with its reasoning split off can the text meet a constraint.
     parses = chat.tools or (dialect.reasons and (chat.split_reasoning or constraint))
     return Answer(grammar, stop_ids, (dialect, expected) if parses else None)

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from headrace.server.refusal import Refusal, Status
 from headrace.server.text.grammars.checker import Checker
-from headrace.server.text.grammars.lark import constraint_lark, serialize
+from headrace.server.text.grammars.lark import constraint_grammar, serialize
 from headrace.v1.inference_pb2 import Constraint
 from tests.grammars import byte_vocabulary
 
@@ -21,7 +21,7 @@ def checker():
 
 
 def trial_of(checker, **form):
-    grammar = serialize(constraint_lark(Constraint(**form)))
+    grammar = serialize(constraint_grammar(Constraint(**form)))
     schemas = {"unused": '{"not": true, "if": true}', "schema": form.get("json_schema", "{}")}
     return checker.trial(grammar, "constraint", schemas)
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from headrace.server.refusal import Refusal
+from headrace.server.text.grammars.lark import JsonSchema, serialize
 from headrace.server.text.parsers import schemas
 from tests.server.text.parsers.models import calling, chat, model, tool
 
@@ -226,6 +227,16 @@ def test_reasoning_that_the_prompt_has_closed_cannot_be_opened():
     for asked in (chat(template_variables_json=NO_THINKING), continued):
         answer = m.answer(asked, 'start: "a"')
         assert m.accepts(answer, "a") and not m.accepts(answer, "<think></think>\n\na")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1"])
+def test_a_schema_has_lark_around_it_only_if_more_may_be_written(name):
+    m, schema = model(name), JsonSchema('{"const":1}')
+    alone = m.answer(chat(template_variables_json=NO_THINKING), schema)
+    assert alone.grammar == serialize(schema)
+    beside_tools = m.answer(chat(tools=[F]), schema)
+    assert "lark_grammar" in beside_tools.grammar
+    assert m.accepts(beside_tools, "1") and not m.accepts(beside_tools, "2")
 
 
 def test_gemma_goes_on_reasoning_after_a_result():

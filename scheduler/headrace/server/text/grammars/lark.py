@@ -1,9 +1,9 @@
-"""Writes each form of constraint as a Lark grammar, and joins grammars for the engine."""
+"""Writes each form of constraint as Lark or as a schema, and joins grammars for the engine."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -15,8 +15,7 @@ from headrace.server.text.grammars.schema import checked_schema
 from headrace.server.text.grammars.vocabulary import hidden_name
 from headrace.v1 import inference_pb2 as api
 
-_ONLY_JSON = "start: %json "
-_ONLY_REFERENCE = re.compile(r"start: +\(@(\w+)\)")
+_LEVELS_AROUND = 3  # of objects and arrays, in which `serialize` puts a schema
 # Strings, comments and regexes are matched only so that what is in them is passed over.
 _LARK_TOKEN = re.compile(
     r"""
@@ -28,8 +27,18 @@ _LARK_TOKEN = re.compile(
 )
 
 
-def constraint_lark(constraint: api.Constraint) -> str:
-    """A whole grammar, with a `start` rule. To embed it, give it a name in `serialize`."""
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    """Kept out of Lark: llguidance takes 0.6 ms to read any, and a first token waits for that."""
+
+    text: str  # from `checked_schema`
+
+
+Grammar = str | JsonSchema  # a string is Lark, with a `start` rule
+
+
+def constraint_grammar(constraint: api.Constraint) -> Grammar:
+    """A whole grammar. To embed it, give it a name in `serialize`."""
     form = constraint.WhichOneof("form")
     if form == "choices":
         check_size(constraint.choices.ByteSize(), "constraint.choices")
@@ -37,8 +46,8 @@ def constraint_lark(constraint: api.Constraint) -> str:
         check_size(len(getattr(constraint, form).encode()), f"constraint.{form}")
     match form:
         case "json_schema":
-            schema = checked_schema(constraint.json_schema, "constraint.json_schema")
-            return _ONLY_JSON + schema
+            field = "constraint.json_schema"
+            return JsonSchema(checked_schema(constraint.json_schema, field, _LEVELS_AROUND))
         case "regex" | "grammar" if not getattr(constraint, form):
             raise invalid(f"constraint.{form} is empty")
         case "regex":
@@ -77,20 +86,16 @@ def _checked_lark(lark: str) -> Iterator[str]:
     yield lark[at:]
 
 
-def serialize(lark: str, /, **named: str) -> str:
-    """A value for `Sampling.grammar`. `lark` may use each of the named grammars as `@name`.
+def serialize(grammar: Grammar, /, **named: Grammar) -> str:
+    """A value for `Sampling.grammar`. Lark may use each of the named grammars as `@name`.
 
     They stay apart, so a caller's grammar can neither see nor replace the rules around it.
     """
-    # llguidance takes 0.6 ms to read any Lark at all, and a first token waits for that.
-    if reference := _ONLY_REFERENCE.fullmatch(lark):
-        lark, named = named[reference[1]], {}
-    others = [{"name": name} | _entry(text) for name, text in named.items()]
-    return msgspec.json.encode({"grammars": [_entry(lark), *others]}).decode()
+    others = [{"name": name} | _entry(each) for name, each in named.items()]
+    return msgspec.json.encode({"grammars": [_entry(grammar), *others]}).decode()
 
 
-def _entry(lark: str) -> dict[str, Any]:
-    if lark.startswith(_ONLY_JSON):
-        with contextlib.suppress(ValueError, RecursionError):  # as when more follows the schema
-            return {"json_schema": msgspec.json.decode(lark[len(_ONLY_JSON) :], type=msgspec.Raw)}
-    return {"lark_grammar": lark}
+def _entry(grammar: Grammar) -> dict[str, Any]:
+    if isinstance(grammar, JsonSchema):
+        return {"json_schema": msgspec.Raw(grammar.text.encode())}
+    return {"lark_grammar": grammar}

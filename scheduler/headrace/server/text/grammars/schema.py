@@ -17,6 +17,7 @@ from headrace.server.text.grammars.overlap import Overlaps
 
 _MAX_SUBSCHEMAS = 10_000
 _MAX_DEPTH = 40
+_MAX_LEVELS = 127  # of objects and arrays, in any JSON that llguidance reads
 _MAX_COMPARISONS = 20_000
 _PATH_CHARS = 150
 # llguidance holds numbers as doubles, and the bounds of a range as 64-bit integers.
@@ -31,9 +32,19 @@ _ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _WITHOUT_ALIASES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-def checked_schema(text: str, field: str) -> str:
-    """The text for Lark's `%json`. Raises a Refusal that names `field`, a keyword and its path."""
-    return json.dumps(Rewritten(text, field).schema, separators=(",", ":"), ensure_ascii=False)
+def checked_schema(text: str, field: str, levels_around: int = 0) -> str:
+    """The text for llguidance. Raises a Refusal that names `field`, a keyword and its path.
+
+    `levels_around` counts the objects and arrays that will hold it. Lark's `%json` has none.
+    """
+    schema = Rewritten(text, field).schema
+    # Subschemas alone cannot go so deep.
+    if (levels := _count_levels(schema)) > (most := _MAX_LEVELS - levels_around):
+        raise invalid(
+            f'{field} has a "const" or an "enum" that nests too deep: with the schema around it, '
+            f"{levels} levels of objects and arrays, but it may have at most {most}"
+        )
+    return json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
 
 
 class Rewritten:
@@ -170,6 +181,16 @@ class Rewritten:
     def _refusal(self, keyword: str, path: str, why: str) -> Refusal:
         """The path has the caller's keys in it, so it is quoted and stays out of the logs."""
         return invalid(f'{self._field}: "{keyword}" {why}, at', quote=f"{path}/{keyword}")
+
+
+def _count_levels(schema: dict[str, Any]) -> int:
+    level: list[Any] = [schema]
+    count = 0
+    while level:
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for values in inner for each in values if isinstance(each, dict | list)]
+        count += 1
+    return count
 
 
 def _count_parts(node: dict[str, Any]) -> int:

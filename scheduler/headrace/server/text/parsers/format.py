@@ -103,7 +103,8 @@ class Format:
             reasoning = f"{rules.reasoning()} {rules.text(thinking.closes + thinking.gap)}"
             if expected.start is Start.FREE:
                 reasoning = f"({rules.text(thinking.opens + thinking.label)} {reasoning})?"
-        return f"{reasoning} ({self.answer_rule(rules)})"
+        answer = self.answer_rule(rules)
+        return f"{reasoning} ({answer})" if reasoning else answer
 
     def answer_rule(self, rules: Rules) -> str:
         expected = rules.expected
