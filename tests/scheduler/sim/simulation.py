@@ -87,9 +87,15 @@ class Simulation:
         )
         if self.capacity.draft_costs and seed % 2:
             self.capacity = _with_drafter(self.capacity, random.Random(f"drafter {seed}"))
+        # Drafts take turns with timed prompts only if many things meet, so some seeds aim at that.
+        alternates = not recurrent and seed % 20 == 0
+        if alternates:
+            self.capacity = _with_room_to_alternate(self.capacity, random.Random(f"room {seed}"))
         if recurrent:
             self.capacity = _with_states(self.capacity, rng)
-        self.depth = rng.choice([1, 2])
+        if recurrent and seed % 5 == 0:
+            self.capacity = _with_room_for_waypoints(self.capacity)
+        self.depth = 2 if alternates else rng.choice([1, 2])
         self.prefix_cache = rng.random() < 0.85
         self.abort_rate = rng.choice([0, 0.03, 0.15])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.8])
@@ -104,7 +110,9 @@ class Simulation:
         self.factors = {"": 0}  # by name, as in the worker
         timing = random.Random(f"timing {seed}")
         max_step_ms = timing.choice([None, None, 1, 5, 12])
-        if max_step_ms == 1 and self.capacity.drafts.has_drafter:
+        if alternates:
+            max_step_ms = 12
+        elif max_step_ms == 1 and self.capacity.drafts.has_drafter:
             max_step_ms = 8  # drafts would rarely fit beside a prompt
         self.capacity = replace(self.capacity, step_costs=random_costs(self.capacity, timing))
         self.scheduler = Scheduler(
@@ -114,7 +122,7 @@ class Simulation:
         self.callers: list[Caller] = []  # by id
         self.live: dict[int, Caller] = {}
         self.in_flight: deque[Plan] = deque()
-        self.last_drafts = 0
+        self.last_drafts = self.preemptions = 0
         self.seen: Counter[str] = Counter()
         self.referee = Referee(self.capacity, max_step_ms, self.seen)
 
@@ -157,6 +165,7 @@ class Simulation:
                 self.change_adapter()
             self.advance()
             load = self.scheduler.load()
+            self.preemptions = load.preemptions
             assert load.running + load.waiting == len(self.live), "the gauges are wrong"
             restoring = load.waiting and self.capacity.caches[0].host_blocks
             assert load.running or restoring or not load.kv_usage, "blocks are held by nobody"
@@ -204,17 +213,17 @@ class Simulation:
         """Plans or commits once, so that arrivals and aborts fall between any two of those."""
         # Sometimes a result comes back before the scheduler has planned the step after it.
         may_plan &= len(self.in_flight) < self.depth and self.random.random() < 0.9
-        preemptions, hazards = self.scheduler.load().preemptions, self.hazards()
         if (may_plan or not self.in_flight) and (plan := self.referee.plan(self.scheduler)):
             self.in_flight.append(plan)
+            if self.scheduler.load().preemptions > self.preemptions:
+                self.seen.update(f"preemption {hazard}" for hazard in self.hazards())
             self.last_drafts = plan.most_drafts
-            if self.scheduler.load().preemptions > preemptions:
-                self.seen.update(f"preemption {hazard}" for hazard in hazards)
             self.seen["chunk"] += not all(plan.samples)
             self.seen["lookup beside a head"] += plan.lookup
             self.seen["padded drafts"] += bool(plan.drafts) and len(plan.rows) not in PADDED_ROWS
             self.note_windows(plan)
-            self.note_states(plan)
+            if self.capacity.states:
+                self.note_states(plan)
             if self.random.random() < 0.5:
                 self.deliver(Events(started=self.scheduler.take_started()))
         elif self.in_flight:
@@ -362,6 +371,32 @@ def _with_drafter(capacity: Capacity, rng: random.Random) -> Capacity:
         costs = replace(costs, one_pass=counts == (7,), prior=0.9, offers_lookup=True)
     limits = DraftLimits(PADDED_ROWS, counts, 48, has_drafter=True)
     return replace(capacity, drafts=limits, draft_costs=costs)
+
+
+def _with_room_to_alternate(capacity: Capacity, rng: random.Random) -> Capacity:
+    """Cheap drafts that fit a step and the caches, and a row for a prompt beside them."""
+    capacity = replace(
+        capacity,
+        max_model_len=max(capacity.max_model_len, 30),
+        max_running=rng.randint(2, 3),
+        max_batch_tokens=rng.choice([12, 24]),
+        block_size=4,
+        caches=tuple(replace(each, blocks=max(each.blocks, 20)) for each in capacity.caches),
+        draft_costs=DraftCosts(0, 0, 0.01, 0),
+    )
+    return _with_drafter(capacity, rng)
+
+
+def _with_room_for_waypoints(capacity: Capacity) -> Capacity:
+    """Runs that pass several intervals, and slots to spare for their snapshots."""
+    assert capacity.states
+    return replace(
+        capacity,
+        max_batch_tokens=max(capacity.max_batch_tokens, 16),
+        states=replace(capacity.states, blocks=capacity.max_running + 12),
+        snapshot_interval=capacity.block_size,
+        snapshot_spacing=1,
+    )
 
 
 def _with_states(capacity: Capacity, rng: random.Random) -> Capacity:

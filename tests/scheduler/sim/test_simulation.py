@@ -62,8 +62,9 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     turns += ["update in an answer", "update behind drafts", "update amid transfers"]
     assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
     drafts = ["drafts amid prompts", "prompt beside drafts in flight", "padded drafts"]
-    drafts += ["drafts in time", "head past a fork", "lookup beside a head"]
+    drafts += ["head past a fork", "lookup beside a head"]
     assert [case for case in drafts if seeds_with[case] < SEEDS / 500] == []
+    assert seeds_with["drafts in time"] >= SEEDS / 125
 
 
 @pytest.fixture(autouse=True)
@@ -77,10 +78,10 @@ def test_each_token_enters_a_recurrent_state_exactly_once() -> None:
     hard_cases = ["preemption", "abort in prefill", "accepted", "rejected", "NOT_FINITE", "forced"]
     hard_cases += ["snapshot hit", "snapshot missed", "snapshot behind drafts"]
     hard_cases += ["several unfinished prompts", "snapshot inside a run"]
+    hard_cases += ["several snapshots inside a run"]
     assert [case for case in hard_cases if seeds_with[case] < seeds / 10] == []
     rare_cases = ["snapshot restored", "hit on a new snapshot", "hit past a window"]
     assert [case for case in rare_cases if seeds_with[case] < seeds / 30] == []
-    assert seeds_with["several snapshots inside a run"]
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
