@@ -1,5 +1,6 @@
 import dataclasses
 import os
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from headrace.wire.drafts import DraftLimits
 from headrace.worker.backends.plain.attention import PlainAttention, rotate_and_store
 from headrace.worker.base.batch import Batch, Kind, Limits, SharedPrefix, offsets
 from headrace.worker.base.packed import to_fp8
+from headrace.worker.kernels.attention import decode_attention
 from headrace.worker.kernels.attention.decode_attention import DecodeAttention
 from headrace.worker.kernels.attention.heads import Heads
 from headrace.worker.kernels.attention.rotate import Rotate
 from headrace.worker.kernels.runtime.target import HOPPER
+from tests.worker.kernels.emulator import EmulatedKernel
 from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
@@ -177,6 +180,19 @@ def test_drafts_that_share_one_read_of_their_history(device, heads, dim, options
     case.check_drafts([0, 9, 250], width=8, slack=7)
     case.check_drafts([3, 14, 15, 31, 40, 62], width=3, slack=4)
     case.check_drafts([126], width=4, slack=2)  # so short that each reads for itself
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 6])
+def test_the_last_blocks_share_a_merge_unless_they_tire_of_waiting(device, at_once, monkeypatch):
+    """The emulator runs a cluster's blocks together, and otherwise one after the other."""
+    monkeypatch.setattr(
+        EmulatedKernel, "launch", partialmethod(EmulatedKernel.launch, cluster=at_once)
+    )
+    monkeypatch.setattr(decode_attention, "_SHORT_HISTORIES", 0)
+    case = Case(device, 4, 1, 64, sm_count=6, has_drafter=True, causal=False)
+    case.check_drafts([400], width=4, slack=3)
+    case.check_drafts([140, 270], width=8, slack=7)  # more readers than parts
+    assert not case.kernel._tickets.any()
 
 
 @pytest.mark.parametrize("fp8_kv", [False, True])

@@ -29,7 +29,7 @@ void __syncwarp();
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline void __nanosleep(int) {}
+void __nanosleep(int);
 inline void __trap() { assert(!"the kernel trapped"); }
 
 namespace emulator {

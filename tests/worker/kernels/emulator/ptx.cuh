@@ -37,8 +37,8 @@ DEVICE u32 mask_and_set(u32 word, u32 mask, u32 set) { return word & mask | set;
 template <class T>
 DEVICE T load_fresh(const T* from) { return *from; }
 DEVICE void store_fresh(uint4* to, uint4 words) { assert(u64(to) % 16 == 0), *to = words; }
-DEVICE int take_ticket(int* counter) { return (*counter)++; }
-constexpr auto count_up = take_ticket;
+DEVICE int take_ticket(int* counter, int added = 1) { return (*counter += added) - added; }
+DEVICE int count_up(int* counter) { return take_ticket(counter); }
 
 void barrier_init(u64* barrier, int arrivals);
 void barrier_arrive(u64* barrier, int bytes_to_come);

@@ -108,4 +108,8 @@ bool launch(Body kernel, const u64* arguments, int grid, int threads, int cluste
 }  // namespace emulator
 
 void __syncthreads() { meet(emulator::block().meeting, emulator::threads_per_block); }
+void __nanosleep(int) {  // the other threads get a turn
+  emulator::self->watched = nullptr;
+  if (!_setjmp(emulator::self->resume)) _longjmp(emulator::scheduler, 1);
+}
 void __syncwarp() { meet(emulator::warp().meeting, 32); }

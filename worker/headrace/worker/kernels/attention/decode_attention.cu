@@ -18,13 +18,14 @@
 //
 // Why it is fast. Old keys and values do not depend on this step, so with PDL the rings fill while
 // the QKV product still runs. A run that is cut into parts (split-KV) needs no second launch: the
-// block that finishes last merges their partials, in a fixed order.
+// block that finishes last merges their partials, in a fixed order. Several readers have too many
+// for one block, so the last few blocks take a reader each.
 #include "ptx.cuh"
 #include "heads.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 16;
 constexpr int VECTORS = READERS * GROUP + 2 + 2 * DRAFTS;  // the queries, then K and V by age
-constexpr int ROUNDS = (GROUP + 2 + 2 * DRAFTS + WARPS - 1) / WARPS;  // for one reader
+constexpr int ROUNDS = (VECTORS + WARPS - 1) / WARPS;
 constexpr int WIDTH = DIM / SLICES, SQUADS = WARPS / SLICES;
 constexpr int STEPS = WIDTH / 16, PADDED = DIM + 8;  // padded against bank conflicts
 
@@ -66,7 +67,7 @@ struct Shared {
     WarpResult result;
   } warps[WARPS];
   bf16 fresh[VECTORS][PADDED];
-  int ticket;
+  int shares;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= 8 && WIDTH % 32 == 0 && WIDTH <= 128);
 static_assert(STAGES >= 2, "a stage's scores must outlast the squad's next barrier");
@@ -131,7 +132,8 @@ DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32
     return DRAFTS && v >= queries() && v < count ? (v - queries()) / 2 : 0;
   };
   const auto is_value = [&](int v) { return v >= queries() && (v - queries()) % 2; };
-  constexpr int AT_ONCE = DIM > 256 && ROUNDS > 3 ? 3 : ROUNDS;  // as many as registers hold
+  constexpr int MOST = DIM > 256 ? 3 : 6;  // as many as registers hold
+  constexpr int AT_ONCE = ROUNDS < MOST ? ROUNDS : MOST;
 #pragma unroll 1
   for (int first = 0; first < (AT_ONCE * WARPS < VECTORS ? count : 1); first += AT_ONCE * WARPS) {
     Angles angles[AT_ONCE];
@@ -307,6 +309,22 @@ DEVICE void merge(const float* means, const float* log_masses, const Item& item,
   for_each_cell([&](int cell, int at) { (uint2&)attended[at] = merged[cell].packed(); });
 }
 
+// Counts a part as done, and returns a bit for each share of the merge that falls to its block. The
+// last so many `mergers` have one each, and wait for the very last. Only speed depends on that wait,
+// so it has a limit: the last block takes over from those that have left before it came.
+DEVICE int finish_part(int* counter, int parts, int mergers) {
+  // The counter's fields: the parts that are done, the mergers that have left, and their shares.
+  constexpr int LEFT = 1 << 12, SHARES = 1 << 16;
+  const int ticket = take_ticket(counter), later = parts - 1 - ticket % LEFT;
+  if (later >= mergers) return 0;
+  if (mergers == 1) return *counter = 0, 1;
+  for (int tries = 0; later && tries < 50 && *(volatile int*)counter % LEFT < parts; ++tries)
+    __nanosleep(50);
+  const int seen = take_ticket(counter, LEFT + (SHARES << later));
+  if (seen % SHARES / LEFT == mergers - 1) *counter = 0;
+  return later ? (seen % LEFT == parts) << later : 1 | ticket / SHARES;
+}
+
 // work: the number of items, the items, and their tables. tickets: zeros, [runs, KV_HEADS].
 // With several READERS, a word before those says how many share an item in this step.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -417,15 +435,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
     __syncthreads();
     if (item.partials == 1) continue;
+    // Beyond one wave, a block that waits may keep another part from starting.
+    const int mergers = READERS > 1 && work[0] <= WAVE ? min(readers.count, item.parts) : 1;
+    int shares = 1;
     if (item.parts > 1) {
       int* counter = tickets + item.run * KV_HEADS + kv_head;
-      if (thread == 0) shared.ticket = take_ticket(counter);
+      if (thread == 0) shared.shares = finish_part(counter, item.parts, mergers);
       __syncthreads();
-      if (shared.ticket < item.parts - 1) continue;
-      if (thread == 0) *counter = 0;
+      shares = shared.shares;
     }
     for (int reader = 0; reader < readers.count; ++reader) {
-      merge(means, log_masses, item, kv_head, attended - reader * HEADS * DIM);
+      if (shares >> reader % mergers & 1)
+        merge(means, log_masses, item, kv_head, attended - reader * HEADS * DIM);
       item.first_partial += item.partials;
     }
   }

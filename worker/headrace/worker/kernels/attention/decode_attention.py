@@ -31,7 +31,7 @@ class DecodeAttention:
         """`least_tokens` is the shortest part that a history is cut into."""
         self._heads, spec, limits = heads, heads.spec, heads.limits
         self._rope, self._least_tokens = heads.rope, least_tokens
-        self._wave = max(1, heads.sm_count // spec.kv_heads)  # items that give each SM one block
+        self._wave = _wave(heads)
         self._prefixes = ChunkAttention(heads, prefixes=True) if heads.target.has_wgmma else None
         self._most_readers = self._prefixes.most_queries if self._prefixes else 0
         # With a window, each run sees other tokens of a prefix.
@@ -116,6 +116,11 @@ class DecodeAttention:
         kernel.launch(blocks, self._work, *inputs, *partials, out, self._width, sinks)
 
 
+def _wave(heads: Heads) -> int:
+    """The items that give each SM one block."""
+    return max(1, heads.sm_count // heads.spec.kv_heads)
+
+
 def _in_groups(batch: Batch, readers: int) -> Batch:
     """A speculative batch with one run for each so many of a row's. It has the length that the
     first of them has at least, and the block table of the row's last.
@@ -162,6 +167,7 @@ def _compile(heads: Heads, fused: bool, drafts: int = 0, readers: int = 1) -> Ke
         "FUSED": int(fused),
         "DRAFTS": drafts,
         "READERS": readers,
+        "WAVE": _wave(heads) if readers > 1 else 0,
         "CAUSAL": int(heads.spec.causal or not drafts),
         "READ_ONCE": int(heads.target.has_wgmma),
         "ITEM_FIELDS": DECODE_ITEM_FIELDS,

@@ -127,11 +127,11 @@ DEVICE void store_fresh(uint4* to, uint4 words) {
 }
 DEVICE int count_up(int* counter) { return atomicAdd(counter, 1); }
 // Publishes this block's writes, and makes those of earlier ticket holders visible.
-DEVICE int take_ticket(int* counter) {
+DEVICE int take_ticket(int* counter, int added = 1) {
   int ticket;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
                : "=r"(ticket)
-               : "l"(counter)
+               : "l"(counter), "r"(added)
                : "memory");
   return ticket;
 }
