@@ -18,7 +18,7 @@ from headrace.wire.plan import Sampling
 from headrace.wire.settings import EngineSettings
 from headrace.worker.backends.plain import ops
 from headrace.worker.base.batch import SLOT
-from headrace.worker.model import decoder
+from headrace.worker.speculation import draft_head
 from headrace.worker.speculation.backlog import Backlog
 from headrace.worker.start import draft_heads
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint, tiny_variant
@@ -105,7 +105,7 @@ def test_after_steps_without_drafts(case, monkeypatch):
 def test_after_answers_without_any_drafts(cases, name, monkeypatch):
     """Their KV is made in a few batches, while rows end, join and take each other's blocks."""
     case, flushes = cases(name), []
-    monkeypatch.setattr(decoder, "_FEW_TOKENS", 20)
+    monkeypatch.setattr(draft_head, "_FEW_TOKENS", 20)
     launch = Backlog._launch
     monkeypatch.setattr(Backlog, "_launch", lambda *given: flushes.append(launch(*given)))
     case.restart(kv_blocks=24)

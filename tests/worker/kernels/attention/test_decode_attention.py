@@ -209,6 +209,22 @@ def test_a_large_k_bias_and_a_dominant_key(device, fp8_kv):
     assert_rows_close(out.view(3, 8, 128), twin.read(qkv[:, :8].float(), kv).view(3, 8, 128))
 
 
+@pytest.mark.parametrize(("dim", "fp8_kv"), [(128, False), (256, True)])
+def test_keys_and_values_alone_are_stored_as_beside_their_queries(device, dim, fp8_kv):
+    case = Case(device, 6, 2, dim, fp8_kv=fp8_kv, rotary_dim=64)
+    places, norms = device.tensor(case.batch([30, 1, 17], ()).places), case.weights.qk_norms
+    qkv, pools = (
+        random(device, 3, 10 * dim),
+        random(device, 1, 6, 2, 2, 16, dim).repeat(3, *[1] * 5),
+    )
+    expected, of_columns, of_copy = to_fp8(pools) if fp8_kv else pools
+    case.rotate.store(qkv[:, 6 * dim :], norms, places, of_columns)
+    case.rotate.store(qkv[:, 6 * dim :].clone(), norms, places, of_copy)
+    case.rotate(qkv, norms, places, expected)
+    assert torch.equal(of_columns.float(), expected.float())
+    assert torch.equal(of_copy.float(), expected.float())
+
+
 def test_more_runs_than_blocks(device):
     Case(device, 4, 2, 64, sm_count=4).check([5, 70, 1, 48, 19])
 

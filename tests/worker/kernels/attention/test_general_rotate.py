@@ -31,12 +31,15 @@ def test_rotate_and_store(device, heads, kv_heads, dim, turned, qk_norm, v_norm)
         random(device, 3, (heads + 2 * kv_heads) * dim),
         random(device, 4, 2, kv_heads, 16, dim),
     )
-    expected_kv = kv.float()
+    expected_kv, without_queries = kv.float(), kv.clone()
+    keys_and_values = qkv.clone()[:, heads * dim :]
+    general_rotate.rotate_and_store(keys_and_values, norms, angles, places, without_queries, v_norm)
     expected = rotate_and_store(qkv.float(), norms, angles, places, expected_kv, v_norm)
     assert_rows_close(
         general_rotate.rotate_and_store(qkv, norms, angles, places, kv, v_norm), expected
     )
     assert_rows_close(kv, expected_kv)
+    assert_rows_close(without_queries, expected_kv)
     assert torch.equal(qkv[0].view(-1, dim)[heads:], kv[3, :, :, 15].flatten(0, 1))
 
 

@@ -1,16 +1,13 @@
 """The decoder of every family, written once against the backends' seam."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from headrace.worker.model.seam import Mixers, Ops
 from headrace.worker.model.specs import AttentionSpec, ModelSpec
-from headrace.worker.model.weights import AttentionWeights, DeltaNetWeights, Layer, Norm, Weights
-
-# Up to so many tokens, one fused product is faster than a narrower one with two more launches.
-_FEW_TOKENS = 256
+from headrace.worker.model.weights import DeltaNetWeights, Layer, Weights
 
 
 @dataclass(frozen=True)
@@ -83,20 +80,6 @@ class Decoder:
         assert isinstance(spec, AttentionSpec)
         qkv = self.ops.norm_linear(hidden, mixer.norm, mixer.qkv)
         return self.mixers[spec].attend(qkv, mixer.heads, places, cache)
-
-    def store(self, layer: Layer, x: Tensor, norm: Norm, places: Tensor, cache: Tensor) -> None:
-        """Gives a layer the keys and values of states that did not come through those below it."""
-        mixer, spec = layer.mixer, layer.spec.mixer
-        assert isinstance(mixer, AttentionWeights) and isinstance(spec, AttentionSpec)
-        weight, bias = mixer.qkv.weight, mixer.qkv.bias
-        if len(x) > _FEW_TOKENS and isinstance(weight, Tensor):
-            kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
-            narrow = replace(mixer.qkv, weight=weight[kv], bias=None if bias is None else bias[kv])
-            qkv = x.new_empty(len(x), len(weight))  # nothing depends on the queries
-            qkv[:, kv] = self.ops.norm_linear(x, norm, narrow)
-        else:
-            qkv = self.ops.norm_linear(x, norm, mixer.qkv)
-        self.mixers[spec].store(qkv, mixer.heads, places, cache)
 
     def update(
         self,

@@ -88,8 +88,11 @@ class Attention(Protocol):
         `kv` is one layer's pool: [blocks, 2, kv_heads, block_size, head_dim].
         """
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        """As `attend`, but it stops once K and V are stored, and needs no `prepare`."""
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        """As `attend`, but it stops once K and V are stored, and needs no `prepare`.
+
+        It takes only their columns of `qkv`, which may be a view.
+        """
 
 
 class Recurrence(Protocol):

@@ -31,11 +31,8 @@ class DFlashHead(DraftHead):
         self._store_step(places.shape[0] * places.shape[1])
 
     def _store(self, states: Tensor, places: Tensor) -> None:
-        context, (norm,) = F.linear(states, self.weights.fc), self.weights.fc_norms
-        pools = self._forward.pools
-        layers = self.weights.layers, pools.cache_of_head_layer, pools.by_head_layer
-        for layer, cache, pool in zip(*layers, strict=True):
-            self.decoder.store(layer, context, norm, places[cache], pool)
+        (norm,) = self.weights.fc_norms
+        self._store_layers(F.linear(states, self.weights.fc), norm, places)
 
     def _prepare(self) -> None:
         self.decoder.mixers.prepare(self._forward.staged, self._forward.windows)

@@ -6,6 +6,8 @@ at the places of the step that will verify the drafts, and with that step's draw
 noise.
 """
 
+from functools import cache
+
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -14,11 +16,15 @@ from headrace.worker.base.batch import Kind
 from headrace.worker.base.draws import FILTERS, PENALTIES
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec, DraftHeadWeights
-from headrace.worker.model.weights import Norm
+from headrace.worker.model.specs import AttentionSpec
+from headrace.worker.model.weights import AttentionWeights, Norm
 from headrace.worker.speculation.backlog import Backlog
 from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.vocabulary import Vocabulary
 from headrace.worker.step.forward import Forward
+
+# Up to so many tokens, our fused product is faster than a norm and a product without the queries.
+_FEW_TOKENS = 256
 
 
 class DraftHead(Drafter):
@@ -82,6 +88,21 @@ class DraftHead(Drafter):
     def _store(self, states: Tensor, places: Tensor) -> None:
         """Makes the head's KV. `places` is [caches, tokens, PLACE_FIELDS]."""
         raise NotImplementedError
+
+    def _store_layers(self, x: Tensor, norm: Norm, places: Tensor) -> None:
+        """Every layer's keys and values, of the same input."""
+        pools, normed_x = self._forward.pools, cache(lambda: normed(x, norm))
+        layers = self.weights.layers, pools.cache_of_head_layer, pools.by_head_layer
+        for layer, own, pool in zip(*layers, strict=True):
+            mixer, spec = layer.mixer, layer.spec.mixer
+            assert isinstance(mixer, AttentionWeights) and isinstance(spec, AttentionSpec)
+            weight, bias = mixer.qkv.weight, mixer.qkv.bias
+            kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+            if len(x) > _FEW_TOKENS and isinstance(weight, Tensor):
+                keys_values = F.linear(normed_x(), weight[kv], None if bias is None else bias[kv])
+            else:
+                keys_values = self.decoder.ops.norm_linear(x, norm, mixer.qkv)[:, kv]
+            self.decoder.mixers[spec].store(keys_values, mixer.heads, places[own], pool)
 
     def _prepare(self) -> None:
         """Plans any attention that the model has not."""

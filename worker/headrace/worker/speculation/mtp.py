@@ -62,10 +62,7 @@ class MtpHead(DraftHead):
         self._hidden[rows], self._mixed[rows] = hidden[newest], mixed[newest]
 
     def _store(self, states: Tensor, places: Tensor) -> None:
-        pools, layer = self._forward.pools, self._layer
-        own = places[pools.cache_of_head_layer[0]]
-        hidden = self._from_model(states, own)
-        self.decoder.store(layer, hidden, layer.mixer.norm, own, *pools.by_head_layer)
+        self._store_layers(self._from_model(states, places[0]), self._layer.mixer.norm, places)
 
     def _resume(self, last: Plan, rows: set[int]) -> None:
         """A plain step only makes KV. So its newest tokens attend now, as a decoding batch."""

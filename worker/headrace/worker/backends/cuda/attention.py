@@ -75,8 +75,8 @@ class GeneralAttention:
             general_gate(qkv, out.flatten(1))
         return out.flatten(1)
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        _general_rotate(self._heads, qkv, heads, places, kv)
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        _general_rotate(self._heads, keys_values, heads, places, kv)
 
 
 class PortableAttention:
@@ -119,8 +119,8 @@ class PortableAttention:
             general_gate(qkv, out)
         return out
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        _general_rotate(self._heads, qkv, heads, places, kv)
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        _general_rotate(self._heads, keys_values, heads, places, kv)
 
 
 class HopperAttention:
@@ -163,8 +163,8 @@ class HopperAttention:
             self._gate(qkv, out)
         return out
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        self._rotate(qkv, heads.qk_norms, places, kv)
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        self._rotate.store(keys_values, heads.qk_norms, places, kv)
 
     def _store_then_attend(
         self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor, out: Tensor

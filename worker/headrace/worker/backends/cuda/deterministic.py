@@ -131,8 +131,8 @@ class DeterministicAttention:
             self._gate(qkv, out)
         return out
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        self._rotate(qkv, heads.qk_norms, places, kv)
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        self._rotate.store(keys_values, heads.qk_norms, places, kv)
 
 
 class _UncutAttention:

@@ -85,10 +85,8 @@ class PlainAttention:
         attended = self.read(q, kv, heads.sinks)
         return (attended * gates.float().sigmoid()).to(q.dtype) if spec.gated else attended
 
-    def store(self, qkv: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
-        spec = self._spec
-        ungated = qkv[:, : (spec.heads + 2 * spec.kv_heads) * spec.head_dim]
-        rotate_and_store(ungated, heads.qk_norms, self._rope, places, kv, spec.v_norm)
+    def store(self, keys_values: Tensor, heads: HeadWeights, places: Tensor, kv: Tensor) -> None:
+        rotate_and_store(keys_values, heads.qk_norms, self._rope, places, kv, self._spec.v_norm)
 
     def read(self, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
         attended = q.new_empty(q.shape)

@@ -23,11 +23,11 @@ def rotate_and_store(
     gated: bool = False,
 ) -> Tensor:
     """Writes K and V to their slots, and leaves them in `qkv` as they are stored. Rotates Q in
-    place and returns it, as [tokens, heads, dim].
+    place and returns it, as [tokens, heads, dim]. `qkv` may be only the columns of K and V.
     """
     _, _, kv_heads, block_size, dim = kv.shape
-    vectors = qkv.shape[1] // dim
-    heads = (vectors - 2 * kv_heads) // (1 + gated)
+    vectors = qkv.stride(0) // dim
+    heads = (qkv.shape[1] // dim - 2 * kv_heads) // (1 + gated)
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
     shape = block_size, vectors, heads, kv_heads, dim // 2, rope.shape[1] // 2
     rotate_and_store_kernel[(len(qkv),)](qkv, rope, places, as_bytes(kv), *norms, v_norm, *shape)
@@ -66,11 +66,12 @@ def rotate_and_store_kernel(
     angles = rope + tl.load(place + _POSITION).to(tl.int64) * 2 * TURNED + pairs
     cos, sin = tl.load(angles, turned, other=1), tl.load(angles + TURNED, turned, other=0)
 
-    heads = tl.arange(0, next_power_of_2(HEADS))[:, None]
-    queries, present = token + heads * 2 * HALF, (heads < HEADS) & inside
-    low, high = _load(queries, low_at, high_at, present, inside, q_norm, EPS, HALF)
-    tl.store(queries + low_at, low * cos - high * sin, present)
-    tl.store(queries + high_at, high * cos + low * sin, present)
+    if HEADS > 0:
+        heads = tl.arange(0, next_power_of_2(HEADS))[:, None]
+        queries, present = token + heads * 2 * HALF, (heads < HEADS) & inside
+        low, high = _load(queries, low_at, high_at, present, inside, q_norm, EPS, HALF)
+        tl.store(queries + low_at, low * cos - high * sin, present)
+        tl.store(queries + high_at, high * cos + low * sin, present)
 
     kv_heads = tl.arange(0, next_power_of_2(KV_HEADS))[:, None]
     keys, present = token + (HEADS + kv_heads) * 2 * HALF, (kv_heads < KV_HEADS) & inside
