@@ -16,9 +16,9 @@ COSTS = DraftCosts(0.03, 0.07, 0.005, 1e-6, per_key=1e-5, offers_lookup=True)
 LIMITS = DraftLimits((1, 2, 3, 4, 16, 64), (3,), 256, has_drafter=True)
 
 
-def scheduler_with(requests: int, max_tokens: int) -> Scheduler:
+def scheduler_with(requests: int, max_tokens: int, costs: DraftCosts = COSTS) -> Scheduler:
     sizes = {"max_running": 80, "max_batch_tokens": 256, "block_size": 16}
-    scheduler = Scheduler(capacity(4000, drafts=LIMITS, draft_costs=COSTS, **sizes))
+    scheduler = Scheduler(capacity(4000, drafts=LIMITS, draft_costs=costs, **sizes))
     for id in range(1, 1 + requests):
         scheduler.add(submit(id, [id, id], max_tokens))
     return scheduler
@@ -101,6 +101,40 @@ def test_steps_whose_drafts_were_not_the_heads_do_not_count_against_it() -> None
 def test_a_hopeless_head_gets_one_try_at_a_time() -> None:
     drafted = [bool(plan.drafts and not plan.lookup) for plan in serve(scheduler_with(16, 600), 0)]
     assert sum(drafted[3:]) > 1 and (True, True) not in pairwise(drafted[3:])
+
+
+def test_a_head_that_fails_new_requests_in_two_steps_gets_no_third() -> None:
+    plans = serve(scheduler_with(16, 30), rate=0)
+    assert [plan.drafts for plan in plans if plan.drafts and not plan.lookup] == [3, 3]
+
+
+def test_like_requests_that_miss_together_keep_their_drafts() -> None:
+    scheduler = scheduler_with(16, 200)
+    last = serve(scheduler, rate=1, steps=4)[-1]
+    for count in [1, 1, 4, 1, 1, 1, 4]:
+        plan = scheduler.plan()
+        assert plan and plan.drafts == 3 and not plan.lookup
+        scheduler.commit(Result([DRAWN] * count * len(last.rows), [count] * len(last.rows)))
+
+
+def test_a_try_also_pays_for_the_step_that_follows_it() -> None:
+    def tries(costs: DraftCosts) -> int:
+        scheduler = scheduler_with(0, 0, costs)
+        plans = serve_bursts(scheduler, range(1, 401), 4, rate=0)
+        return sum(bool(plan.drafts and not plan.lookup) for plan in plans)
+
+    # Their steps with drafts cost the same, but only `fixed` is paid again in the next step.
+    in_passes = replace(COSTS, fixed=0, per_pass=0.1)
+    assert tries(replace(COSTS, fixed=0.3, per_pass=0)) < 0.8 * tries(in_passes)
+
+
+@pytest.mark.parametrize(("prompts", "waits"), [(2, True), (15, False)])
+def test_a_burst_does_not_wait_for_drafts_in_flight(prompts: int, waits: bool) -> None:
+    scheduler = scheduler_with(1, 100)
+    assert serve(scheduler, rate=0, steps=2)[-1].drafts
+    for id in range(100, 100 + prompts):
+        scheduler.add(submit(id, [id] * 10))
+    assert (scheduler.plan() is None) == waits
 
 
 def test_a_middling_head_is_not_put_to_rest_by_a_few_misses() -> None:

@@ -72,5 +72,11 @@ class DraftCosts(Struct, frozen=True, array_like=True):
         verifying = self._of_tokens(rows * (1 + drafts)) + of_rows + more
         return verifying / (self._of_tokens(rows) + of_rows)
 
+    def after_drafts(self, lengths: Sequence[int]) -> float:
+        """What a step without drafts loses, in plain steps, by following one that has some."""
+        rows = len(lengths)
+        plain = self._of_tokens(rows) + sum(lengths) * self.per_key + 2 * rows * self.per_state
+        return (self.fixed + rows * self.per_state) / plain
+
     def _of_tokens(self, tokens: int) -> float:
         return 1 + (tokens - 1) * self.per_token + (self.by_tokens[tokens] if self.by_tokens else 0)

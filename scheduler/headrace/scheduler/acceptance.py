@@ -13,10 +13,10 @@ TRUST, LITTLE_TRUST = 2.0, 0.2
 class Acceptance:
     def __init__(self, prior: float, decay: float, trust: float = TRUST) -> None:
         self._hits, self._trials, self._decay = prior * trust, trust, decay
-        self._has_hit = False
+        self.has_hit = False
 
     def record(self, drafts: int, accepted: int) -> None:
-        self._has_hit |= accepted > 0
+        self.has_hit |= accepted > 0
         # Drafts behind the first miss say nothing.
         self._hits = self._hits * self._decay + accepted
         self._trials = self._trials * self._decay + min(accepted + 1, drafts)
@@ -31,5 +31,5 @@ class Acceptance:
         Until a draft has been right, those in flight count as missed. So a dear try is not repeated
         before its result is known.
         """
-        rate = self._hits / (self._trials + (in_flight and not self._has_hit))
+        rate = self._hits / (self._trials + (in_flight and not self.has_hit))
         return (1 - rate ** (1 + drafts)) / (1 - rate) if rate < 1 else 1 + drafts

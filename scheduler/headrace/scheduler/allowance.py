@@ -15,6 +15,7 @@ _LEAST_FAILURES = 6
 # No more can be saved up. A source that pays on the whole rarely loses so much by chance.
 _MOST_FAILURES = 24
 # First drafts that have missed in a row. From the second number on, a miss costs all that is left.
+# Like requests miss together, so those for which the source has been right before count as one.
 _DOUBTFUL_MISSES, _HOPELESS_MISSES = 8, 16
 
 
@@ -38,16 +39,21 @@ class Allowance:
         self._left = min(self._left, _MOST_FAILURES * price) - price
         self._prices.append(price)
 
+    def lose(self, time: float) -> None:
+        self._left -= time
+
     def refund(self) -> None:
         """The oldest step in flight has not had this source's drafts after all."""
         self._left += self._prices.popleft()
 
-    def record(self, rows: int, accepted: int) -> None:
-        """The result of the oldest step in flight."""
+    def record(self, rows: int, accepted: int, never_right: int) -> None:
+        """The result of the oldest step in flight. So many of its rows had no right draft yet."""
         price, saved = self._prices.popleft(), accepted / rows
         self._left += saved
-        self._misses = 0 if accepted else self._misses + rows
+        missed_before = self._misses > 0
+        self._misses = 0 if accepted else self._misses + max(1, never_right)
         if saved > price:
             self._left = max(self._left, _LEAST_FAILURES * price)
         elif self._misses >= _HOPELESS_MISSES:
-            self._left = min(self._left, 0)
+            # At 0, the next step's income allows one more try, which one bad step deserves.
+            self._left = min(self._left, -price if missed_before else 0)

@@ -96,6 +96,10 @@ class Pace:
         self._costs, self._max_step_ms = costs, max_step_ms
         self._burst: set[int] = set()  # the ids of its prompts that are not read yet
 
+    def puts_prompts_first(self, rows: int, joiners: Iterable[Request]) -> bool:
+        """Whether these are a burst beside so many rows, which may then sit out its next step."""
+        return not self._max_step_ms and _outnumber(joiners, rows)
+
     def limit(
         self, decoding: list[Request], opened: list[Request], joiners: list[Request]
     ) -> Limit | None:
@@ -141,7 +145,7 @@ def step_budget(
 def _is_burst(
     decoding: list[Request], opened: list[Request], joiners: list[Request], step_tokens: int
 ) -> bool:
-    if _count_prompts(joiners) > BURST * max(1, len(decoding)):
+    if _outnumber(joiners, len(decoding)):
         return True
     prompts = opened + joiners
     begun = [each for each in decoding if each.computed - each.prompt_len < SETTLING_TOKENS]
@@ -149,6 +153,10 @@ def _is_burst(
     if any(each.known > longest for each in prompts):
         return False  # it is unlike theirs, and even a new stream would notice the pause
     return _count_prompts(begun + prompts) > max(HANDFUL, BURST * (len(decoding) - len(begun)))
+
+
+def _outnumber(joiners: Iterable[Request], rows: int) -> bool:
+    return _count_prompts(joiners) > BURST * max(1, rows)
 
 
 def _count_prompts(requests: Iterable[Request]) -> int:

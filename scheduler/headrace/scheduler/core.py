@@ -172,7 +172,10 @@ class Scheduler:
         if has_drafts and (prompts := self._count_prompts()):
             reserved_s = self._speculation.time_to_reserve(self._running, prompts)
         if reserved_s is None:
-            return  # once their drafts are back, the rows can decode beside the prompts
+            joiners = islice(self._waiting, len(self._free_rows))
+            if not self._pace.puts_prompts_first(len(self._running), joiners):
+                return  # once their drafts are back, the rows can decode beside the prompts
+            reserved_s = 0.0  # waiting would leave the GPU idle while a large step is staged
         opened = self._plan_decodes(step)
         is_reserved, self._reserved_s = self._reserved_s and step.requests, None
         if not is_reserved and (opened or self._can_admit()):

@@ -45,6 +45,7 @@ class Speculation:
         # Of a model, and of n-grams beside it. Alone, n-grams cost too little to need one.
         has_model = self._costs and self._costs.offers_lookup
         self._allowances = [Allowance(), Allowance()] if has_model else []
+        self._last_was_lookup = False
 
     def track(self, request: Request) -> None:
         if (costs := self._costs) and costs.offers_lookup:
@@ -82,6 +83,7 @@ class Speculation:
         if self._allowances and choice.drafts:
             # Amid prompts it replaces no step, since the rows could have decoded beside those.
             self._allowances[choice.lookup].spend(choice.cost - (not prompts))
+            self._last_was_lookup = choice.lookup
         for allowance in self._allowances:
             allowance.earn()
         if self._costs and (choice.lookup or not choice.drafts):
@@ -91,6 +93,9 @@ class Speculation:
         # Only a speculative step can follow drafts without waiting for their result.
         if not (drafts := plan.most_drafts) and not any(request.slack for request in requests):
             return []
+        if self._allowances and self._costs and not drafts:
+            lost = self._costs.after_drafts([request.known for request in requests])
+            self._allowances[self._last_was_lookup].lose(lost)
         for request in requests:
             self._kv.grow(request, _longest(request, drafts), plan)
             self._kv.snapshot(request)
@@ -118,7 +123,9 @@ class Speculation:
         owners: list[Request] = []
         as_planned = plan.drafts and not (result.catching_up or result.forced_drafts)
         if self._allowances and as_planned:
-            self._allowances[plan.lookup].record(len(requests), sum(result.counts) - len(requests))
+            rows = len(requests)
+            never_right = sum(not each.acceptances[plan.lookup].has_hit for each in requests)
+            self._allowances[plan.lookup].record(rows, sum(result.counts) - rows, never_right)
         elif self._allowances and plan.drafts:
             self._allowances[plan.lookup].refund()
         for run, (request, count) in enumerate(zip(requests, result.counts, strict=True)):
