@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from headrace.wire.plan import Plan
 from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, Kind
 from headrace.worker.model.decoder import Decoder
+from headrace.worker.model.weights import Norm
 from headrace.worker.speculation.draft_head import DraftHead, normed
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
@@ -30,6 +31,11 @@ class MtpHead(DraftHead):
         self._hidden = forward.hidden.new_zeros(rows, widths[0])
         self._mixed = forward.hidden.new_zeros(rows, widths[1])
         self._plain = Plan()  # the last step, if it was a plain one
+        self._join = join
+        if forward.hidden.is_cuda:
+            from headrace.worker.kernels.taps import join as kernel
+
+            self._join = kernel.join
 
     def before_plan(self, plan: Plan) -> None:
         super().before_plan(plan)
@@ -98,8 +104,8 @@ class MtpHead(DraftHead):
         inputs = hidden.new_zeros(rows, width, hidden.shape[1])
         for index in range(width - 1):
             if index:
-                states = normed(hidden, self.weights.final_norm)
-                inputs[:, index - 1] = hidden = self._joined(states, by_row[:, index - 1])
+                hidden = self._joined(hidden, self.weights.final_norm, by_row[:, index - 1])
+                inputs[:, index - 1] = hidden
                 mixed = self._mix(inputs.flatten(0, 1), places)[index - 1 :: width].contiguous()
             self.decoder.update(self._layer, mixed, firsts, hidden)
             self._draw(hidden, draws[index], extras, narrow)
@@ -110,13 +116,20 @@ class MtpHead(DraftHead):
         return hidden, self._mix(hidden, places)
 
     def _from_model(self, states: Tensor, places: Tensor) -> Tensor:
-        return self._joined(normed(states, self._forward.decoder.weights.final_norm), places)
+        return self._joined(states, self._forward.decoder.weights.final_norm, places)
 
-    def _joined(self, states: Tensor, places: Tensor) -> Tensor:
+    def _joined(self, states: Tensor, final_norm: Norm, places: Tensor) -> Tensor:
         embedded = torch.empty_like(states)
         self.decoder.embed(self._forward.tables.tokens, places + self._to_next, embedded)
-        halves = [*map(normed, (embedded, states), self.weights.fc_norms)]
-        return F.linear(torch.cat(halves, dim=1), self.weights.fc)
+        of_embedded, of_states = self.weights.fc_norms
+        both = self._join(embedded, states, [of_embedded, final_norm, of_states])
+        return F.linear(both, self.weights.fc)
 
     def _mix(self, hidden: Tensor, places: Tensor) -> Tensor:
         return self.decoder.mix(self._layer, hidden, places, *self._forward.pools.by_head_layer)
+
+
+def join(embedded: Tensor, states: Tensor, norms: list[Norm]) -> Tensor:
+    of_embedded, final, of_states = norms
+    halves = normed(embedded, of_embedded), normed(normed(states, final), of_states)
+    return torch.cat(halves, dim=1)

@@ -1,1 +1,1 @@
-"""The copies of a model's states that a draft head reads."""
+"""How a model's states become a draft head's input."""
