@@ -2,7 +2,8 @@
 
 python -m tests.bench.heads.compare FOLDER    # as tests.bench.heads.dflash or .mtp saved it
 
-It fails if a figure is over 3% from the reference's, or if an answer is not plain decoding's.
+It fails if a figure is over 3% from the reference's, if an answer is not plain decoding's, or if
+the head gets under 1.5 tokens a step on the first kind of prompts, which is like its training's.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from tests.bench.heads.training import DEVICE, load_prompts
 from tests.checkpoints import real_checkpoint
 from tests.e2e.serving import Served
 
-MTP_DRAFTS, TOLERANCE = 3, 0.03
+MTP_DRAFTS, TOLERANCE, LEAST_TOKENS_A_STEP = 3, 0.03, 1.5
 _MAX_TOKENS, _PASSES = 64, ("cold", "cached")
 _ACCEPTED = "spec_decode_num_accepted_tokens_total"
 _LOOP = 6  # tokens in a row that an answer has had before
@@ -57,14 +58,15 @@ def main(folder, most, reference_only, **flags):
     source = "mtp" if is_mtp else folder
     with serve(speculate=source, worker="tests.bench.heads.free_drafts") as server:
         results = []
-        for kind, (pairs, expected) in cases.items():
+        for index, (kind, (pairs, expected)) in enumerate(cases.items()):
+            least = 1 if index else LEAST_TOKENS_A_STEP
             # Each is sent again at once, before other prompts push it out of the cache.
             twice = [
                 [_send(server, f"{kind} {at}", *pair) for _ in _PASSES]
                 for at, pair in enumerate(pairs)
             ]
             for cache, outcomes in zip(_PASSES, zip(*twice, strict=True), strict=True):
-                results.append(_check(kind, cache, outcomes, _tokens(pairs), expected))
+                results.append(_check(kind, cache, outcomes, _tokens(pairs), expected, least))
     return all(results)
 
 
@@ -107,7 +109,7 @@ def _send(server, salt, prompt, answer):
     return steps, served.usage.cached_tokens, (*served.token_ids,) == answer
 
 
-def _check(kind, cache, outcomes, tokens, expected):
+def _check(kind, cache, outcomes, tokens, expected, least):
     steps, cached, equal = zip(*outcomes, strict=True)
     ratio = sum(expected) / sum(steps)
     alike = sum(ours == theirs for ours, theirs in zip(steps, expected, strict=True))
@@ -119,7 +121,8 @@ def _check(kind, cache, outcomes, tokens, expected):
         flush=True,
     )
     is_cache_right = all(cached) if cache == "cached" else not any(cached)
-    return abs(ratio - 1) <= TOLERANCE and all(equal) and is_cache_right
+    accepts_enough = abs(ratio - 1) <= TOLERANCE and tokens >= least * sum(steps)
+    return accepts_enough and all(equal) and is_cache_right
 
 
 if __name__ == "__main__":
