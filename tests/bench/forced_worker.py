@@ -32,7 +32,9 @@ _speaker = ["model"]
 def force(ops):
     def draw(logits, draws, filtered, table, out, real=ops.draw):
         real(logits, draws, filtered, table, out)
-        cells = draws[:, TABLE_ROW].long() * table.shape[1] + draws[:, NEXT_POSITION]
+        # In few launches, since they are timed with the step.
+        cells = out.new_empty(len(out), dtype=torch.int64)
+        torch.add(draws[:, NEXT_POSITION], draws[:, TABLE_ROW], alpha=table.shape[1], out=cells)
         torch.index_select(_scripts[_speaker[-1]].view(-1), 0, cells, out=out)
         table.view(-1).index_copy_(0, cells, out)
 

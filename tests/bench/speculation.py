@@ -10,7 +10,6 @@ forced acceptance, and compares each with a server that has no head. The two tak
 about 50 GB of a card. `small` only shows that it runs.
 """
 
-import gc
 import json
 import operator
 import random
@@ -18,21 +17,23 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.bench.senders import Senders
+from headrace.bench.workloads import Lane
 from headrace.cli import main as headrace
-from headrace.client import Client
+from headrace.client import Client, build_request
+from headrace.client.connection import Connection
 from headrace.wire.settings import EngineSettings
-from tests.bench import shapes
-from tests.checkpoints import byte_tokenizer, real_checkpoint
 from tests.e2e.serving import Served, eventually
+
+# Each sender process imports this file, so whatever needs torch is imported where it is used.
 
 START_S = 600  # a first start compiles every kernel, of the model and of its head
 
@@ -84,6 +85,8 @@ TASKS = {
 
 
 def record(file):
+    from tests.checkpoints import real_checkpoint
+
     recorded = []
     with Served(real_checkpoint()) as server, Client(server.target) as client:
         for kind, texts in TASKS.items():
@@ -174,16 +177,17 @@ class Load(NamedTuple):
 
 
 # Workloads A, C and E, and a busier one.
-LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128)]
+LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64, 5), Load(64, 256, 128)]
 # Just enough for those, since two servers share the card.
 POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792}
 SMALL_LOADS = [Load(1, 29, 64, rounds=2), Load(2, 29, 64, rounds=1)]
 SMALL_POOLS = {"max_model_len": 256, "max_running": 4, "kv_blocks": 32}
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 30_016}
 BRIEF = Load(1, 29, 32)  # behind so many tokens, the first forced draft is a right one
+SENDERS = 4  # processes for each server; threads would send a burst too slowly, and never alike
 COLUMNS = "Streams", "Prompt / output", "Plain step, ms", "Step", "Tokens a step", "Drafted"
-COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "then", "its step"
-COLUMNS += "Drafts tried", "Largest spread", "Back after, tokens"
+COLUMNS += "Decoding", "Whole requests", "No draft right: at first", "later", "its decoding"
+COLUMNS += "Drafts tried", "Spreads: plain, right, at first, later", "Back after, tokens"
 
 
 def heads(*words):
@@ -197,28 +201,33 @@ def heads(*words):
             (script := Path(folder, "none.json")).write_text("[]")
             serve = partial(launch, model, str(script), **flags)
             pair = [stack.enter_context(serve(**own)) for own in ({}, {"speculate": source})]
-            timers = []
-            for server, how in zip(pair, ("without", "with"), strict=True):
+            senders = [stack.enter_context(Senders(Connection(it.target), SENDERS)) for it in pair]
+            timers = [
+                partial(_time_batch, *each, [0, 0]) for each in zip(pair, senders, strict=True)
+            ]
+            for server, timer, how in zip(pair, timers, ("without", "with"), strict=True):
                 wait_until_ready(server)
-                client = stack.enter_context(Client(server.target))
-                timers.append(partial(_time_batch, server, client, [0, 0]))
-                timers[-1](BRIEF)  # the forced worker makes its scripts
+                timer(BRIEF)  # the forced worker makes its scripts
                 print(f"{kind}, {how} the head:", _warm_up_of(server))
             print(f"{kind}, after {time.perf_counter() - began:.0f} s")
             print(*COLUMNS, sep=" | ", flush=True)
-            gc.freeze()  # a collection of all that torch has imported would stall a batch
             for load in SMALL_LOADS if small else LOADS:
                 _compare(*timers, load, drafts)
     print(f"done after {time.perf_counter() - began:.0f} s")
 
 
 def _with_mtp(folder, small):
+    from tests.bench import shapes
+
     fewer = SMALL | {"layers": 16, "head_dim": 64, "linear_num_key_heads": 1}
     fewer |= {"linear_num_value_heads": 2}
     return shapes.shape_folder(folder, "qwen3.5-4b", **fewer if small else {}), "mtp", 3
 
 
 def _with_dflash(folder, small):
+    from tests.bench import shapes
+    from tests.checkpoints import byte_tokenizer
+
     family, sizes, options = shapes.SHAPES["qwen3-4b"]
     fields = dict(zip(shapes.SIZES, sizes, strict=True)) | options | (SMALL if small else {})
     fields |= {"num_hidden_layers": 4} if small else {}
@@ -238,11 +247,11 @@ def _warm_up_of(server):
 
 
 class Timed(NamedTuple):
-    """A batch of whole answers. One of them is streamed, which shows the steps."""
+    """A batch of whole answers."""
 
     seconds: float
-    step_s: float
-    token_s: float
+    token_s: float  # of one stream, while all decode
+    tokens_a_step: float
     drafted: float
     accepted: float
 
@@ -253,30 +262,34 @@ def _median(rounds):
 
 def _compare(time_plain, time_drafting, load, drafts):
     """The servers take turns, so that a card that warms up slows both alike."""
+    for timer in time_plain, time_drafting:  # prompts of a new size load kernels and take memory
+        timer(load._replace(output=16), never_right=True)
     plains, rights, firsts, waits = [], [], [], []
     for _ in range(load.rounds):
         waits.append(_wake_the_head(time_drafting))
-        plains.append(time_plain(load))
         rights.append(time_drafting(load))
+        plains.append(time_plain(load))
         # This batch finds a head that has just been right, and so tries it for longer.
         firsts.append(time_drafting(load, never_right=True))
-    plains.append(time_plain(load))
-    wrongs = [time_drafting(load, never_right=True) for _ in range(load.rounds)]
-    plains.append(time_plain(load))
-    assert not any(each.accepted for each in firsts + wrongs)
+    laters = [time_drafting(load, never_right=True)]
+    while len(laters) < load.rounds:
+        plains.append(time_plain(load))
+        laters.append(time_drafting(load, never_right=True))
+    assert not any(each.accepted for each in firsts + laters)
 
-    kinds = plains, rights, firsts, wrongs
-    plain, right, first, wrong = map(_median, kinds)
+    kinds = plains, rights, firsts, laters
+    plain, right, first, later = map(_median, kinds)
     drafted = (right.drafted / drafts + right.accepted) / load.streams / (load.output - 1)
-    cells = [f"{1e3 * plain.step_s:.2f}", "", "", f"{drafted:.0%}"]
+    cells = [f"{1e3 * plain.token_s:.2f}", "", "", f"{drafted:.0%}"]
     if drafted > 0.9:  # A step's cost can be told only if nearly all steps had drafts.
-        cells[1:3] = f"{right.step_s / plain.step_s:.3f}", f"{right.step_s / right.token_s:.2f}"
+        step_s = statistics.median(each.token_s * each.tokens_a_step for each in rights)
+        cells[1:3] = f"{step_s / plain.token_s:.3f}", f"{right.tokens_a_step:.2f}"
     ratios = [plain.token_s / right.token_s]
-    ratios += [plain.seconds / each.seconds for each in (right, first, wrong)]
-    cells += [f"{each:.3f}" for each in [*ratios, wrong.step_s / plain.step_s]]
-    cells += [", ".join(f"{each.drafted / load.streams:.0f}" for each in [first, *wrongs])]
+    ratios += [plain.seconds / each.seconds for each in (right, first, later)]
+    cells += [f"{each:.3f}" for each in [*ratios, plain.token_s / later.token_s]]
+    cells += [", ".join(f"{each.drafted / load.streams:.0f}" for each in [first, *laters])]
     seconds = [[each.seconds for each in rounds] for rounds in kinds]
-    cells += [f"{max(max(each) / min(each) for each in seconds) - 1:.1%}", max(waits)]
+    cells += [", ".join(f"{max(each) / min(each) - 1:.1%}" for each in seconds), max(waits)]
     print(load.streams, f"{load.prompt} / {load.output}", *cells, sep=" | ", flush=True)
 
 
@@ -289,35 +302,36 @@ def _wake_the_head(time_drafting):
     return waited
 
 
-def _time_batch(server, client, counted, load, never_right=False):
+def _time_batch(server, senders, counted, load, never_right=False):
     """`counted` keeps the server's totals of drafts and of accepted ones between calls."""
     from tests.bench.forced_worker import NEVER_RIGHT, RANDOM_IDS, STEPS
 
-    before, first = [*counted], NEVER_RIGHT + (not never_right)
-    options = {"max_tokens": load.output, "ignore_eos": True, "temperature": 0}
-    streamed, *others = (
-        [first, *random.choices(range(RANDOM_IDS), k=load.prompt - 1)] for _ in range(load.streams)
-    )
-    with ThreadPoolExecutor(load.streams) as pool:
-        [*pool.map(time.sleep, [0.01] * len(others))]  # starting threads is not timed
-        began = time.perf_counter()
-        answers = pool.map(partial(client.generate, **options), others)
-        responses = client.stream(streamed, **options)
-        arrivals = [
-            (time.perf_counter(), len(each.token_ids)) for each in responses if each.token_ids
-        ]
-        assert all(len(each.token_ids) == load.output for each in answers)
-        seconds = time.perf_counter() - began
-    times, counts = zip(*arrivals, strict=True)
-    assert sum(counts) == load.output
-    # The median leaves out the steps that read the others' prompts.
-    step_s = statistics.median(later - earlier for earlier, later in pairwise(times))
-    inner = counts[1:-1]
-    cycles = inner[len(inner) % len(STEPS) :] or inner  # whole ones, of the forced drafts
-    token_s = step_s / statistics.mean(cycles)
-    server.wait_until_idle()
-    counted[:] = (server.metric(f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted"))
-    return Timed(seconds, step_s, token_s, *map(operator.sub, counted, before))
+    def lane():
+        prompt = [NEVER_RIGHT + (not never_right)]
+        prompt += random.choices(range(RANDOM_IDS), k=load.prompt - 1)
+        request = build_request(prompt, max_tokens=load.output, ignore_eos=True, temperature=0)
+        return Lane(0, [[request.SerializeToString()]])
+
+    traces = senders.run([lane() for _ in range(load.streams)], min(load.streams, SENDERS))
+    assert all(each.output_tokens == load.output for each in traces), traces
+    seconds = max(each.ended_at for each in traces) - min(each.sent_at for each in traces)
+    # No prompt is read behind this stream's. Its last step is cut short, so it does not count.
+    last = max(traces, key=lambda each: each.responses_at[0])
+    steps = len(last.token_counts) - 2
+    steps = steps - steps % len(STEPS) or steps  # whole cycles of the forced drafts
+    tokens = sum(last.token_counts[-1 - steps : -1])
+    token_s = (last.responses_at[-2] - last.responses_at[-2 - steps]) / tokens
+
+    before, counted[:] = [*counted], eventually(partial(_drafts_if_idle, server))
+    return Timed(seconds, token_s, tokens / steps, *map(operator.sub, counted, before))
+
+
+def _drafts_if_idle(server):
+    """From one scrape, since several after each batch would add up to seconds."""
+    families = text_string_to_metric_families(server.get("/metrics")[1])
+    values = {each.name: each.value for family in families for each in family.samples}
+    totals = [values[f"headrace_spec_decode_num_{n}_tokens_total"] for n in ("draft", "accepted")]
+    return None if values["headrace_num_requests_running"] else totals
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Trace:
     cached_tokens: int = 0
     status: str = "OK"
     details: str = ""
+    token_counts: list[int] = field(default_factory=list)  # one for each of `responses_at`
 
 
 class Senders:
@@ -105,6 +106,7 @@ async def _send_rounds(connection: Connection, pipe: "Pipe[Any, Any]") -> None:
                 async for response in method(request, metadata=metadata):
                     if count := len(response.token_ids):
                         trace.responses_at.append(time.monotonic())
+                        trace.token_counts.append(count)
                         trace.output_tokens += count
                         if answer is not None:
                             answer += response.token_ids
