@@ -2,12 +2,14 @@
 
 import math
 import os
+import time
 from contextlib import contextmanager
 
 import pytest
 import torch
 
 from headrace.wire.plan import Failure, Sampling
+from headrace.worker.step.matchers import Matchers
 from tests.gpu.cases import VOCAB
 from tests.worker.constraints import (
     FREE,
@@ -97,6 +99,20 @@ def test_a_late_device_gets_the_same_masks_from_graphs_alone(engine, samplings, 
     assert tokens(runs[0]) == tokens(runs[1])
     for answer, sampling in zip(runs[0], samplings, strict=True):
         assert (set(answer.tokens) == {VOCAB - 1}) == (sampling is BIASED)
+
+
+def test_a_late_host_holds_the_draws_back(engine, monkeypatch):
+    def fill(*arguments, real=Matchers.fill):
+        time.sleep(0.005)
+        return real(*arguments)
+
+    samplings, runs = MIXED * 2, []
+    for _ in range(2):
+        forget(engine)
+        runs.append(engine.generate(random_prompts([9] * 10, VOCAB), MOST, samplings, every=1))
+        monkeypatch.setattr(Matchers, "fill", fill)
+    assert_valid(runs[1], samplings)
+    assert tokens(runs[0]) == tokens(runs[1])
 
 
 def test_a_grammar_with_no_token_left_fails_alone(engine):

@@ -1,11 +1,13 @@
 """Grammars and biases through the scheduler and the runner, beside transformers and llguidance."""
 
 import math
+import threading
 
 import pytest
 import torch
 
 from headrace.wire.plan import Failure, Sampling
+from headrace.worker.step.matchers import Matchers
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.constraints import (
     EOS,
@@ -99,6 +101,26 @@ def test_a_head_that_is_smaller_than_the_tokenizer(tmp_path):
 def test_neighbours_overlap_and_rows_that_change_hands_change_nothing(engine, expected):
     engine.forget(max_running=2, max_batch_tokens=8)
     assert tokens(engine.generate(PROMPTS, MOST, MIXED, every=3)) == tokens(expected)
+
+
+def test_a_second_thread_fills_the_masks_of_steps_that_only_decode(engine, expected, monkeypatch):
+    plans, aside = [], []
+
+    def run(plan, real=engine.runner.run):
+        plans.append(plan)
+        return real(plan)
+
+    def fill(*arguments, real=Matchers.fill):
+        aside.append((plans[-1], threading.current_thread() is not threading.main_thread()))
+        return real(*arguments)
+
+    monkeypatch.setattr(engine.runner, "run", run)
+    monkeypatch.setattr(Matchers, "fill", fill)
+    engine.forget(max_batch_tokens=16)
+    assert tokens(engine.generate(PROMPTS, MOST, MIXED, every=2)) == tokens(expected)
+    for plan, is_aside in aside:
+        assert is_aside == (not plan.joins and not plan.slacks and max(plan.counts) == 1)
+    assert {is_aside for _, is_aside in aside} == {False, True}
 
 
 def test_a_preempted_request_goes_on_where_it_was(engine, expected):

@@ -1,6 +1,7 @@
 """What the worker needs from the CPU or a GPU."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -58,6 +59,9 @@ class Device(Protocol):
 
     def mark(self) -> "Mark":
         """The end of the work queued so far."""
+
+    def hold_until(self, done: Future[Any]) -> None:
+        """Holds back the work that is queued from now on. Futures must end in the order given."""
 
     def aside(self) -> AbstractContextManager[Any]:
         """Work queued inside it is in order with other such work, and runs beside the rest."""

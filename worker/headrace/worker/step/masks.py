@@ -2,10 +2,14 @@
 
 A mask depends on the token before it, which the previous step may still be drawing. But only the
 draw needs it. So the host launches the forward pass first, and waits and works while that runs.
+
+Launching a step and filling its masks can together take longer than the step. So where rows only
+decode, a second thread fills the masks. The device waits for that thread, and the launches go on.
 """
 
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -20,6 +24,7 @@ from headrace.worker.step.matchers import Matchers
 
 # Waits for a step's drafts, and gives those of each row.
 Drafts = Callable[[], list[list[int]]]
+Failures = dict[int, Failure]  # by draw
 
 
 class _Owed(NamedTuple):
@@ -45,6 +50,9 @@ class Masks:
         # The last masked step's rows, and by run a matcher behind all drafts that may be accepted.
         self._rows: list[int] = []
         self._furthest: dict[int, LLMatcher] = {}
+        self._filler = ThreadPoolExecutor(1)
+        self._filling: Future[tuple[list[int], Failures]] | None = None
+        self._runs_ahead = False
 
     def load(self, vocabulary: Vocabulary) -> None:
         self._matchers = Matchers(vocabulary, self._device, len(self.bits))
@@ -53,28 +61,36 @@ class Masks:
         size = min(each.shape[1] for each in ends)  # either may be the longer
         self._ends = cache(lambda masks: [each[:masks, :size] for each in ends])
 
-    def join(self, joins: list[Join]) -> None:
+    def begin(self, joins: list[Join], runs_ahead: bool) -> None:
+        """Begins every step's launch.
+
+        A step that runs ahead is launched while the device may be waiting for the host. It must
+        have no drafts, and load no kernel: that waits for the device, with the driver locked.
+        """
+        self._runs_ahead = runs_ahead
+        if self._filling and not runs_ahead:
+            self._filling.result()
+            self._filling = None
         if self._matchers:
             for join in joins:
                 self._matchers.join(join)
 
-    def stage(self, rows: list[int], padded_to: int, drafts: Drafts | None) -> dict[int, Failure]:
-        """Uploads a mask for each draw of a constrained row. Returns the draws that must fail."""
+    def stage(
+        self, rows: list[int], padded_to: int, drafts: Drafts | None
+    ) -> Callable[[], Failures]:
+        """Uploads a mask for each draw of a constrained row. Read the failures after the step."""
         assert self._matchers, "the vocabulary comes before any grammar"
-        if owed := self._owed:
-            owed.done.synchronize()  # that step's masks have also left the host by then
-            self._matchers.advance(owed.matchers, owed.read())
-        self._owed, self._staged = None, self._matchers.of_rows(rows)
-        self._rows = rows
-        draws, failures = self._fill(self._matchers, drafts() if drafts else [])
-        of_draw = [-1] * padded_to
-        for mask, draw in enumerate(draws):
-            of_draw[draw] = mask
-        if of_draw != self._uploaded:
-            self._device.upload(self.of_draw, np.array(of_draw, np.int32))
-            self._uploaded = of_draw
-        self._device.copy(*self._ends(len(draws)))
-        return {draws[mask]: failure for mask, failure in failures.items()}
+        self._rows, self._staged = rows, self._matchers.of_rows(rows)
+        fill = partial(self._fill, self._matchers, self._owed, self._staged, drafts)
+        self._owed = None
+        if self._runs_ahead:
+            self._filling = filling = self._filler.submit(fill)
+            self._device.hold_until(filling)
+            self._upload([run for run, each in enumerate(self._staged) if each], padded_to)
+            return lambda: filling.result()[1]
+        draws, failures = fill()
+        self._upload(draws, padded_to)
+        return lambda: failures
 
     def expect(self, read: Callable[[], Result]) -> Callable[[], Result]:
         """Ends every step's launch. Returns what to call in place of `read`."""
@@ -91,15 +107,32 @@ class Masks:
         # A tokenizer may have more tokens than the model.
         return [[*takewhile(lambda token: token < self._vocab_size, each)] for each in forced]
 
+    def _upload(self, draws: list[int], padded_to: int) -> None:
+        of_draw = [-1] * padded_to
+        for mask, draw in enumerate(draws):
+            of_draw[draw] = mask
+        if of_draw != self._uploaded:
+            self._device.upload(self.of_draw, np.array(of_draw, np.int32))
+            self._uploaded = of_draw
+        self._device.copy(*self._ends(len(draws)))
+
     def _fill(
-        self, matchers: Matchers, drafts: list[list[int]]
-    ) -> tuple[list[int], dict[int, Failure]]:
-        """Returns the draw of each mask, and the failures by mask.
+        self,
+        matchers: Matchers,
+        owed: _Owed | None,
+        staged: list[LLMatcher | None],
+        wait_for_drafts: Drafts | None,
+    ) -> tuple[list[int], Failures]:
+        """Returns the draw of each mask, and the draws that must fail.
 
         A draft that its mask forbids cannot be accepted, so the draws behind it need no mask.
         """
+        if owed:
+            owed.done.synchronize()  # that step's masks have also left the host by then
+            matchers.advance(owed.matchers, owed.read())
+        drafts = wait_for_drafts() if wait_for_drafts else []
         width = 1 + len(drafts[0]) if drafts else 1
-        walking = {run: each for run, each in enumerate(self._staged) if each}
+        walking = {run: each for run, each in enumerate(staged) if each}
         self._furthest = walking.copy()
         draws: list[int] = []
         failures: dict[int, Failure] = {}
@@ -117,4 +150,4 @@ class Masks:
                     walking[run].consume_token(draft)
             if not walking:
                 break
-        return draws, failures
+        return draws, {draws[mask]: failure for mask, failure in failures.items()}

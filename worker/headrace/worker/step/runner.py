@@ -39,9 +39,9 @@ class Runner:
     def run(self, plan: Plan) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""
         forward, host_pool = self.forward, self.host_pool
+        self.sampler.masks.begin(plan.joins, runs_ahead=self._only_decodes(plan))
         timer = forward.device.start_timer()
         forward.apply(plan)
-        self.sampler.masks.join(plan.joins)
         with host_pool.around_runs(plan) if host_pool else nullcontext():
             if any(each.reads_unwritten_slots for each in forward.decoder.mixers.values()):
                 self._clear_new_blocks(plan)
@@ -60,6 +60,13 @@ class Runner:
             return outcome
 
         return result
+
+    def _only_decodes(self, plan: Plan) -> bool:
+        """Such a step launches nothing that the warm-up has not. A drafter might in any step."""
+        forward = self.forward
+        if plan.joins or plan.slacks or forward.limits.drafts.has_drafter:
+            return False
+        return sum(plan.counts) == len(plan.rows) and forward.tables.read_out.isdisjoint(plan.rows)
 
     def _compute(self, plan: Plan) -> Callable[[], Result]:
         forward, rows = self.forward, list(compress(plan.rows, plan.samples))

@@ -26,7 +26,7 @@ class Sampler:
         """Makes the staged draws, `width` for each row. Read them once the device is done."""
         forward, count = self._forward, len(rows) * width
         extras, padded_to = forward.tables.extras(rows), round_up(count, forward.graphs.row_sizes)
-        failures = self.masks.stage(rows, padded_to, drafts) if extras & MASKS else {}
+        failures = self.masks.stage(rows, padded_to, drafts) if extras & MASKS else None
         if rows:
             with forward.device.span("sample"):
                 forward.graphs.run(self.launch, padded_to, extras)
@@ -34,7 +34,8 @@ class Sampler:
 
         def tokens() -> list[int]:
             tokens = drawn.tolist()
-            for draw, failure in failures.items():  # the device knows only that it found no token
+            # The device knows only that it found no token.
+            for draw, failure in failures().items() if failures else ():
                 tokens[draw] = failure.value
             return tokens
 

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -64,6 +65,7 @@ class CudaDevice:
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self._loads: deque[torch.cuda.Event] = deque()
         self._timers: deque[CudaTimer] = deque()
+        self._holds, self._released = 0, self.staging((1,)).numpy().view(np.uint32)
         self._side_stream = torch.cuda.Stream()
         torch.cuda.set_stream(torch.cuda.Stream())
         # Pinning takes milliseconds, so fill each of the allocator's size classes now.
@@ -148,6 +150,17 @@ class CudaDevice:
         mark = torch.Event("cuda")  # torch.cuda's own first builds a stream object, in Python
         mark.record()
         return mark
+
+    def hold_until(self, done: Future[Any]) -> None:
+        """The stream polls a count in the host's memory, and compares it cyclically."""
+        if not self._captures:  # launches one by one could fill the queue, and lock the driver
+            done.result()
+            return
+        self._holds = count = (self._holds + 1) % 2**32
+        done.add_done_callback(lambda _: self._released.fill(count))
+        address = self._released.ctypes.data
+        at_least = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
+        checked(driver.cuStreamWaitValue32(current_stream(), address, count, at_least))
 
     def aside(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._side_stream)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any
 
@@ -86,6 +87,9 @@ class CpuDevice:
 
     def mark(self) -> CpuMark:
         return CpuMark()
+
+    def hold_until(self, done: Future[Any]) -> None:
+        done.result()
 
     def aside(self) -> nullcontext[None]:
         return nullcontext()
