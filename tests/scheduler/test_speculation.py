@@ -7,20 +7,17 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from headrace.scheduler.budget import USUAL_MS
 from headrace.scheduler.core import Scheduler
 from headrace.wire.drafts import DraftCosts, DraftLimits
-from headrace.wire.plan import Plan, Result, StepCosts
+from headrace.wire.plan import Plan, Result
 from tests.scheduler.driving import DRAWN, answer, capacity, submit
 
 COSTS = DraftCosts(0.03, 0.07, 0.005, 1e-6, per_key=1e-5, offers_lookup=True)
 LIMITS = DraftLimits((1, 2, 3, 4, 16, 64), (3,), 256, has_drafter=True)
 
 
-def scheduler_with(
-    requests: int, max_tokens: int, costs: DraftCosts = COSTS, **changes
-) -> Scheduler:
-    sizes = {"max_running": 80, "max_batch_tokens": 256, "block_size": 16, **changes}
+def scheduler_with(requests: int, max_tokens: int, costs: DraftCosts = COSTS) -> Scheduler:
+    sizes = {"max_running": 80, "max_batch_tokens": 256, "block_size": 16}
     scheduler = Scheduler(capacity(4000, drafts=LIMITS, draft_costs=costs, **sizes))
     for id in range(1, 1 + requests):
         scheduler.add(submit(id, [id, id], max_tokens))
@@ -173,15 +170,6 @@ def test_a_few_rows_drafts_do_not_hold_up_many_prompts(
         scheduler.add(submit(id, [id] * 600))
     chunk, after = serve(scheduler, rate=1, steps=2)
     assert max(chunk.counts) > 1 and after.drafts == drafts
-
-
-def test_a_prompt_is_paced_while_the_streams_have_drafts_in_flight() -> None:
-    sizes = 4, 16, 64, 96, 128, 256
-    costs = StepCosts(sizes, tuple(size / 8000 for size in sizes), 0, (), least_chunk=4)
-    scheduler = scheduler_with(2, 100, step_costs=costs)
-    assert serve(scheduler, rate=1, steps=4)[-1].drafts
-    scheduler.add(submit(3, range(400)))
-    assert scheduler.plan().counts == [8 * USUAL_MS]
 
 
 def test_drafts_alternate_with_a_prompts_chunks_and_wait_for_no_result() -> None:

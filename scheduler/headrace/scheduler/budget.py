@@ -103,15 +103,16 @@ class Pace:
     def limit(
         self, decoding: list[Request], opened: list[Request], joiners: list[Request]
     ) -> Limit | None:
-        """None if nobody decodes, and in a burst: few would notice a pause, and large steps get
-        the most done. It lasts until all its prompts are read, or a job would end in small steps.
+        """None in a burst, where few would notice a pause and large steps get the most done.
+
+        That lasts until all its prompts are read, or a batch job would end in small steps.
         """
         if self._max_step_ms or not (costs := self._costs):
-            return Limit(self._max_step_ms) if self._max_step_ms and decoding else None
+            return Limit(self._max_step_ms) if self._max_step_ms else None
         if joiners and _is_burst(decoding, opened, joiners, costs.sizes[-1]):
             self._burst.update(each.id for each in joiners)
         self._burst.intersection_update(each.id for each in opened + joiners)
-        if self._burst or not decoding:
+        if self._burst:
             return None
         per_token = costs.seconds[-1] / costs.sizes[-1]
         backlog_s = sum(
@@ -134,7 +135,7 @@ def step_budget(
     Rows that sit it out wait for the next step too, so `reserved_s` of the time is left for that.
     """
     tokens = capacity.max_batch_tokens - len(starts)
-    if limit and capacity.step_costs:
+    if limit and capacity.step_costs and (starts or reserved_s):
         ms = limit.ms * max(1, _count_prompts(joiners) / CROWD) - 1000 * reserved_s
         stretch = 0 if reserved_s else STRETCH
         return TimeBudget(tokens, capacity.step_costs, limit._replace(ms=ms), starts, stretch)

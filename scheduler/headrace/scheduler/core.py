@@ -189,9 +189,7 @@ class Scheduler:
 
     def _plan_prompts(self, step: _Step, opened: list[Request], reserved_s: float) -> None:
         joiners, starts = [*islice(self._waiting, len(self._free_rows))], step.plan.starts
-        # Rows with drafts in flight sit this step out, and wait for it like those that decode.
-        streams = step.requests + [each for each in self._running if each.slack]
-        limit = self._pace.limit(streams, opened, joiners)
+        limit = self._pace.limit(step.requests, opened, joiners)
         budget = step_budget(self._capacity, limit, starts, joiners, reserved_s)
         turns = Turns(opened, self._waiting, self._kv, budget)
         join_room = MAX_JOIN_TOKENS

@@ -81,7 +81,7 @@ class Referee:
     def _is_in_a_burst(self, scheduler: Scheduler, plan: Plan, opened: list[Request]) -> bool:
         step, joined = scheduler._in_flight[-1], {join.row for join in plan.joins}
         waited = [*scheduler._waiting, *(each for each in step.leaping if each.row in joined)]
-        decoding = [each for each in step.requests if each not in step.leaping] + [*self._waiting]
+        decoding = [each for each in step.requests if each not in step.leaping]
         joiners = min(len(waited), len(joined) + len(scheduler._free_rows))
         begun = sum(each.computed < each.prompt_len + budget.SETTLING_TOKENS for each in decoding)
         new = begun and begun + len(opened) + joiners
@@ -138,9 +138,8 @@ class Referee:
                 decoding.append(start)
             else:
                 chunks.append((start, count))
-        if not (costs and chunks and (decoding or self._waiting)):
+        if not (costs and decoding and chunks):
             return
-        self._seen["paced beside drafts"] += not (decoding or self._max_step_ms)
         seconds = modelled_s(costs, decoding, chunks) - 1e-9
         self._seen["chunk in time"] += seconds <= limit_s and not all(plan.samples)
         if seconds > limit_s and sum(count for _, count in chunks) > costs.least_chunk:

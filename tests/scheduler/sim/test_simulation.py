@@ -62,7 +62,7 @@ def test_every_request_gets_its_own_answer_and_gives_everything_back() -> None:
     turns += ["update in an answer", "update behind drafts", "update amid transfers"]
     assert [case for case in turns if seeds_with[case] < SEEDS / 100] == []
     drafts = ["drafts amid prompts", "prompt beside drafts in flight", "padded drafts"]
-    drafts += ["head past a fork", "lookup beside a head", "paced beside drafts"]
+    drafts += ["head past a fork", "lookup beside a head"]
     assert [case for case in drafts if seeds_with[case] < SEEDS / 500] == []
     assert seeds_with["drafts in time"] >= SEEDS / 125
 
