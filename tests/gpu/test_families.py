@@ -142,6 +142,21 @@ def test_every_route(family, kernels):
     family.check(pairs)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5-4b"], indirect=True)
+def test_next_turns_start_from_a_state_with_a_log(family):
+    """Decoding leaves one in the answer's snapshot. A long tail is chunked, and a short one not."""
+    engine = Engine(family.folder, **SETTINGS)
+    prompt, *tails = random_prompts([101, 90, 3], VOCAB)
+    [first] = engine.generate([prompt], 30)
+    pairs = [(prompt, first)]
+    for tail in tails:
+        turn = [*prompt, *first.tokens, *tail]
+        [answer] = engine.generate([turn], 12)
+        assert answer.cached_tokens == 128
+        pairs.append((turn, answer))
+    family.check(pairs)
+
+
 def test_two_ranks_that_share_the_card(family):
     prompts = random_prompts([5, 700, 33, 1200, 90, 140], VOCAB)
     with TwoRanks() as ranks:

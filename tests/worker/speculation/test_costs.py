@@ -25,7 +25,9 @@ def costs_on_a_gpu(layers, weights, key, states, heads, drafts, **of_head):
             mixers=Mixers({spec: Stub(follows_places=True)}),
         ),
         limits=Stub(drafts=DraftLimits((1, 64), (drafts,), 512, has_drafter=True)),
-        pools=Stub(bytes_read=lambda n: key * n.sum(), states=states, state_bytes=sum(states)),
+        pools=Stub(
+            bytes_read=lambda n: key * n.sum(), states=states, state_traffic_bytes=2 * sum(states)
+        ),
     )
     return estimate_costs(served, drafter)
 

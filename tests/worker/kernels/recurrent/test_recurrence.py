@@ -52,14 +52,37 @@ class Case:
         return qkv
 
     def states(self, rows):
-        """NaN wherever a row has yet to write, and in the padding's slot."""
-        shape = len(rows) + 1, self.spec.state_bytes(2)
+        """NaN wherever a row has yet to write, and in the padding's slot. Logs differ in length."""
+        shape = len(rows) + 1, self.spec.state_bytes(2, self.kernels.log_tokens)
         states = torch.full(shape, 255, dtype=torch.uint8, device=self.device.torch)
         for index, (start, _) in enumerate(rows):
             matrices, inputs = State.of(states[-1 - index], self.spec, self.dtype)
             if start:
                 matrices.copy_(self.random(*matrices.shape) / 10)
                 inputs[:start] = self.random(*inputs[:start].shape)
+                for head, (count, decays, entries) in enumerate(self.logs(states[-1 - index])):
+                    count[0] = logged = (start + 3 * head) % (len(entries) + 1)
+                    decays[:logged] = (2 + self.random(logged)).sigmoid()
+                    entries[:logged] = self.random(logged, 2, 128) / 5
+        return states
+
+    def logs(self, slot):
+        """For each head, as in delta_slot.cuh: the count, the decays, and the keys and updates."""
+        if self.kernels.log_tokens:
+            words = slot[self.spec.state_bytes(2) :].view(torch.float32)
+            for log in words.view(self.spec.value_heads, -1):
+                yield log[:1].view(torch.int32), log[1:32], log[32:].view(-1, 2, 128)
+
+    def flushed(self, states):
+        """A copy as the twin would have it, with the logs in the matrices."""
+        states = states.clone()
+        for slot in states:
+            matrices = State.of(slot, self.spec, self.dtype).matrices
+            for matrix, (count, decays, entries) in zip(matrices, self.logs(slot), strict=False):
+                for index in range(int(count)):
+                    key, update = entries[index]
+                    matrix.mul_(decays[index]).addr_(update.view(32, 4).T.flatten(), key)
+                count.clamp_(max=0)
         return states
 
     def batch(self, kind, rows):
@@ -93,7 +116,7 @@ class Case:
     def check(self, kind, rows, padded_to=None, spoil=lambda qkv: None):
         """With `padded_to`, through a graph that was captured on padding alone."""
         batch, states = self.batch(kind, rows), self.states(rows)
-        tokens, expected_states = batch.tokens, states.clone()
+        tokens, expected_states = batch.tokens, self.flushed(states)
         qkv, outs = self.inputs(padded_to or tokens), []
         spoil(qkv)
         expected = self.exact(qkv[:tokens], rows, expected_states)
@@ -123,7 +146,7 @@ class Case:
     def check_drafts(self, starts, width, accepted):
         batch, places = self.drafts(starts, width)
         states, qkv = self.states([(start, width) for start in starts]), self.inputs(batch.tokens)
-        before, expected_states = states.clone(), states.clone()
+        before, expected_states = states.clone(), self.flushed(states)
         counts, outs = self.device.tensor(np.array(accepted)), []
         self.twin.prepare(batch)
         expected = self.mix(self.twin, qkv, places, expected_states)
@@ -135,18 +158,24 @@ class Case:
         states.copy_(before)
         mix()
         assert_rows_close(outs[-1], expected)
-        assert torch.equal(states, before)
+        if self.kernels.log_tokens:  # which it may have flushed
+            begun = [len(starts) - index for index, start in enumerate(starts) if start]
+            self.assert_states(states, self.flushed(before), begun)
+        else:
+            assert torch.equal(states, before)
         qkv.fill_(torch.nan)  # as a later graph may
         keep()
         self.assert_states(states, expected_states, range(1, len(states)))
 
     def assert_states(self, states, expected, slots):
+        states = self.flushed(states)
         for slot in slots:
+            assert all(count == 0 for count, _, _ in self.logs(states[slot])), "a count is garbage"
             ours, twins = (
                 State.of(each[slot], self.spec, self.dtype) for each in (states, expected)
             )
             assert_rows_close(ours.matrices.flatten(1), twins.matrices.flatten(1), ROUNDING / 2)
-            assert torch.equal(ours.inputs, twins.inputs)
+            assert torch.equal(ours.inputs.view(torch.int16), twins.inputs.view(torch.int16))
 
 
 def rows_sizes(rows):
@@ -170,7 +199,59 @@ def test_short_runs_with_gates_apart(device, step):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_only_accepted_drafts_enter_a_state(device, step):
-    Case(device, NARROW, step, apart=True).check_drafts([1, 6, 11], 3, accepted=[0, 2, 1])
+    Case(device, NARROW, step, apart=True).check_drafts([1, 6, 11, 0], 3, accepted=[0, 2, 1, 0])
+
+
+@pytest.mark.hopper
+def test_runs_that_fill_a_log_or_outgrow_it(device):
+    case = Case(device, NARROW, DeltaStep)
+    case.check(Kind.SHARED, [(9, 8), (4, 9), (0, 8), (0, 9)])
+    case.check_drafts([9, 17], 8, accepted=[7, 4])
+
+
+@pytest.mark.hopper
+def test_no_bit_depends_on_when_logs_are_flushed(device):
+    case, tokens = Case(device, (1, 2, 128, 128, 4), DeltaStep), 16
+    qkv = case.inputs(tokens + 7)
+
+    def outcome(*steps):
+        """Each step is its tokens, or its drafts' width and the tokens that stay."""
+        states, results, start, flushes = case.states([(0, 0)]), [], 0, 0
+        for step in steps:
+            width, kept = step if isinstance(step, tuple) else (step, step)
+            batch = case.batch(Kind.SHARED, [(start, width)])
+            places, before = device.tensor(batch.places), states[1, :512].clone()
+            if isinstance(step, tuple):
+                batch, places = case.drafts([start], width)
+            case.kernels.prepare(batch)
+            results.append(
+                case.mix(case.kernels, qkv[start : start + width], places, states)[:kept]
+            )
+            if isinstance(step, tuple):
+                case.kernels.keep(case.heads, places, states, device.tensor(np.array([kept - 1])))
+            flushes += not torch.equal(states[1, :512], before)
+            start += kept
+        assert start == tokens
+        return torch.cat(results), states, flushes
+
+    def last_state(states):
+        """A run that outgrows the log leaves all of the state in the matrices."""
+        batch = case.batch(Kind.SHARED, [(tokens, 9)])
+        case.kernels.prepare(batch)
+        case.mix(case.kernels, qkv[:9], device.tensor(batch.places), states)
+        return states[1, : case.spec.state_bytes(2)]
+
+    expected, states, _ = outcome(tokens)
+    expected_state = last_state(states)
+    for steps, expected_flushes in [([1] * tokens, 2), ([3, (4, 2), (8, 3), 1, (4, 4), 1, 2], 3)]:
+        results, states, flushes = outcome(*steps)
+        assert torch.equal(results, expected) and flushes == expected_flushes
+        assert torch.equal(last_state(states), expected_state)
+
+
+@pytest.mark.hopper
+def test_more_runs_than_one_block_can_list(device):
+    Case(device, NARROW, DeltaStep).check(Kind.DECODE, [(7, 1)], padded_to=140)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +280,8 @@ def test_runs_leave_snapshots_on_their_way(device, sizes, step):
     # The snapshots go to the three slots after those of the rows.
     batch, states = case.batch(Kind.MIXED, rows), case.states([(0, 0)] * 3 + rows)
     batch = replace(batch, snapshots=((35, 4), (36 + 70, 6), (36 + 134, 5)))
-    qkv, places, expected_states = case.inputs(176), device.tensor(batch.places), states.clone()
+    qkv, places = case.inputs(176), device.tensor(batch.places)
+    expected_states = case.flushed(states)
     case.twin.prepare(batch)
     case.kernels.prepare(batch)
     expected = case.mix(case.twin, qkv, places, expected_states)

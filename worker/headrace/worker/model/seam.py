@@ -103,6 +103,8 @@ class Recurrence(Protocol):
     there, and must get finite results.
     """
 
+    log_tokens: int  # A slot needs room to log so many, which its matrices do not yet have.
+
     def prepare(self, batch: Batch) -> None:
         """Once a step, outside the graph. The batch has no blocks, and a place's SLOT is a state's.
 
@@ -117,7 +119,7 @@ class Recurrence(Protocol):
     ) -> Tensor:
         """Returns [tokens, value_heads * value_dim]. Without `gates`, they are the end of `qkv`.
 
-        In a speculative batch it takes positions from `places`, and leaves the states as they are.
+        In a speculative batch it takes positions from `places`, and no token enters a state.
         """
 
     def keep(self, heads: DeltaWeights, places: Tensor, states: Tensor, accepted: Tensor) -> None:

@@ -132,10 +132,23 @@ class DeltaNetSpec:
         """Of the convolution: Q, K and V."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
-    def state_bytes(self, itemsize: int) -> int:
-        """What a layer keeps for each request: float32 matrices, and the convolution's inputs."""
+    def state_bytes(self, itemsize: int, log_tokens: int = 0) -> int:
+        """A layer's, for one request: float32 matrices, the convolution's inputs, and any logs."""
         matrices = 4 * self.value_heads * self.key_dim * self.value_dim
-        return matrices + itemsize * self.conv_width * self.channels
+        logs = self._log_bytes(log_tokens) if log_tokens else 0
+        return matrices + itemsize * self.conv_width * self.channels + logs
+
+    def traffic_bytes(self, itemsize: int, log_tokens: int) -> int:
+        """What a decoded token reads and writes of that, on average."""
+        if not log_tokens:
+            return 2 * self.state_bytes(itemsize)
+        # It reads 1 to `log_tokens` entries and writes one. A full log is flushed to its matrix.
+        logs = self._log_bytes((1 + log_tokens) / 2 + 1)
+        return self.state_bytes(itemsize) + logs + self.state_bytes(0) // log_tokens
+
+    def _log_bytes(self, tokens: float) -> int:
+        """Each head's has 128 bytes for its count and decays, and each token's key and update."""
+        return self.value_heads * (128 + int(4 * tokens * (self.key_dim + self.value_dim)))
 
     def products(self, hidden: int, packed: bool) -> list[Product]:
         """Q, K, V and the output's gate Z; then each head's write strength, and its decay.

@@ -110,7 +110,7 @@ class Verifier:
             outcome.logprobs = {at: asked[draw] for at, draw in enumerate(draws) if draw in asked}
             outcome.bytes_read = forward.decoder.weights.step_bytes(runs * width)
             outcome.bytes_read += forward.pools.bytes_read(np.array(plan.starts) + width, width)
-            outcome.bytes_read += 2 * runs * forward.pools.state_bytes
+            outcome.bytes_read += runs * forward.pools.state_traffic_bytes
             if found is not None:
                 said = (drawn.tokens[each.start : each.stop] for each in held)
                 outcome.foreseen = [*map(_count_in_common, said, found.tolist())]

@@ -134,7 +134,7 @@ def estimate_costs(served: Forward, drafter: Drafter) -> DraftCosts:
         per_reread=per_key * reread,
         per_key=per_key,
         per_drafters_key=drafter.key_bytes / step,
-        per_state=served.pools.state_bytes / step,
+        per_state=served.pools.state_traffic_bytes / 2 / step,
         by_tokens=tuple(map(beyond, range(1 + limits.tokens))),
         one_pass=drafter.one_pass,
         prior=drafter.prior,

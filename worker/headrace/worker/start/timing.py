@@ -111,7 +111,7 @@ def fit_costs(
         for probe, total_s in ladder.items()
     }
     costs = replace(costs, sizes=tuple(sizes), seconds=_interpolate(measured, sizes))
-    state_s = 2 * forward.pools.state_bytes * per_byte
+    state_s = forward.pools.state_traffic_bytes * per_byte
     return replace(costs, per_row=max((rows_s - costs.of_tokens(rows)) / rows, state_s))
 
 

@@ -50,8 +50,10 @@ class Forward:
         self.inputs, self.graphs = Inputs(device, limits, self._batch_count), Graphs(device, limits)
         shape = limits.max_batch_tokens, decoder.spec.hidden_size
         self.hidden = decoder.weights.embedding.new_zeros(shape)
+        recurrence = decoder.mixers.recurrence
         self.pools = Pools(
-            decoder.spec, limits.block_size, self.hidden.dtype, device.torch, windows, head_layers
+            *(decoder.spec, limits.block_size, self.hidden.dtype, device.torch, windows),
+            *(head_layers, recurrence.log_tokens if recurrence else 0),
         )
         self.staged: list[Batch] = []
 
@@ -108,9 +110,9 @@ class Forward:
         self.decoder.forward(hidden, by_layer, self.pools.by_layer, wanted, taps)
 
     def bytes_read(self, runs: Batch, rows: int) -> int:
-        """A row's recurrent state counts twice, as it is also written."""
+        """What is written of the recurrent states counts too."""
         kv_bytes = self.pools.bytes_read(runs.lengths, runs.counts, saved_tokens(runs.shared))
-        state_bytes = 2 * rows * self.pools.state_bytes
+        state_bytes = rows * self.pools.state_traffic_bytes
         return self.decoder.weights.step_bytes(runs.tokens) + kv_bytes + state_bytes
 
     def capture_all(self) -> None:

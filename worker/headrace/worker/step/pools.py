@@ -27,6 +27,7 @@ class Pools:
         device: torch.device,
         windows: Windows = KEEP_ALL,
         head_layers: tuple[LayerSpec, ...] = (),
+        log_tokens: int = 0,
     ) -> None:
         """A draft head's layers lie in the model's blocks, so its KV goes wherever those go."""
         mixers = [layer.mixer for layer in spec.layers + head_layers]
@@ -42,12 +43,15 @@ class Pools:
         self.cache_of_layer = caches[: self._layers]
         self.cache_of_head_layer = caches[self._layers :]
         self._block_size, self._dtype, self._device = block_size, dtype, device
-        self._layer_state_bytes = (
-            spec.recurrent.state_bytes(dtype.itemsize) if spec.recurrent else 0
-        )
+        self._layer_state_bytes = self._layer_traffic_bytes = 0
+        if recurrent := spec.recurrent:
+            self._layer_state_bytes = recurrent.state_bytes(dtype.itemsize, log_tokens)
+            self._layer_traffic_bytes = recurrent.traffic_bytes(dtype.itemsize, log_tokens)
         self.allocate([0] * len(windows))
         self.block_bytes = [sum(pool.nbytes for pool in pools) for pools in self.by_cache]
         self.state_bytes = self.states.nbytes
+        # What a decoding step reads and writes of each row's state.
+        self.state_traffic_bytes = len(self.states) * self._layer_traffic_bytes
         self.token_bytes: Counter[int | None] = Counter()  # by the layers' own window
         for mixer, pool in zip(mixers, self.by_layer, strict=False):
             if isinstance(mixer, AttentionSpec):
@@ -93,4 +97,4 @@ class Pools:
         """In a decoding step: attention's mean, and a recurrent layer's, which also writes."""
         kv_bytes = self.bytes_read(np.full(rows, length, np.int32))
         attending = sum(map(bool, self._kinds[: self._layers]))
-        return kv_bytes // attending, 2 * rows * self._layer_state_bytes
+        return kv_bytes // attending, rows * self._layer_traffic_bytes

@@ -92,7 +92,7 @@ class Assembly:
             mixers = Mixers(
                 {each: self._attention(each, version) for each in self.spec.attention_kinds}
             )
-            mixers.recurrence = self._recurrence(general=True)
+            mixers.recurrence = self._recurrence()
             description = f"general path ({reason}): cuBLAS, Triton and FlashInfer"
             return self._ops([]), mixers, description
         target = self.target
@@ -218,13 +218,14 @@ class Assembly:
         part_tokens = tuning.attention_part_tokens if tuning.attention == "headrace" else None
         specs, version = self.spec.attention_kinds, self._flash_attention
         mixers = Mixers({each: self._attention(each, version, part_tokens) for each in specs})
-        mixers.recurrence = self._recurrence(general=False)
+        mixers.recurrence = self._recurrence()
         return mixers
 
-    def _recurrence(self, general: bool) -> CudaRecurrence | None:
+    def _recurrence(self) -> CudaRecurrence | None:
         if not (spec := self.spec.recurrent):
             return None
-        kernel = GeneralStep if general or not self._covers_recurrence(spec) else DeltaStep
+        general = self.path.why_general or not self._covers_recurrence(spec)
+        kernel = GeneralStep if general else DeltaStep
         step = kernel(spec, self.device.sm_count)
         scan_stages = 3 if self.target == HOPPER else 2  # as shared memory allows
         return CudaRecurrence(spec, self.limits, self.device, step, scan_stages)

@@ -1,5 +1,6 @@
 """Gated DeltaNet on a GPU: which kernel takes which of a step's runs."""
 
+import numpy as np
 from torch import Tensor
 
 from headrace.wire.errors import StartupError
@@ -10,7 +11,7 @@ from headrace.worker.kernels.recurrent.delta_chunks import DeltaChunks
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
 from headrace.worker.kernels.recurrent.operands import Operands
-from headrace.worker.kernels.recurrent.work import COUNT, RunList, runs_of
+from headrace.worker.kernels.recurrent.work import COUNT, RunList, flushes_of, runs_of
 from headrace.worker.model.specs import DeltaNetSpec
 from headrace.worker.model.weights import DeltaWeights
 
@@ -30,12 +31,14 @@ class CudaRecurrence:
                 f"{spec.conv_width} do not run on a GPU; up to 128 by 128 and {LEAST_TOKENS} do"
             )
         self._spec, self._step, self._most_drafts = spec, step, limits.drafts.tokens
+        self.log_tokens = step.log_tokens
         self._chunked = (
             DeltaChunks(spec, device, limits.max_batch_tokens, step.sm_count)
             if isinstance(step, DeltaStep) and DeltaChunks.covers(spec)
             else Chunked(spec, device, limits.max_batch_tokens, scan_stages)
         )
         most_runs = max(limits.max_running + 1, self._most_drafts)  # one may be padding
+        most_runs += limits.max_batch_tokens // LEAST_TOKENS  # for snapshots' flushes
         self._short = RunList(device, most_runs)
         self._tickets = self._short.records.new_zeros(most_runs, spec.key_heads)
         self._speculative = self._has_chunks = False
@@ -51,7 +54,9 @@ class CudaRecurrence:
             long = runs[:, COUNT] >= LEAST_TOKENS
             graphed_tokens = batch.tokens if batch.graphed else None
             self._chunked.prepare(runs[long], batch.snapshots, graphed_tokens)
-            runs = runs[~long]
+            # The chunked kernels know only matrices.
+            flushes = [flushes_of(runs[long], batch.snapshots)] if self.log_tokens else []
+            runs = np.concatenate([runs[~long], *flushes])
         self._short.upload(runs)
 
     def mix(
@@ -67,7 +72,7 @@ class CudaRecurrence:
 
     def keep(self, heads: DeltaWeights, places: Tensor, states: Tensor, accepted: Tensor) -> None:
         operands = Operands(self._drafts(heads, len(places)), None, heads, places, states)
-        self._step(self._short.records, self._tickets, operands, None, accepted=accepted)
+        self._step.keep(self._short.records, self._tickets, operands, accepted)
 
     def _drafts(self, heads: DeltaWeights, tokens: int) -> Tensor:
         if heads not in self._unconfirmed:  # in the launch that comes before a capture

@@ -21,9 +21,9 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, slot: Tensor, spec: DeltaNetSpec, dtype: torch.dtype) -> "State":
-        border = spec.state_bytes(0)
+        border, end = spec.state_bytes(0), spec.state_bytes(dtype.itemsize)
         matrices = slot[:border].view(torch.float32).view(-1, spec.value_dim, spec.key_dim)
-        return cls(matrices, slot[border:].view(dtype).view(spec.conv_width, -1))
+        return cls(matrices, slot[border:end].view(dtype).view(spec.conv_width, -1))
 
 
 def advance(
@@ -60,6 +60,8 @@ def _unit_heads(x: Tensor, spec: DeltaNetSpec) -> Tensor:
 
 
 class PlainRecurrence:
+    log_tokens = 0
+
     def __init__(self, spec: DeltaNetSpec) -> None:
         self._spec = spec
         self._counts: list[int] = []

@@ -1,26 +1,15 @@
 // What delta_solve.cu and delta_scan.cu share. chunked.py has their mathematics and their lists.
+// Neither knows of a state's log: delta_step.cu has emptied it.
 #pragma once
 #include "warpgroup.cuh"
+#include "delta_slot.cuh"
 #include "eight.cuh"
 #include "half.cuh"
 
 using f16 = unsigned short;
-constexpr int DIM = 128, WIDTH = 4, CHUNK = 64, GROUP = VALUE_HEADS / KEY_HEADS;
-constexpr int KEYS_AT = KEY_HEADS * DIM, VALUES_AT = 2 * KEYS_AT;
-constexpr int CHANNELS = VALUES_AT + VALUE_HEADS * DIM, GATES_AT = CHANNELS + VALUE_HEADS * DIM;
+constexpr int CHUNK = 64, KEYS_AT = KEY_HEADS * DIM, VALUES_AT = 2 * KEYS_AT;
 constexpr int SQUARES_LINE = VALUE_HEADS * 2 * CHUNK;
-constexpr u64 MATRIX_BYTES = 4 * DIM * DIM;
-constexpr u64 SLOT_BYTES = VALUE_HEADS * MATRIX_BYTES + 2 * WIDTH * CHANNELS;
 
-struct alignas(16) Run {  // or a leg, or a chunk
-  int first, count, slot, start;
-};
-static_assert(sizeof(Run) == RUN_FIELDS * sizeof(int), "work.py lays out another record");
-
-DEVICE bf16* history_row(char* states, int slot, int position) {
-  bf16* rows = (bf16*)(states + slot * SLOT_BYTES + VALUE_HEADS * MATRIX_BYTES);
-  return rows + (position & (WIDTH - 1)) * CHANNELS;
-}
 // A square is a lower triangle, so only the tiles of 16 x 16 up to its diagonal are stored.
 DEVICE bool is_stored(int row, int piece) { return piece / 2 <= row / 16; }
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.recurrent import work
 from headrace.worker.kernels.recurrent.chunked import LEAST_LOG_DECAY, Chunked
+from headrace.worker.kernels.recurrent.delta_step import slot_defines
 from headrace.worker.kernels.recurrent.operands import Operands
 from headrace.worker.kernels.runtime import warpgroup
 from headrace.worker.kernels.runtime.nvrtc import Kernel
@@ -52,10 +53,8 @@ def _compile(spec: DeltaNetSpec) -> tuple[Kernel, Kernel]:
     shared_bytes = warps * _WARP_BYTES
     defines = {
         **warpgroup.product_defines(64, halves=True),
-        "KEY_HEADS": spec.key_heads,
-        "VALUE_HEADS": spec.value_heads,
+        **slot_defines(spec),
         "EPS": spec.norm_eps,
-        "RUN_FIELDS": work.RUN_FIELDS,
         "CONTINUED": work.CONTINUED,
         "LEAST_LOG_DECAY": f"{LEAST_LOG_DECAY}f",
         "BLOCKS_PER_SM": min(3, warpgroup.SHARED_BYTES // shared_bytes),

@@ -61,19 +61,16 @@ DEVICE void warp_arrives(u64* barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier_arrive(barrier, 0);
 }
-DEVICE float* matrix_of(char* states, int slot, int head) {
-  return (float*)(states + slot * SLOT_BYTES + head * MATRIX_BYTES);
-}
 
 // Rows past a leg's end are zeros, so that nothing of the next comes in.
 DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f16* convolved,
-                  const f16* squares, const float* decays, char* states) {
+                  const f16* squares, const float* decays, Slot* slots) {
   const int thread = threadIdx.x % 128;
   Cursor<STAGES> at;
   for_each_item(work, [&](Item item) {
     const Run run = work.chunks[1 + item.chunk];
     if (thread == 0 && run.start)
-      bulk_prefetch(matrix_of(states, run.slot, item.head), MATRIX_BYTES);
+      bulk_prefetch(slots[run.slot].matrices[item.head], sizeof(Matrix));
     const float* own_decays = decays + (item.chunk * VALUE_HEADS + item.head) * 2 * CHUNK;
     const auto fill = [&](u64 first, int left) {
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
@@ -104,7 +101,7 @@ DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f1
     for_each_chunk(work, item, at, fill, [&](Run leg) {
       const int t = leg.count - WIDTH + thread / 32;
       const uint4* from = (const uint4*)(qkv + u64(leg.first + t) * line);
-      uint4* to = (uint4*)history_row(states, leg.slot, leg.start + t);
+      uint4* to = (uint4*)slots[leg.slot].history(leg.start + t);
       for (int i = 32 * item.head + thread % 32; i < CHANNELS / 8; i += 32 * VALUE_HEADS)
         to[i] = from[i];
     });
@@ -182,12 +179,12 @@ DEVICE void scan_chunk(Stage& stage, const float* since, Sums (&state)[2]) {
   pin(state[0]), pin(state[1]);
 }
 
-DEVICE void scan(Shared& shared, Work work, char* states) {
+DEVICE void scan(Shared& shared, Work work, Slot* slots) {
   Cursor<STAGES> at;
   for_each_item(work, [&](Item item) {
     Sums state[2];
     const auto for_each_pair = [&](int slot, auto visit) {
-      float* rows = matrix_of(states, slot, item.head) + 16 * warp_index() * DIM;
+      float* rows = (float*)slots[slot].matrices[item.head][16 * warp_index()];
 #pragma unroll
       for (int i = 0; i < 64; i += 2) {
         float2* cell = (float2*)(rows + row_of(i) * DIM + column_of(i));
@@ -281,7 +278,7 @@ DEVICE void norm_results(Shared& shared, Work work, const bf16* qkv, int line, c
 extern "C" __global__ void __launch_bounds__(32 * SCANNING_WARPS + 2 * 128, 1)
     KERNEL(const int* runs, const Run* legs, const Run* chunks, const bf16* qkv, int line,
            const f16* convolved, const f16* squares, const float* decays, const uint4* norm,
-           char* states, bf16* out) {
+           Slot* slots, bf16* out) {
   Shared& shared = *(Shared*)shared_memory();
   if (threadIdx.x < STAGES) {
     barrier_init(&shared.filled[threadIdx.x], 128);
@@ -293,12 +290,12 @@ extern "C" __global__ void __launch_bounds__(32 * SCANNING_WARPS + 2 * 128, 1)
   const Work work = {runs, legs, chunks};
   if (warp_index() / 4 == FETCHING) {
     give_up_registers<48>();
-    fetch(shared, work, qkv, line, convolved, squares, decays, states);
+    fetch(shared, work, qkv, line, convolved, squares, decays, slots);
   } else if (warp_index() / 4 == NORMING) {
     give_up_registers<80>();
     norm_results(shared, work, qkv, line, norm, out);
   } else {
     take_registers<192>();
-    scan(shared, work, states);
+    scan(shared, work, slots);
   }
 }

@@ -197,7 +197,7 @@ DEVICE void store(const Square& square, uint4* room, int count, f16* out) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
     KERNEL(const Run* chunks, const bf16* qkv, const bf16* gates, const bf16* conv,
-           const float* log_rates, const float* step_bias, char* states, f16* convolved,
+           const float* log_rates, const float* step_bias, Slot* slots, f16* convolved,
            f16* squares, float* decays) {
   Shared& shared = *(Shared*)shared_memory();
   const int warp = warp_index(), lane = threadIdx.x % 32;
@@ -206,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
   let_next_kernel_start();
   if (index >= chunks[0].first) return;
   const Run chunk = chunks[1 + index];
-  const int count = min(chunk.count, CHUNK), line = GATES_AT + (gates ? 0 : 2 * VALUE_HEADS);
+  const int count = min(chunk.count, CHUNK), line = gates ? GATES_AT : WHOLE_LINE;
   const int head = key_head * GROUP + warp - V;
   const int column =
       lane % 16 * 8 + (warp < V ? warp * KEYS_AT + key_head * DIM : VALUES_AT + head * DIM);
@@ -217,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
   for (int t = lane / 16 - BEFORE; t < 0; t += 2) {
     const bool continued = chunk.slot == CONTINUED;
     const int position = chunk.start + t;
-    const bf16* row = continued ? inputs + t * line : history_row(states, chunk.slot, position);
+    const bf16* row = continued ? inputs + t * line : slots[chunk.slot].history(position);
     copy_16(lines[BEFORE + t] + lane % 16 * 8, row + column, continued || position >= 0);
   }
   const bf16* from = inputs + lane / 16 * line + column;

@@ -1,4 +1,4 @@
-"""What delta_step.cu computes, in Triton, for any card, head size and 16-bit type."""
+"""What delta_step.cu computes, in Triton and with no log, for any card, size and 16-bit type."""
 
 import torch
 import triton
@@ -24,8 +24,14 @@ _WARPS = 8
 
 
 class GeneralStep:
+    log_tokens = 0  # it stores its matrices at every step
+
     def __init__(self, spec: DeltaNetSpec, sm_count: int) -> None:
         self._spec, self._most_programs = spec, _PROGRAMS_PER_SM * sm_count
+
+    def keep(self, runs: Tensor, tickets: Tensor, saved: Operands, accepted: Tensor) -> None:
+        """Takes the states past the accepted tokens, from the inputs that were saved."""
+        self(runs, tickets, saved, None, accepted=accepted)
 
     def __call__(
         self,

@@ -17,7 +17,7 @@ _L2_EPS = tl.constexpr(1e-6)
 
 
 class Operands(NamedTuple):
-    """As in the seam. A slot is laid out as the twin's `State`."""
+    """As in the seam. A slot begins as the twin's `State`, and any logs follow."""
 
     qkv: Tensor
     gates: Tensor | None

@@ -57,6 +57,14 @@ def legs_of(runs: Ints, snapshots: tuple[tuple[int, int], ...]) -> tuple[Ints, I
     return np.array(legs, np.int32).reshape(-1, RUN_FIELDS), np.array(firsts, np.int32)
 
 
+def flushes_of(runs: Ints, snapshots: tuple[tuple[int, int], ...]) -> Ints:
+    """Runs of no tokens, which leave no log in the slots of these runs and their snapshots."""
+    flushes = np.zeros((len(runs) + len(snapshots), RUN_FIELDS), np.int32)
+    flushes[:, STATE] = [*runs[:, STATE], *(slot for _, slot in snapshots)]
+    flushes[: len(runs), START] = runs[:, START]
+    return flushes
+
+
 def chunks_of(legs: Ints, size: int) -> tuple[Ints, Ints]:
     """Each is listed as all that is left of its leg. Also the index of each leg's first."""
     counts = (legs[:, COUNT] + size - 1) // size
