@@ -83,6 +83,21 @@ struct Mean {
            sum.z * keep + part.z * take, sum.w * keep + part.w * take};
     best = new_best, mass = mass * keep + part_mass * take;
   }
+  // Finding the best of all first spares each partial the wait for the one before.
+  template <int COUNT>
+  DEVICE void add_partials(const float (&log_masses)[COUNT], const float4 (&means)[COUNT]) {
+    float top = NOTHING;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) top = fmaxf(top, log_masses[i]);
+    add(top, 0, {});
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const float take = power_of_two(log_masses[i] - best);
+      sum = {sum.x + means[i].x * take, sum.y + means[i].y * take, sum.z + means[i].z * take,
+             sum.w + means[i].w * take};
+      mass += take;
+    }
+  }
   DEVICE float4 value() const {
     const float share = 1 / mass;
     return {sum.x * share, sum.y * share, sum.z * share, sum.w * share};
@@ -138,21 +153,23 @@ DEVICE void prepare(Shared& shared, const u32* qkv, const u32* q_norm, const u32
   for (int first = 0; first < (AT_ONCE * WARPS < VECTORS ? count : 1); first += AT_ONCE * WARPS) {
     Angles angles[AT_ONCE];
     Vector weights[AT_ONCE], vectors[AT_ONCE];
+    const u32* from[AT_ONCE];
 #pragma unroll
     for (int round = 0; round < AT_ONCE; ++round) {
       const int v = first + round * WARPS + warp;
       angles[round].load(rope, position - age(v));
       if (FUSED && QK_NORM) weights[round].load(v < queries() ? q_norm : k_norm);
-    }
-    wait_for_previous_kernel();
-#pragma unroll
-    for (int round = 0; round < AT_ONCE; ++round) {
-      const int v = first + round * WARPS + warp;
       const int head = v < queries() ? kv_head * GROUP + Readers::head_of(v)
                                      : HEADS + is_value(v) * KV_HEADS + kv_head;
-      const u32* from = qkv - age(v) * QKV_WORDS + head * 2 * HALF;
-      if (v < count && lane < HALF) vectors[round].load_fresh(from);
+      from[round] = qkv - age(v) * QKV_WORDS + head * 2 * HALF;
     }
+    wait_for_previous_kernel();
+    // All loads must be in flight at once, so spare ones repeat the newest key or value, and the
+    // barrier keeps the compiler from moving any to its use.
+#pragma unroll
+    for (int round = 0; round < AT_ONCE; ++round)
+      if (lane < HALF) vectors[round].load_fresh(from[round]);
+    __syncwarp();
 #pragma unroll
     for (int round = 0; round < AT_ONCE; ++round) {
       const int v = first + round * WARPS + warp;
@@ -288,23 +305,20 @@ DEVICE void merge(const float* means, const float* log_masses, const Item& item,
   };
   Mean merged[CELLS];
   for (int first = 0; first < item.partials; first += AT_ONCE) {
-    uint4 parts[CELLS][AT_ONCE];
-    u32 logs[CELLS][AT_ONCE];
+    float4 parts[CELLS][AT_ONCE];
+    float logs[CELLS][AT_ONCE];
     for_each_cell([&](int cell, int at) {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
         const int row = (item.first_partial + first + i) * HEADS + kv_head * GROUP;
+        parts[cell][i] = {}, logs[cell][i] = NOTHING;
         if (first + i >= item.partials) continue;
-        parts[cell][i] = load_fresh((const uint4*)(means + u64(row) * DIM + at));
-        logs[cell][i] = load_fresh((const u32*)log_masses + row + at / DIM);
+        const uint4 words = load_fresh((const uint4*)(means + u64(row) * DIM + at));
+        parts[cell][i] = (const float4&)words;
+        logs[cell][i] = __uint_as_float(load_fresh((const u32*)log_masses + row + at / DIM));
       }
     });
-    for_each_cell([&](int cell, int) {
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i)
-        if (first + i < item.partials)
-          merged[cell].add(__uint_as_float(logs[cell][i]), 1, (float4&)parts[cell][i]);
-    });
+    for_each_cell([&](int cell, int) { merged[cell].add_partials(logs[cell], parts[cell]); });
   }
   for_each_cell([&](int cell, int at) { (uint2&)attended[at] = merged[cell].packed(); });
 }
@@ -341,7 +355,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   const int most_readers = READERS > 1 ? *work++ : 1;
   const int team = blockIdx.x / KV_HEADS, teams = gridDim.x / KV_HEADS;
-  for (int index = team; team < teams && index < work[0]; index += teams) {
+  const int items = team < teams ? work[0] : 0;  // or the kernel would end on loading it again
+  for (int index = team; index < items; index += teams) {
     Item item = ((const Item*)(work + 1))[index];
     const Readers readers(item.run, width, most_readers);
     const int columns = readers.columns(), crew = readers.crew(), member = squad % crew;
@@ -436,7 +451,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
     if (item.partials == 1) continue;
     // Beyond one wave, a block that waits may keep another part from starting.
-    const int mergers = READERS > 1 && work[0] <= WAVE ? min(readers.count, item.parts) : 1;
+    const int mergers = READERS > 1 && items <= WAVE ? min(readers.count, item.parts) : 1;
     int shares = 1;
     if (item.parts > 1) {
       int* counter = tickets + item.run * KV_HEADS + kv_head;
