@@ -27,7 +27,9 @@ FULL_SIZES = [(16, 32, 128, 128, 4), (16, 48, 128, 128, 4), (8, 24, 128, 128, 4)
 class Case:
     """Rows are given as (first position, tokens), and take slots from the last one down."""
 
-    def __init__(self, device, sizes, step=GeneralStep, dtype=torch.bfloat16, apart=False):
+    def __init__(
+        self, device, sizes, step=GeneralStep, dtype=torch.bfloat16, apart=False, sms=None
+    ):
         self.device, self.dtype, self.apart = device, dtype, apart
         self.spec = spec = DeltaNetSpec(**dict(zip(SIZES, sizes, strict=True)), norm_eps=1e-6)
         # The first head forgets almost nothing, and the last one everything.
@@ -38,7 +40,7 @@ class Case:
         sm_count, stages = 1, 2
         if HAS_GPU:
             sm_count, stages = device.sm_count, 3 if device.capability[0] == 9 else 2
-        self.kernels = CudaRecurrence(spec, LIMITS, device, step(spec, sm_count), stages)
+        self.kernels = CudaRecurrence(spec, LIMITS, device, step(spec, sms or sm_count), stages)
         self.twin = PlainRecurrence(spec)
 
     def random(self, *shape):
@@ -268,15 +270,18 @@ def test_ragged_prompts(device, sizes, step, dtype, apart):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "step"),
+    ("sizes", "step", "sms"),
     [
-        (ODD, GeneralStep),
-        pytest.param(NARROW, DeltaStep, marks=pytest.mark.hopper),
-        pytest.param(FULL_SIZES[1], DeltaStep, marks=[pytest.mark.hopper, pytest.mark.needs_gpu]),
+        (ODD, GeneralStep, None),
+        pytest.param(NARROW, DeltaStep, 15, marks=pytest.mark.hopper),
+        pytest.param(NARROW, DeltaStep, 16, marks=pytest.mark.hopper),  # two blocks for each head
+        pytest.param(
+            FULL_SIZES[1], DeltaStep, None, marks=[pytest.mark.hopper, pytest.mark.needs_gpu]
+        ),
     ],
 )
-def test_runs_leave_snapshots_on_their_way(device, sizes, step):
-    case, rows = Case(device, sizes, step), [(5, 1), (3, 35), (0, 140)]
+def test_runs_leave_snapshots_on_their_way(device, sizes, step, sms):
+    case, rows = Case(device, sizes, step, sms=sms), [(5, 1), (3, 35), (0, 140)]
     # The snapshots go to the three slots after those of the rows.
     batch, states = case.batch(Kind.MIXED, rows), case.states([(0, 0)] * 3 + rows)
     batch = replace(batch, snapshots=((35, 4), (36 + 70, 6), (36 + 134, 5)))
@@ -287,6 +292,12 @@ def test_runs_leave_snapshots_on_their_way(device, sizes, step):
     expected = case.mix(case.twin, qkv, places, expected_states)
     assert_rows_close(case.mix(case.kernels, qkv, places, states), expected, 2 * ROUNDING)
     case.assert_states(states, expected_states, range(1, 7))
+
+
+@pytest.mark.hopper
+def test_pairs_of_blocks_take_a_graphs_prompts_in_turn(device):
+    rows = [(5, 1), (0, 17), (30, 20), (2, 329), (77, 64)]
+    Case(device, NARROW, DeltaStep, sms=11).check(Kind.MIXED, rows, 448, spoil=nan_at(18))
 
 
 def test_a_graph_takes_the_most_prompts_that_fit(device):

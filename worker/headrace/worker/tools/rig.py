@@ -71,8 +71,12 @@ class Rig:
             self.runner.sampler.capture(graphed_rows, [0])
 
     def seconds(self, step: Step, repeats: int = 15) -> float:
-        results = self.repeat(self.plan(step), _UNTIMED_STEPS + repeats)
-        return statistics.median(result.step_s for result in results[_UNTIMED_STEPS:])
+        # One decoding step in so many flushes the states' logs, and a plain median would miss it.
+        recurrence = self.forward.decoder.mixers.recurrence
+        period = max(1, recurrence.log_tokens) if recurrence and step.new_tokens == 1 else 1
+        results = self.repeat(self.plan(step), _UNTIMED_STEPS + repeats + period - 1)
+        times = [result.step_s for result in results[_UNTIMED_STEPS:]]
+        return statistics.median(statistics.fmean(times[at : at + period]) for at in range(repeats))
 
     def repeat(self, plan: Plan, times: int) -> list[Result]:
         """Back to back, as when the scheduler is a step ahead."""

@@ -4,6 +4,7 @@ from functools import cache
 
 from torch import Tensor
 
+from headrace.worker.base.batch import Ints
 from headrace.worker.base.device import Device
 from headrace.worker.kernels.recurrent import work
 from headrace.worker.kernels.recurrent.chunked import LEAST_LOG_DECAY, Chunked
@@ -27,7 +28,18 @@ class DeltaChunks(Chunked):
 
     def __init__(self, spec: DeltaNetSpec, device: Device, most_tokens: int, sm_count: int) -> None:
         super().__init__(spec, device, most_tokens)
-        (self._solve, self._scan), self._sm_count = _compile(spec), sm_count
+        (self._solve, self._scans_by_split), self._sm_count = _compile(spec), sm_count
+        self._split = 1
+        for each in self._scans_by_split.values():  # Warm-up may not launch both.
+            each.load()
+
+    def prepare(
+        self, runs: Ints, snapshots: tuple[tuple[int, int], ...], graphed_tokens: int | None
+    ) -> None:
+        super().prepare(runs, snapshots, graphed_tokens)
+        # A graph keeps its kernels, and its few tokens are mostly those of one prompt.
+        items = self._spec.value_heads * (1 if graphed_tokens else len(runs))
+        self._split = 2 if 2 * items <= self._sm_count else 1
 
     def __call__(self, operands: Operands, out: Tensor) -> None:
         qkv, gates, heads, _, states = operands
@@ -36,10 +48,11 @@ class DeltaChunks(Chunked):
             self._most_chunks * self._spec.key_heads,
             *(chunks, qkv, gates, heads.conv, heads.log_rates, heads.step_bias, states, *between),
         )
-        self._scan.launch(
-            self._sm_count,
+        self._scans_by_split[self._split].launch(
+            self._sm_count - self._sm_count % self._split,
             *(self._runs, self._legs.records, chunks, qkv, qkv.shape[1], *between),
             *(heads.norm.weight, states, out),
+            cluster=self._split,
         )
 
 
@@ -48,7 +61,7 @@ def _group(spec: DeltaNetSpec) -> int:
 
 
 @cache
-def _compile(spec: DeltaNetSpec) -> tuple[Kernel, Kernel]:
+def _compile(spec: DeltaNetSpec) -> tuple[Kernel, dict[int, Kernel]]:
     warps = 2 + _group(spec)
     shared_bytes = warps * _WARP_BYTES
     defines = {
@@ -59,7 +72,10 @@ def _compile(spec: DeltaNetSpec) -> tuple[Kernel, Kernel]:
         "LEAST_LOG_DECAY": f"{LEAST_LOG_DECAY}f",
         "BLOCKS_PER_SM": min(3, warpgroup.SHARED_BYTES // shared_bytes),
     }
-    return (
-        Kernel("delta_solve.cu", "delta_solve", defines, 32 * warps, shared_bytes),
-        Kernel("delta_scan.cu", "delta_scan", defines, 512, warpgroup.SHARED_BYTES),
-    )
+
+    def scan(split: int) -> Kernel:
+        own, threads = defines | {"SPLIT": split}, 256 + 256 // split
+        return Kernel("delta_scan.cu", "delta_scan", own, threads, warpgroup.SHARED_BYTES)
+
+    solve = Kernel("delta_solve.cu", "delta_solve", defines, 32 * warps, shared_bytes)
+    return solve, {split: scan(split) for split in (1, 2)}

@@ -5,21 +5,32 @@
 // passes through a ring of stages, and by four warpgroups: one fetches it, two scan it with half of
 // the state's rows each, and one norms the results, which take the place of V.
 //
+// Where items are too few to fill the card, SPLIT is 2, and a cluster of two blocks takes each. A
+// block then has one scanning warpgroup, and the two exchange their sums of squares for the norm.
+//
 // Why it is fast. The scan is a chain of products, and those who compute it do nothing else. Each
 // product's sums are the next one's left operand, so they stay in registers.
 #include "delta_chunks.cuh"
 #include "ring.cuh"
 
-constexpr int STAGES = 3, SCANNING_WARPS = 8;
+constexpr int STAGES = 3, SCANNING_WARPS = 8 / SPLIT;
+// A block's pieces of a token's results; the tokens that its threads span; those that each norms.
+constexpr int PIECES = DIM / 8 / SPLIT, SPAN = 128 / PIECES, OWN_ROWS = CHUNK / SPAN;
 enum Role { NORMING = SCANNING_WARPS / 4, FETCHING };
 
 using Box = f16[CHUNK][64];
 struct Stage {
   Box queries[2], keys[2], values[2], squares[2];  // the last are `solved` and the scores
 };
+// A norming warp's, for the other block's squares of one chunk.
+struct Inbox {
+  float4 squares[32 / PIECES];
+  u64 received;
+};
 struct Shared {
   Stage ring[STAGES];
-  uint4 gates[2][CHUNK * DIM / 8];  // of this chunk and the next
+  uint4 gates[2][CHUNK * PIECES];  // of this chunk and the next
+  Inbox inboxes[2][4];            // likewise
   float decays[STAGES][2 * CHUNK];  // `since` and `until`
   u64 filled[STAGES], scanned[STAGES], emptied[STAGES];
 };
@@ -35,7 +46,7 @@ struct Item {
 template <class Visit>
 DEVICE void for_each_item(Work work, Visit visit) {
 #pragma unroll 1
-  for (int item = blockIdx.x; item < work.runs[0] * VALUE_HEADS; item += gridDim.x) {
+  for (int item = blockIdx.x / SPLIT; item < work.runs[0] * VALUE_HEADS; item += gridDim.x / SPLIT) {
     const int* run = work.runs + 1 + item / VALUE_HEADS * 3;
     visit(Item{item % VALUE_HEADS, run[0], run[1] + 1, run[2]});
   }
@@ -52,6 +63,10 @@ DEVICE void for_each_chunk(Work work, Item item, Cursor<STAGES>& at, Visit visit
     end_leg(leg);
   }
 }
+
+DEVICE int rank() { return blockIdx.x % SPLIT; }
+// A scanning warp has these 16 rows of the state, and so these features of the results.
+DEVICE int band() { return SCANNING_WARPS * rank() + warp_index(); }
 
 // Piece p of a row is its pth 8 features, in one box or in two.
 DEVICE f16* piece_of(Box* boxes, int row, int piece) {
@@ -88,7 +103,7 @@ DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f1
         };
         copy(stage.queries, keyed + down * CHANNELS);
         copy(stage.keys, keyed + down * CHANNELS + KEYS_AT);
-        copy(stage.values, values + down * CHANNELS);
+        if (piece / PIECES == rank()) copy(stage.values, values + down * CHANNELS);
         copy(stage.squares, square + down * SQUARES_LINE, is_stored(down, piece % 8));
       }
       copy_4((u32*)shared.decays[at.stage] + thread, (const u32*)own_decays + thread);
@@ -99,6 +114,7 @@ DEVICE void fetch(Shared& shared, Work work, const bf16* qkv, int line, const f1
     };
     // Each head stores a share of the history. A run is longer than that.
     for_each_chunk(work, item, at, fill, [&](Run leg) {
+      if (rank()) return;
       const int t = leg.count - WIDTH + thread / 32;
       const uint4* from = (const uint4*)(qkv + u64(leg.first + t) * line);
       uint4* to = (uint4*)slots[leg.slot].history(leg.start + t);
@@ -126,7 +142,7 @@ DEVICE void start_product(Sums& sums, const uint4 (&left)[STEPS], const Box* rig
 }
 
 DEVICE void scan_chunk(Stage& stage, const float* since, Sums (&state)[2]) {
-  const int lane = threadIdx.x % 32, piece = 2 * warp_index() + lane / 8 % 2;
+  const int lane = threadIdx.x % 32, piece = 2 * band() + lane / 8 % 2;
   const auto values_at = [&](int k) {
     return piece_of(stage.values, 16 * k + lane / 16 * 8 + lane % 8, piece);
   };
@@ -184,7 +200,7 @@ DEVICE void scan(Shared& shared, Work work, Slot* slots) {
   for_each_item(work, [&](Item item) {
     Sums state[2];
     const auto for_each_pair = [&](int slot, auto visit) {
-      float* rows = (float*)slots[slot].matrices[item.head][16 * warp_index()];
+      float* rows = (float*)slots[slot].matrices[item.head][16 * band()];
 #pragma unroll
       for (int i = 0; i < 64; i += 2) {
         float2* cell = (float2*)(rows + row_of(i) * DIM + column_of(i));
@@ -212,25 +228,39 @@ DEVICE void scan(Shared& shared, Work work, Slot* slots) {
 // result that is rounded at once and never enters the state.
 DEVICE float gate(float z) { return fmaf(z / 2, quick_tanh(z / 2), z / 2); }
 
-// A thread has one piece of every eighth row. Too few warps norm to hide a shuffle's latency, so
+// Two inboxes are enough, since the other block cannot send again before it has had an answer.
+DEVICE void add_other_half(float (&squares)[4], Inbox& inbox, int parity) {
+  const int lane = threadIdx.x % 32;
+  float4* cell = &inbox.squares[lane / PIECES];
+  if (lane == 0) barrier_arrive(&inbox.received, sizeof inbox.squares);
+  if (lane % PIECES == 0)
+    send(1 - rank(), cell, float4{squares[0], squares[1], squares[2], squares[3]}, &inbox.received);
+  barrier_wait(&inbox.received, parity);
+  const float4 theirs = *cell;
+  squares[0] += theirs.x, squares[1] += theirs.y, squares[2] += theirs.z, squares[3] += theirs.w;
+}
+
+// A thread has one piece of every SPANth row. Too few warps norm to hide a shuffle's latency, so
 // each takes several rows at once. Unrolled, the compiler would put them one after another again.
 DEVICE void norm_chunk(const f16* results, const uint4* gates, Eight weights, int left,
-                       u64* emptied, bf16* out) {
+                       u64* emptied, Inbox& inbox, int parity, bf16* out) {
   constexpr int ROWS = 4;
+  static_assert(SPLIT == 1 || ROWS == OWN_ROWS, "a chunk has one exchange");
 #pragma unroll 1
-  for (int base = 0; base < CHUNK / 8; base += ROWS) {
+  for (int base = 0; base < OWN_ROWS; base += ROWS) {
     Eight x[ROWS];
     float squares[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-      x[i] = widen_halves(*(const uint4*)(results + 8 * (base + i) * 64));
+      x[i] = widen_halves(*(const uint4*)(results + SPAN * (base + i) * 64));
       squares[i] = x[i].squares();
     }
-    if (base + ROWS == CHUNK / 8) warp_arrives(emptied);
+    if (base + ROWS == OWN_ROWS) warp_arrives(emptied);
 #pragma unroll
-    for (int mask = 8; mask; mask /= 2)
+    for (int mask = 1; mask < PIECES; mask *= 2)  // upwards, so that SPLIT changes no bit
 #pragma unroll
       for (float& each : squares) each += from_lane_xor(each, mask);
+    if (SPLIT > 1) add_other_half(squares, inbox, parity);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       // The scan leaves out the queries' scale, so the epsilon is larger by its square.
@@ -239,7 +269,7 @@ DEVICE void norm_chunk(const f16* results, const uint4* gates, Eight weights, in
       const Eight opened = Eight::each([&](int n) { return gate(z.values[n]); });
       uint4 gated = (x[i] * scale * weights * opened).packed();
       pin(gated);  // Or a branch would skip the row's work, and keep it from the others'.
-      if (8 * (base + i) < left) *(uint4*)(out + 8 * (base + i) * VALUE_HEADS * DIM) = gated;
+      if (SPAN * (base + i) < left) *(uint4*)(out + SPAN * (base + i) * VALUE_HEADS * DIM) = gated;
     }
   }
 }
@@ -247,28 +277,32 @@ DEVICE void norm_chunk(const f16* results, const uint4* gates, Eight weights, in
 // Each thread fetches its own gates a chunk ahead. A run's legs follow one another without a gap.
 DEVICE void norm_results(Shared& shared, Work work, const bf16* qkv, int line, const uint4* norm,
                          bf16* out) {
-  const int thread = threadIdx.x % 128, row = thread / 16, piece = thread % 16;
+  const int thread = threadIdx.x % 128, row = thread / PIECES;
+  const int piece = PIECES * rank() + thread % PIECES;
   const Eight weights(norm[piece]);
   Cursor<STAGES> at;
-  int turn = 0;
+  Cursor<2> turn;
   for_each_item(work, [&](Item item) {
     const Run last = work.legs[item.last_leg];
     const int column = item.head * DIM + 8 * piece, end = last.first + last.count - row;
     const auto fetch_gates = [&](int first) {
       const bf16* own = qkv + u64(first + row) * line + CHANNELS + column;
 #pragma unroll
-      for (int i = 0; i < CHUNK / 8; ++i, own += 8 * line)
-        copy_16_if(8 * i < end - first, shared.gates[turn] + thread, 128 * i, own);
+      for (int i = 0; i < OWN_ROWS; ++i, own += SPAN * line)
+        copy_16_if(SPAN * i < end - first, shared.gates[turn.stage] + thread, 128 * i, own);
       close_copy_group();
     };
     const auto take = [&](u64 first, int left) {
-      const uint4* gates = shared.gates[turn] + thread;
-      turn ^= 1;
+      const uint4* gates = shared.gates[turn.stage] + thread;
+      Inbox& inbox = shared.inboxes[turn.stage][thread / 32];
+      const int parity = turn.parity;
+      turn.advance();
       fetch_gates(first + min(left, CHUNK));
       wait_for_copy_groups<1>();
       barrier_wait(&shared.scanned[at.stage], at.parity);
       norm_chunk(piece_of(shared.ring[at.stage].values, row, piece), gates, weights, left - row,
-                 &shared.emptied[at.stage], out + (first + row) * VALUE_HEADS * DIM + column);
+                 &shared.emptied[at.stage], inbox, parity,
+                 out + (first + row) * VALUE_HEADS * DIM + column);
     };
     fetch_gates(work.legs[item.first_leg].first);
     for_each_chunk(work, item, at, take, [](Run) {});
@@ -285,17 +319,20 @@ extern "C" __global__ void __launch_bounds__(32 * SCANNING_WARPS + 2 * 128, 1)
     barrier_init(&shared.scanned[threadIdx.x], SCANNING_WARPS);
     barrier_init(&shared.emptied[threadIdx.x], 4);
   }
+  if (SPLIT > 1 && threadIdx.x < 8)
+    barrier_init(&shared.inboxes[threadIdx.x / 4][threadIdx.x % 4].received, 1);
   __syncthreads();
+  if (SPLIT > 1) cluster_barrier();
   wait_for_previous_kernel();
   const Work work = {runs, legs, chunks};
   if (warp_index() / 4 == FETCHING) {
-    give_up_registers<48>();
+    give_up_registers<SPLIT == 1 ? 48 : 128>();
     fetch(shared, work, qkv, line, convolved, squares, decays, slots);
   } else if (warp_index() / 4 == NORMING) {
-    give_up_registers<80>();
+    give_up_registers<SPLIT == 1 ? 80 : 128>();
     norm_results(shared, work, qkv, line, norm, out);
   } else {
-    take_registers<192>();
+    take_registers<SPLIT == 1 ? 192 : 232>();
     scan(shared, work, slots);
   }
 }
