@@ -129,8 +129,10 @@ class Case:
         ((3, 1, 128, 64), Packing(4, 32), GEMMA, Tiling(1, 1, 8, 3, stage_steps=4), [80]),
         ((2, 1, 128, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
         ((3, 2, 128, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 2), [1, 11]),
+        ((70, 2, 64, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 1, spare_kib=1), [5]),
+        ((3, 1, 320, 320), None, {"held": range(2)}, Tiling(2, 1, 8, 1, 2, 2), [1, 6]),
     ],
-    ids=["bf16", "mxfp4", "fp8", "int4", "int8", "grouped-shared"],
+    ids=["bf16", "mxfp4", "fp8", "int4", "int8", "grouped-shared", "many", "longer-than-the-ring"],
 )
 def test_odd_sizes(device, sizes, packing, options, tiling, batches):
     case = Case(device, *sizes, packing, **options)

@@ -126,7 +126,7 @@ class HopperExperts:
         results = self.down(activated, experts.down, routing, False, second)
         if second is not None:
             routing = routing._replace(shared=results[-len(x) :])
-        self._combine(results, routing, residual)
+        self._combine(results, routing, residual, self.down.spare_places(len(x)))
 
 
 def _shared_is_alike(experts: ExpertsWeights, products: tuple[Product, ...]) -> bool:

@@ -2,7 +2,8 @@
 // float32. It also clears the routing's counts. A thread takes eight features of a token.
 //
 // With PDL it looks its rows up while the last product still runs, and lets the next layer's first
-// product fetch its weights meanwhile.
+// product fetch its weights meanwhile. There may be more blocks than have work: one on each SM
+// leaves room for only one block of that product, or else the first SMs to finish would get two.
 #include "ptx.cuh"
 #include "eight.cuh"
 
@@ -23,18 +24,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   for (int& row : rows)
     if (row >= 0) row = load_fresh(starts + row % EXPERTS) + row / EXPERTS;
+  const float of_shared = shared ? __uint_as_float(load_fresh(shared_weights + token)) : 0;
   wait_for_previous_kernel();
   for (int expert = at; expert < EXPERTS; expert += gridDim.x * THREADS) counts[expert] = 0;
   if (at >= tokens * PIECES) return;
 
-  uint4 parts[CHOSEN] = {};
+  uint4 parts[CHOSEN] = {}, shared_part = {};
+  if (shared) shared_part = load_fresh(shared + at);
 #pragma unroll
   for (int i = 0; i < CHOSEN; ++i)
     if (rows[i] >= 0) parts[i] = load_fresh(results + u64(rows[i]) * PIECES + at % PIECES);
   const Eight before(load_fresh(residual + at));
-  Eight sum;
-  if (shared)
-    sum = Eight(load_fresh(shared + at)) * __uint_as_float(load_fresh(shared_weights + token));
+  Eight sum = Eight(shared_part) * of_shared;
 #pragma unroll
   for (int i = 0; i < CHOSEN; ++i)
     if (rows[i] >= 0) sum = sum + Eight(parts[i]) * shares[i];

@@ -66,9 +66,11 @@ class Combine:
         defines |= {"CHOSEN": spec.chosen, "EXPERTS": len(spec.held)}
         self._kernel = Kernel("combine.cu", "combine", defines, _COMBINE_THREADS, 0)
 
-    def __call__(self, results: Tensor, routing: Routing, residual: Tensor) -> None:
+    def __call__(
+        self, results: Tensor, routing: Routing, residual: Tensor, least_blocks: int
+    ) -> None:
         self._kernel.launch(
-            ceil_div(residual.numel(), 8 * _COMBINE_THREADS),
+            max(ceil_div(residual.numel(), 8 * _COMBINE_THREADS), least_blocks),
             *(results, routing.counts, routing.starts, routing.picks, routing.weights),
             *(routing.shared, routing.shared_weights, residual, len(residual)),
         )

@@ -11,7 +11,9 @@
 // expert that nobody chose has no tile. Blocks read at unequal rates, so each claims its next tile
 // when it needs one. With PDL the ring fills while the previous product still runs, unless the
 // previous kernel is the router's. With many tokens, a tile multiplies only the slices that it has,
-// so little is padding, and weights stay in L2 only if another tile needs them.
+// so little is padding, and weights stay in L2 only if another tile needs them. Where memory would
+// idle, during the router and while x changes hands, L2 is filled with weights that are sure to be
+// needed. With SHARES_SM, which is for a lone token, a block has half an SM, as a GEMV's does.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -58,15 +60,23 @@ struct Tile {
   DEVICE int band_at(int i) const { return min(band + i, ALL_BANDS - 1); }
 };
 
+DEVICE void pause(int length) {  // in cycles
+  for (const u32 start = cycles(); int(cycles() - start) < length;) __nanosleep(20);
+}
+
 DEVICE void add_up(Totals& before, const u32* counts, int* starts, int shared_tokens) {
   const int lane = threadIdx.x % 32, first = lane * PER_LANE;
   int own[PER_LANE];
   float2 sum = {}, earlier = {};  // of members and tiles; small enough to be exact
+  // All blocks ask L2 for these few lines at once, so each asks for a line only once.
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) {
-    own[i] = SHARED_EXPERT && first + i == EXPERTS ? shared_tokens : 0;
-    if (first + i < EXPERTS) own[i] = load_fresh(counts + first + i);
+    own[i] = SHARED_EXPERT && 32 * i + lane == EXPERTS ? shared_tokens : 0;
+    if (32 * i + lane < EXPERTS) own[i] = load_fresh(counts + 32 * i + lane);
   }
+  for (int i = 0; i < PER_LANE; ++i) before.members[32 * i + lane + 1] = own[i];
+  __syncwarp();
+  for (int i = 0; i < PER_LANE; ++i) own[i] = before.members[first + i + 1];
   for (const int each : own) sum.x += each, sum.y += ceil_div(each, TOKENS);
 #pragma unroll
   for (int mask = 1; mask < 32; mask *= 2) {
@@ -121,10 +131,30 @@ DEVICE void claim_tile(Shared& shared, int place, int* claimed) {
   barrier_arrive(&shared.claims.posted[place], 0);
 }
 
+// The shared expert needs no router. The blocks take its spans in turn.
+DEVICE void prefetch_shared_expert(const Span* matrix) {
+  for (int span = blockIdx.x; span < ALL_BANDS * SPANS; span += gridDim.x)
+    bulk_prefetch(matrix + span, sizeof(Span));
+}
+
+// Once the previous product has ended, memory has nothing to do until x has come and a stage of the
+// full ring is emptied. This asks for what follows the ring.
+DEVICE void prefetch_behind_ring(const Span* matrix, Tile tile) {
+  constexpr int BYTES = 48 << 10, HELD = STAGES * STAGE_SPANS;
+  const int spans = min(SPANS - HELD, ceil_div(BYTES, TILE_BANDS * sizeof(Span)));
+  wait_for_previous_kernel();
+  pause(400);  // the loads of x go first
+  for (int i = 0; i < TILE_BANDS; ++i)
+    if (elected()) bulk_prefetch(matrix + tile.band_at(i) * SPANS + HELD, spans * sizeof(Span));
+}
+
 DEVICE void fetch_weights(Shared& shared, const Span* weights, const Span* of_shared,
                           int* claimed) {
-  // A stage before the last, so that the next tile's x is not late.
-  constexpr int CLAIM_SPAN = (TILE_STAGES > 1 ? TILE_STAGES - 2 : 0) * STAGE_SPANS;
+  // A stage before the last, so that the next tile's x is not late. A product that starts early
+  // claims while it waits.
+  constexpr bool EARLY = SHARES_SM && !FIRST;
+  constexpr int CLAIM_SPAN = (TILE_STAGES > 1 && !EARLY ? TILE_STAGES - 2 : 0) * STAGE_SPANS;
+  bool prefetches = EARLY && TILE_STAGES > STAGES;
   Cursor<STAGES> at;
   Cursor<CLAIMS> claim;
   for_each_tile(shared, [&](Tile tile) {
@@ -134,6 +164,8 @@ DEVICE void fetch_weights(Shared& shared, const Span* weights, const Span* of_sh
     const bool once = SLICES == 1 || tiles[1] - tiles[0] == 1;  // small batches evict little
     for (int span = 0; span < SPANS; span += STAGE_SPANS, at.advance()) {
       const int bytes = min(STAGE_SPANS, SPANS - span) * sizeof(Span);
+      if (prefetches && span == STAGES * STAGE_SPANS)
+        prefetch_behind_ring(matrix, tile), prefetches = false;
       barrier_wait(&shared.emptied[at.stage], at.parity ^ 1);
       __syncwarp();
       if (elected()) {
@@ -291,6 +323,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     barrier_init(&shared.gathered[thread], 64), barrier_init(&shared.filled[thread], 2),
         barrier_init(&shared.emptied[thread], WARPS);
   if (thread < CLAIMS) barrier_init(&shared.claims.posted[thread], 1);
+  constexpr bool KEEPS_SHARED = SHARED_EXPERT && TOKENS <= 16;  // more tokens would evict it
+  if (KEEPS_SHARED && of_shared && warp == 0 && elected()) prefetch_shared_expert(of_shared);
   if (just_routed) wait_for_previous_kernel(), let_next_kernel_start();
   if (warp == WARPS) add_up(shared.before, counts, starts, of_shared ? tokens : 0);
   __syncthreads();
@@ -303,6 +337,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (warp >= WARPS + 2) return;
     // The results are written only once x has come, so this wait covers them too.
     if (!just_routed) wait_for_previous_kernel(), let_next_kernel_start();
+    // A block without a tile keeps its place until the next product has started, or its SM would
+    // get two blocks of that. Tiles that are longer than the ring take longer than this.
+    if (SHARES_SM && TILE_STAGES > STAGES && blockIdx.x >= shared.tile_count()) pause(5000);
     gather(shared, x, members, tokens);
   } else {
     if constexpr (TRADES_REGISTERS) take_registers<WARPGROUPS == 2 ? 224 : 152>();

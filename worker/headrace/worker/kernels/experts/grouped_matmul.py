@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     blocks: int = 1  # on each multiprocessor
     room: int = 1  # a multiprocessor holds so many such launches, which PDL lets overlap
     stage_steps: int = 1  # of 64 inputs
+    spare_kib: int = 0  # of a multiprocessor's shared memory; a block of combine.cu needs 1
 
 
 def fitted_tilings(
@@ -47,9 +48,13 @@ def fitted_tilings(
         some = Tiling(2, 1, 24, 1, blocks=2, stage_steps=steps)
     elif share >= 32 and steps <= 2:
         few = Tiling(2, 1, 16, 1, stage_steps=2 * steps)
+    lone = Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps)
+    # A GEMV follows up to 16 tokens, and its blocks take half a multiprocessor each.
+    leaves_room = product.epilogue is not Epilogue.GLU and few.blocks == 1
     return {
-        1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
+        1: lone,
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),
+        **({16: few._replace(spare_kib=1)} if leaves_room else {}),
         max(4 * share, 16): few,
         max(16 * share, 32): some,
         max(40 * share, 64): Tiling(2, 2, 64, 1, stage_steps=min(2, steps)),
@@ -82,7 +87,7 @@ class GroupedMatmul:
         `shared` is one more expert's matrix, which adds a last row for each token.
         """
         tokens, halves = len(routing.picks), 2 if self.product.epilogue is Epilogue.GLU else 1
-        most = next(most for most in self._tilings if tokens <= most)
+        most = self._size_for(tokens)
         rows = routing.picks.numel() + (0 if shared is None else tokens)
         out = x.new_empty(rows, self.product.outputs // halves)
         self._loaded[most].launch(
@@ -91,6 +96,13 @@ class GroupedMatmul:
             *(routing.starts, _claimed(x.device, self.product.name), out, tokens, int(just_routed)),
         )
         return out
+
+    def spare_places(self, tokens: int) -> int:
+        """How many small blocks of the next kernel find room beside this one's."""
+        return self._sm_count if self._tilings[self._size_for(tokens)].spare_kib else 0
+
+    def _size_for(self, tokens: int) -> int:
+        return next(most for most in self._tilings if tokens <= most)
 
     @cached_property
     def _loaded(self) -> dict[int, Kernel]:
@@ -125,7 +137,8 @@ def _compile(product: Product, spec: ExpertsSpec, target: Target, tiling: Tiling
         "STAGE_SPANS": max(1, tiling.stage_steps * tiled.STEP // max(group, tiled.STEP)),
         "THREADS": threads,
         "RESIDENT": resident,
+        "SHARES_SM": int(tiling.room > 1),
     }
-    shared_bytes = (228 // resident - 1) << 10  # each block costs 1 KiB more
+    shared_bytes = ((228 - tiling.spare_kib) // resident - 1) << 10  # each block costs 1 KiB more
     name = f"grouped_{product.name}"
     return Kernel("grouped_matmul.cu", name, defines, threads, shared_bytes, target)

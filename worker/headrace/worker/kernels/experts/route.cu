@@ -6,7 +6,8 @@
 //
 // Why it is fast. Memory idles until the experts are known, so only latency counts. With PDL the
 // router's weights are in registers before x is ready, and nothing returns to global memory on the
-// way to the choice.
+// way to the choice. No branch lies between the loads of x and their use: the compiler would move
+// each load down to its branch, and they would wait for one another.
 #include "ptx.cuh"
 #include "eight.cuh"
 #include "product.cuh"
@@ -25,6 +26,11 @@ struct Shared {
   u64 received;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE uint4 kept_if(bool wanted, uint4 a) {
+  const u32 mask = -u32(wanted);
+  return {a.x & mask, a.y & mask, a.z & mask, a.w & mask};
+}
 
 // Keys are ordered as their logits are. The lowest bits make way for the expert, so no two are
 // equal, even if the logits are NaN.
@@ -51,8 +57,8 @@ DEVICE int choose(const Shared& shared, const bf16 (&biases)[2 * LANE_PAIRS], fl
 #pragma unroll
   for (int round = 0; round < CHOSEN; ++round) {
     u32 best = 0;
-    for (const u32 key : keys) best = max(best, round == 0 || key < last ? key : 0);
-    last = warp_max(best);
+    for (const u32 key : keys) best = max(best, key - last);  // those not yet chosen wrap around
+    last += warp_max(best);
     if (round == 0) top = last;
     if (round == lane) own = last;
   }
@@ -63,7 +69,8 @@ DEVICE int choose(const Shared& shared, const bf16 (&biases)[2 * LANE_PAIRS], fl
   return INDEX_MASK - (own & INDEX_MASK);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Without the 1, the compiler would put loads of x off to save registers.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL(const uint4* x, const uint4* router_norm, const uint4* router, const bf16* bias,
            const uint4* norm, const bf16* expert_scales, const int* places, uint4* normed,
            int* counts, int* members, int* picks, float* weights, uint4* shared_results,
@@ -72,12 +79,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int thread = threadIdx.x, warp = warp_index(), lane = thread % 32;
   const int g = lane / 4, t = lane % 4;
   const int rank = blockIdx.x % BLOCKS, token = blockIdx.x, first_token = token - rank;
+  // Loads that miss L2 go a few at a time, since the small L1 must have room for each.
+  if (const int first = 16 * (warp * BLOCKS + rank); first < COUNT && elected())
+    bulk_prefetch(router + first * PIECES, min(16, COUNT - first) * PIECES * sizeof(uint4));
+  if (EXPERT_SCALES && 64 * thread < COUNT) prefetch_line(expert_scales + 64 * thread);
   if (thread == 0) {
     barrier_init(&shared.received, 1);
     barrier_arrive(&shared.received, sizeof(shared.sums));
   }
-  // A unit that the warp lacks repeats another, so that no load has a condition.
-  const auto has = [&](int u) { return 4 * (u * WARPS + warp) < PIECES; };
+  // A unit that the warp lacks repeats another, times zero, so that no load has a condition.
+  const auto has = [&](int u) { return u < INPUTS / 32 / WARPS || u * WARPS + warp < INPUTS / 32; };
   const auto piece = [&](int u) { return (has(u) ? 4 * (u * WARPS + warp) : 0) + t; };
   const auto own_piece = [&](int i) { return min(i * THREADS + thread, PIECES - 1); };
   uint4 rows[TILES][2][UNITS], column_norms[UNITS], row_norms[ROUNDS], last_row[ROUNDS];
@@ -88,7 +99,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     rows[tile][half][u] = load_fresh(router + expert * PIECES + piece(u));
   }
 #pragma unroll
-  for (int u = 0; u < UNITS; ++u) column_norms[u] = load_fresh(router_norm + piece(u));
+  for (int u = 0; u < UNITS; ++u)
+    column_norms[u] = kept_if(has(u), load_fresh(router_norm + piece(u)));
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
     row_norms[i] = load_fresh(norm + own_piece(i));
@@ -111,32 +123,29 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     own[i] = load_fresh(x + min(token, tokens - 1) * PIECES + own_piece(i));
   const u32* row = (const u32*)places + min(token, tokens - 1) * PLACE_FIELDS + ROW;
   const bool is_padding = load_fresh(row) == SPARE_ROW;
+  float sums[TILES][4] = {}, odd[TILES][4] = {};
 #pragma unroll
-  for (int tile = 0; tile < TILES; ++tile) {
-    const int pair = 8 * (tile * BLOCKS + rank) + g;
-    if (pair - g >= PAIRS) continue;
-    float sums[4] = {}, odd[4] = {};
-#pragma unroll
-    for (int u = 0; u < UNITS; ++u) {
-      if (!has(u)) continue;
-      const uint4 a = rows[tile][0][u], b = rows[tile][1][u];
-      const uint4 weighed = multiply(columns[u], column_norms[u]);
-      mma(sums, {a.x, b.x, a.y, b.y}, weighed.x, weighed.y);
-      mma(odd, {a.z, b.z, a.w, b.w}, weighed.z, weighed.w);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float2 two = {sums[i] + odd[i], sums[2 + i] + odd[2 + i]};
-      send(2 * t + i, &shared.sums[warp][pair], two, &shared.received);
-    }
+  for (int i = 0; i < UNITS * TILES; ++i) {
+    const int u = i / TILES, tile = i % TILES;
+    const uint4 a = rows[tile][0][u], b = rows[tile][1][u];
+    const uint4 weighed = multiply(columns[u], column_norms[u]);
+    mma(sums[tile], {a.x, b.x, a.y, b.y}, weighed.x, weighed.y);
+    mma(odd[tile], {a.z, b.z, a.w, b.w}, weighed.z, weighed.w);
   }
-
   float squares = 0, logit = 0;
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
-    if (i * THREADS + thread >= PIECES) continue;
-    squares += Eight(own[i]).squares();
-    if (SHARED_EXPERT) logit += (Eight(own[i]) * Eight(row_norms[i]) * Eight(last_row[i])).sum();
+    const Eight eight(kept_if(i < PIECES / THREADS || i * THREADS + thread < PIECES, own[i]));
+    squares += eight.squares();
+    if (SHARED_EXPERT) logit += (eight * Eight(row_norms[i]) * Eight(last_row[i])).sum();
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * TILES; ++i) {
+    const int tile = i / 2, cell = i % 2, pair = 8 * (tile * BLOCKS + rank) + g, to = 2 * t + cell;
+    const float2 two = {sums[tile][cell] + odd[tile][cell],
+                        sums[tile][2 + cell] + odd[tile][2 + cell]};
+    if (pair < PAIRS && first_token + to < tokens)
+      send(to, &shared.sums[warp][pair], two, &shared.received);
   }
   const float2 of_warp = {warp_total(squares), SHARED_EXPERT ? warp_total(logit) : 0};
   if (lane == 0) shared.own[warp] = of_warp;
@@ -154,9 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (SHARED_EXPERT && thread == THREADS - 1 && token < tokens)
     shared_weights[token] = __fdividef(1, 1 + __expf(-logit * scale));
 
-  if (warp) return;
-  barrier_wait(&shared.received, 0);  // even with no token: an ended block cannot be sent to
-  if (token >= tokens) return;
+  if (warp || token >= tokens) return;
+  barrier_wait(&shared.received, 0);
   float weight;
   const int expert = choose(shared, biases, scale, weight), held = expert - FIRST_HELD;
   if (lane >= CHOSEN) return;
