@@ -127,7 +127,7 @@ class Case:
         ((4, 2, 192, 64), MXFP4, GPT_OSS, Tiling(2, 1, 16, 2, 1, 2, stage_steps=2), [3]),
         ((3, 2, 128, 128), FP8_BLOCKS, {"held": range(1, 3)}, Tiling(2, 2, 8, 2), [5]),
         ((3, 1, 128, 64), Packing(4, 32), GEMMA, Tiling(1, 1, 8, 3, stage_steps=4), [80]),
-        ((2, 1, 128, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
+        ((2, 1, 256, 64), Packing(8), SHARED, Tiling(2, 1, 64, 2), [9]),
         ((3, 2, 128, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 2), [1, 11]),
         ((70, 2, 64, 64), None, {"shared": MlpSpec(64)}, Tiling(1, 1, 8, 1, spare_kib=1), [5]),
         ((3, 1, 320, 320), None, {"held": range(2)}, Tiling(2, 1, 8, 1, 2, 2), [1, 6]),

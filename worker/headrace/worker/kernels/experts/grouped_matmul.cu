@@ -204,6 +204,9 @@ DEVICE void gather(Shared& shared, const uint4* x, const u32* members, int token
       for (int i = 0; i < TOKENS / 8 * STAGE_STEPS; ++i) {
         const int eight = i / STAGE_STEPS, within = i % STAGE_STEPS;
         const uint4* row = from + u64(FIRST ? rows[eight] : 8 * eight) * (8 * STEPS);
+        // The same address, spelled so that the compiler does not keep one for each copy and spill.
+        if (FIRST && STAGE_STEPS > 1 && TOKENS > 64)
+          row = x + (rows[eight] * (8 * STEPS) + 8 * step + piece);
         const bool inside = within < (STEPS - 1) % STAGE_STEPS + 1 || step + within < STEPS;
         copy_16_if(8 * eight < left && inside, to, 8 * (within * TOKENS + 8 * eight),
                    row + 8 * within);
