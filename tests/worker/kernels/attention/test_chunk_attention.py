@@ -80,10 +80,16 @@ def test_odd_chunks(device, heads, kv_heads, dim, block_size, window, fp8_kv):
         (8, 64, {"sinks": True, "cap": 3.0, "window": 40}),
         (5, 256, {"sinks": True, "window": 60}),
         (3, 512, {"fp8_kv": True}),
+        (2, 512, {}),
     ],
 )
 def test_sinks_caps_and_wide_heads(device, heads, dim, options):
     check(device, attention_spec(heads, 1, dim, **options), 16, 1, [27], lengths=[90])
+
+
+@pytest.mark.parametrize(("dim", "block_size"), [(128, 8), (128, 32), (256, 16)])
+def test_the_ring_wraps_and_histories_end_anywhere_in_a_tile(device, dim, block_size):
+    check(device, attention_spec(8, 1, dim), block_size, 1, [9, 2, 3], lengths=[417, 128, 32])
 
 
 @pytest.mark.needs_gpu

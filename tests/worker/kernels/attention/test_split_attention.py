@@ -42,34 +42,52 @@ def test_a_long_history_is_split_and_a_short_one_is_not(device, spec):
     assert splits[0, 0] == 2 + 5 and splits[:, 1].sum() == 47 and splits[:, 3].min() > 1
 
 
+@pytest.mark.parametrize("tile", [64, 128])
 @pytest.mark.parametrize("kv_heads", [2, 4, 8])
 @pytest.mark.parametrize("tokens", [64, 128, 192, 256, 384, 512, 640, 768, 1024])
-def test_the_waves_are_nearly_full(kv_heads, tokens):
+def test_the_waves_are_nearly_full(tile, kv_heads, tokens):
     """Chunks behind 32,768 tokens, and a graph's padding."""
-    tiles = [512 + item // 2 for item in range(tokens // 32)]
-    *pieces, padding = count_pieces([*tiles, 1], kv_heads, 132)
+    tiles = [(32768 + position) // tile + 1 for position in range(0, tokens, 32)]
+    *pieces, padding = count_pieces([*tiles, 1], tile, kv_heads, 132)
     blocks = sum(pieces) * kv_heads
     assert padding == 1 and blocks / (132 * math.ceil(blocks / 132)) > 0.88
 
 
 @pytest.mark.parametrize("tokens", [128, 512, 1024])
-def test_a_first_chunk_stays_whole(tokens):
-    assert {*count_pieces([1 + item // 2 for item in range(tokens // 32)], 8, 132)} == {1}
+@pytest.mark.parametrize("tile", [64, 128])
+def test_a_first_chunk_stays_whole(tile, tokens):
+    tiles = [position // tile + 1 for position in range(0, tokens, 32)]
+    assert {*count_pieces(tiles, tile, 8, 132)} == {1}
+
+
+def planner(monkeypatch, spec):
+    monkeypatch.setattr(split_attention, "chunk_kernel", Mock())
+    monkeypatch.setattr(split_attention, "Kernel", Mock())
+    limits = replace(steps.LIMITS, max_model_len=131072, max_running=4, max_batch_tokens=4096)
+    return SplitAttention(Heads(spec, limits, CpuDevice(), 132))
+
+
+def planned_columns(kernel, chunks):
+    kernel.plan(steps.make_batch([], chunks), slice(0, len(chunks)))
+    work = kernel._work.numpy()
+    return work[1 : 1 + 7 * work[0]].reshape(-1, 7).T
+
+
+def test_pieces_of_the_same_keys_run_together(monkeypatch):
+    kernel = planner(monkeypatch, attention_spec(32, 8, 128))
+    _, start, end, *_ = planned_columns(kernel, [(376, 90_001)])
+    assert len({*(end - start)}) > 2 and start.max() > 0
+    assert start.tolist() == sorted(start)
 
 
 @pytest.mark.parametrize(("heads", "window"), [(8, 600), (32, None)])
 def test_any_step_fits_the_buffers_and_no_query_meets_an_empty_piece(monkeypatch, heads, window):
-    monkeypatch.setattr(split_attention, "chunk_kernel", Mock())
-    monkeypatch.setattr(split_attention, "Kernel", Mock())
-    limits = replace(steps.LIMITS, max_model_len=131072, max_running=4, max_batch_tokens=4096)
-    spec, rng = attention_spec(heads, 8, 64, window=window), random.Random(0)
-    kernel = SplitAttention(Heads(spec, limits, CpuDevice(), 132))
+    kernel = planner(monkeypatch, attention_spec(heads, 8, 64, window=window))
+    rng = random.Random(0)
     for _ in range(60):
         counts = [int(2 ** rng.uniform(0, 10)) for _ in range(rng.randint(1, 4))]
         chunks = [(n, min(n + int(2 ** rng.uniform(6, 18)), 131072)) for n in counts]
-        kernel.plan(steps.make_batch([], chunks), slice(0, len(chunks)))
-        work = kernel._work.numpy()
-        _, start, end, _, count, partial, length = work[1 : 1 + 7 * work[0]].reshape(-1, 7).T
+        _, start, end, _, count, partial, length = planned_columns(kernel, chunks)
         assert (start <= length - count).all() and (end > length - (window or length)).all()
         assert (partial + count).max() * heads * 65 <= len(kernel._partials)
 

@@ -16,6 +16,10 @@ static u32 warp_reduce(u32 value, Join join) {
 u32 warp_max(u32 value) { return warp_reduce(value, max<u32>); }
 u32 warp_sum(u32 value) { return warp_reduce(value, std::plus<u32>()); }
 void sync_warps(int number, int warps) { meet(block().named[number], 32 * warps); }
+void pass_warps(int number, int warps) {
+  Meeting& meeting = block().named[number];
+  if (++meeting.arrived == 32 * warps) meeting = {0, meeting.round + 1};
+}
 void cluster_barrier() { meet(cluster_meeting, blocks.size() * threads_per_block); }
 
 u32 pack(float low, float high) {

@@ -12,6 +12,8 @@ DEVICE void give_up_registers() {}
 template <int COUNT>
 DEVICE void take_registers() {}
 
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
 DEVICE u32 cycles() {
   static u32 count;
   return count += 1000;
@@ -42,6 +44,13 @@ template <Manner MANNER = PLAIN, int CELLS, class Left>
 DEVICE void add_product(float (&sums)[CELLS], Left a, const bf16* box, int k) {
   defer_product({sums, 2 * CELLS, box, k, MANNER, PRODUCT_OF_HALVES}, a);
 }
+#ifdef WIDE_PRODUCT
+template <int ROWS>
+DEVICE void add_wide_product(float (*sums)[32], uint4 a, const bf16 (*boxes)[ROWS][64], int k) {
+  for (int i = 0; i < WIDE_BOXES; ++i) add_product<UNTRANSPOSED>(sums[i], a, boxes[i][0], k);
+}
+#endif
+void pass_warps(int number, int warps);
 
 void store_matrices(uint4* row, uint4 m);
 DEVICE void add_to(uint4* to, uint4 a) {

@@ -1,11 +1,11 @@
-// What chunk_attention.cu and invariant_attention.cu share: a warp with its queries in registers,
-// which walks along a ring of keys and values.
+// A warp of invariant_attention.cu. It has its queries in registers, and walks along a ring of keys
+// and values.
 #pragma once
 #include "chunks.cuh"
 
 constexpr int STEPS = DIM / 16;
 using Staged = bf16[16][DIM + 8];  // a warp's queries, and then its results; padded for the banks
-static_assert(!WIDE);
+static_assert(PAIRED && !WIDE);
 
 // Calls `take` with the row and the first feature of each 16 bytes that this lane moves.
 template <class Take>

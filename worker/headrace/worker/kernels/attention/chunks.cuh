@@ -6,18 +6,19 @@
 #include "ring.cuh"
 
 constexpr int WARPS = 4 * WARPGROUPS, KEYS = COLUMNS;
-// A stage has so many features of a tile's keys and values, or if WIDE of only one of the two.
+// A stage has so many features of a tile's keys and values, or unless PAIRED of one of the two.
 constexpr bool WIDE = DIM > 128;
 constexpr int WIDTH = WIDE ? 256 : DIM, SLICES = DIM / WIDTH;
 // A slab is 64 features, the width of a box. If DIM is 96, half of the second one goes unused.
 constexpr int SLABS = (WIDTH + 63) / 64;
-using Stage = bf16[WIDE ? 1 : 2][SLABS][KEYS][64];  // swizzled as boxes are
+using Stage = bf16[1 + PAIRED][SLABS][KEYS][64];  // swizzled as boxes are
 constexpr u32 INFINITY_BITS = 0x7f800000;
-static_assert(WARPGROUPS == 2 && KEYS == 64 && DIM % 32 == 0 && DIM % WIDTH == 0);
+static_assert(WARPGROUPS == 2 && KEYS % 64 == 0 && DIM % 32 == 0 && DIM % WIDTH == 0);
+static_assert(!BY_TMA || (!FP8 && !PAIRED && BLOCK_SIZE % BOX_TOKENS == 0));
 
 struct Item {
   int blocks_at;     // in the tables behind the items
-  int start, end;    // of the keys: at least one, from a multiple of 8
+  int start, end;    // of the keys: at least one, from a multiple of 16
   int first, count;  // of the tokens; with PREFIX the tables list them, then their first partials
   int part;          // with PREFIX: of the partials that each reader gets
 #if SPLIT_KV
@@ -47,61 +48,130 @@ DEVICE void for_each_item(const int* work, Work take) {
 template <int STAGES>
 DEVICE void init_ring(u64 (&filled)[STAGES], u64 (&emptied)[STAGES]) {
   if (const int stage = threadIdx.x; stage < STAGES)
-    barrier_init(&filled[stage], 128), barrier_init(&emptied[stage], WARPS);
+    barrier_init(&filled[stage], BY_TMA ? 4 : 128), barrier_init(&emptied[stage], WARPS);
   __syncthreads();
 }
 
-// A warp fetches 16 tokens of each tile, in pieces of 16 bytes. Those past the end become zeros.
-// If WIDE, a tile is a stage for each slice of the keys, and then one for each of the values.
+// Unless PAIRED, a tile's parts are the slices of its keys, and then those of its values.
+constexpr int PARTS = PAIRED ? 1 : 2 * SLICES;
+
+// Which part an item's nth stage holds. With two parts, a tile's keys go ahead of the values of the
+// tile before, since they are used first.
+DEVICE u32 part_in_stage(u32 n, u32 stages) {
+  return PARTS != 2 || n == 0 || n == stages - 1 ? n : n % 2 ? n + 1 : n - 1;
+}
+
+// What one warp fetches into a stage: a quarter of a tile's tokens.
+struct Quarter {
+  static constexpr int TOKENS = KEYS / 4;
+  const int* blocks;
+  int kv_head, start, end;  // as the item's
+  int first, first_row;     // its first token, and that one's place in the tile
+  int feature;
+  bool has_values, is_first;  // of the item's stages
+
+  // The `index`th token's key or value, as a row of the pool. Past the end, any that exists.
+  DEVICE int pool_row(int index) const {
+    const u32 token = first + index < end ? first + index : start;
+    const int matrix = (2 * blocks[token / BLOCK_SIZE] + has_values) * KV_HEADS + kv_head;
+    return matrix * BLOCK_SIZE + token % BLOCK_SIZE;
+  }
+};
+
+// Fetches in pieces of 16 bytes, once `await_room` returns. Tokens past the end become zeros.
+template <class Await>
+DEVICE void fetch_pieces(Stage& stage, const Quarter& quarter, const Stored* kv, Await await_room) {
+  constexpr int EIGHTS = Quarter::TOKENS / 8;
+  constexpr int ROUNDS = (8 * WIDTH / PIECE + 31) / 32;  // for 8 tokens
+  constexpr int PIECES = (1 + PAIRED) * EIGHTS * ROUNDS;
+  const int lane = lane_index();
+  const Stored* eights[EIGHTS];
+#pragma unroll
+  for (int i = 0; i < EIGHTS; ++i)
+    eights[i] = kv + u64(quarter.pool_row(8 * i)) * DIM + quarter.feature + lane * PIECE;
+  if (quarter.is_first) wait_for_previous_kernel();
+  const auto for_each_piece = [&](auto take) {
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      const int which = i / (EIGHTS * ROUNDS), eight = i / ROUNDS % EIGHTS;
+      const u32 round = i % ROUNDS * 32 * PIECE, cell = round + lane * PIECE;
+      const int row = cell / WIDTH, feature = cell % WIDTH;  // in the eight
+      if (8 * WIDTH % (32 * PIECE) && row >= 8) continue;
+      uint4* to = (uint4*)stage[which][feature / 64][quarter.first_row + row] + 64 * eight;
+      const Stored* from = eights[eight] + which * VALUE_OFFSET + round + row * (DIM - WIDTH);
+      take(i, from, row < quarter.end - quarter.first - 8 * eight, to, feature % 64 / 8 ^ row);
+    }
+  };
+  if constexpr (FP8) {  // through registers, to be widened
+    uint4 bytes[PIECES] = {};
+    for_each_piece([&](int i, const Stored* from, bool valid, uint4*, int) {
+      if (valid) bytes[i] = load_fresh((const uint4*)from);
+    });
+    await_room();
+    for_each_piece([&](int i, const Stored*, bool, uint4* row, int place) {
+      row[place] = fp8_eight(bytes[i].x, bytes[i].y);
+      row[place ^ 1] = fp8_eight(bytes[i].z, bytes[i].w);
+    });
+  } else {
+    await_room();
+    for_each_piece([](int, const Stored* from, bool valid, uint4* row, int place) {
+      copy_16(row + place, from, valid);
+    });
+  }
+}
+
+// Fetches boxes of BOX_TOKENS by TMA, which needs next to no instructions, and no fence.
+template <class Await>
+DEVICE void fetch_boxes(Stage& stage, const Quarter& quarter, const TensorMap& pool, u64* filled,
+                        Await await_room) {
+  constexpr int BOXES = Quarter::TOKENS / BOX_TOKENS;
+  int rows[BOXES];
+#pragma unroll
+  for (int i = 0; i < BOXES; ++i) rows[i] = quarter.pool_row(BOX_TOKENS * i);
+  if (quarter.is_first) wait_for_previous_kernel();
+  await_room();
+  if (!elected()) return;
+  barrier_arrive(filled, sizeof(Stage) / 4);
+#pragma unroll
+  for (int i = 0; i < BOXES * SLABS; ++i) {
+    bf16* to = stage[0][i % SLABS][quarter.first_row + i / SLABS * BOX_TOKENS];
+    copy_box(to, pool, rows[i / SLABS], quarter.feature + i % SLABS * 64, filled);
+  }
+}
+
+// Without TMA, whoever reads a stage must first show it to the tensor cores.
 template <int STAGES, class Work>
 DEVICE void fill_ring(Stage (&ring)[STAGES], u64* filled, u64* emptied, Work work,
-                      const Stored* kv) {
-  constexpr int ROUNDS = (8 * WIDTH / PIECE + 31) / 32;  // for 8 tokens' keys
-  constexpr int PIECES = (WIDE ? 2 : 4) * ROUNDS;
-  const int lane = threadIdx.x % 32, first_row = warp_index() % 4 * 16;
+                      const Stored* kv, const TensorMap* pool = nullptr) {
+  const int first_row = warp_index() % 4 * Quarter::TOKENS;
   Cursor<STAGES> at;
+  const auto await_room = [&] { barrier_wait(&emptied[at.stage], at.parity ^ 1); };
   for_each_item(work, [&](Item item, int kv_head, const int* tables) {
-    for (int first = item.start; first < item.end; first += KEYS) {
-      const auto keys_of = [&](int token) {
-        return kv + key_offset(tables + item.blocks_at, kv_head, token < item.end ? token : first);
-      };
-      const Stored* keys[2] = {keys_of(first + first_row), keys_of(first + first_row + 8)};
-      if (first == item.start) wait_for_previous_kernel();
+    const u32 stages = (item.end - item.start + KEYS - 1) / KEYS * PARTS;
+    const int* blocks = tables + item.blocks_at;
 #pragma unroll 1
-      for (int part = 0; part < (WIDE ? 2 * SLICES : 1); ++part, at.advance()) {
-        const int offset = part / SLICES * VALUE_OFFSET + part % SLICES * WIDTH;
-        const auto for_each_piece = [&](auto take) {
-#pragma unroll
-          for (int i = 0; i < PIECES; ++i) {
-            const int which = i / (2 * ROUNDS), eight = i / ROUNDS % 2;
-            const int cell = (i % ROUNDS * 32 + lane) * PIECE, feature = cell % WIDTH;
-            if (8 * WIDTH % (32 * PIECE) && cell >= 8 * WIDTH) continue;
-            const int row = first_row + 8 * eight + cell / WIDTH;
-            uint4* to = (uint4*)ring[at.stage][which][feature / 64][row];
-            const Stored* from = keys[eight] + offset + which * VALUE_OFFSET + cell;
-            from += cell / WIDTH * (DIM - WIDTH);
-            take(i, from, first + row < item.end, to, feature % 64 / 8 ^ cell / WIDTH);
-          }
-        };
-        if constexpr (FP8) {  // through registers, to be widened
-          uint4 bytes[PIECES] = {};
-          for_each_piece([&](int i, const Stored* from, bool valid, uint4*, int) {
-            if (valid) bytes[i] = load_fresh((const uint4*)from);
-          });
-          barrier_wait(&emptied[at.stage], at.parity ^ 1);
-          for_each_piece([&](int i, const Stored*, bool, uint4* row, int place) {
-            row[place] = fp8_eight(bytes[i].x, bytes[i].y);
-            row[place ^ 1] = fp8_eight(bytes[i].z, bytes[i].w);
-          });
-          barrier_arrive(&filled[at.stage], 0);
-        } else {
-          barrier_wait(&emptied[at.stage], at.parity ^ 1);
-          for_each_piece([](int, const Stored* from, bool valid, uint4* row, int place) {
-            copy_16(row + place, from, valid);
-          });
-          arrive_when_copied(&filled[at.stage]);
-        }
+    for (u32 n = 0; n < stages; ++n, at.advance()) {
+      const u32 part = part_in_stage(n, stages);
+      const int first = item.start + part / PARTS * KEYS + first_row;
+      const int feature = part % SLICES * WIDTH;
+      const bool has_values = part % PARTS >= SLICES;
+      const Quarter quarter = {blocks,    kv_head, item.start, item.end, first,
+                               first_row, feature, has_values, n == 0};
+      if (!BY_TMA) {
+        fetch_pieces(ring[at.stage], quarter, kv, await_room);
+        if (FP8) barrier_arrive(&filled[at.stage], 0);
+        else arrive_when_copied(&filled[at.stage]);
+      } else if (!has_values || first + Quarter::TOKENS <= item.end) {
+        fetch_boxes(ring[at.stage], quarter, *pool, &filled[at.stage], await_room);
+      } else {
+        // Past the end a box may hold NaN. Such keys are masked, but values would spoil the sums.
+        fetch_pieces(ring[at.stage], quarter, kv, await_room);
+        close_copy_group(), wait_for_copy_groups<0>();
+        show_to_tensor_cores();
+        __syncwarp();
+        if (elected()) barrier_arrive(&filled[at.stage], 0);
       }
+      __syncwarp();
     }
   });
   close_copy_group(), wait_for_copy_groups<0>();
@@ -145,9 +215,10 @@ DEVICE bool is_cut(Item item, int first) {
 // A warp's online softmax. Lane 4g + t has rows g and g + 8; scores are laid out as `mma`'s sums.
 struct Softmax {
   uint4 weights[KEYS / 16];
-  float scores[32], weighted[SLABS][32] = {};
+  float scores[KEYS / 2], weighted[SLABS][32] = {};
   float best[2] = {NOTHING, NOTHING}, mass[2] = {}, keep[2];
   int last_seen[2];  // token
+  bool has_grown;    // the best score of any of the warp's rows, in the last tile
 
   // A prefix has no sink, since each reader's own part brings that. Of pieces, the last has it.
   DEVICE Softmax(const Rows& rows, const bf16* sinks) {
@@ -178,10 +249,13 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i) scores[i] = capped(scores[i]);
     if (cut) {
+      const int own = first + threadIdx.x % 4 * 2;  // this lane's first key
+      const int last[2] = {last_seen[0] - own, last_seen[1] - own};
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i) {
-        const int age = last_seen[i / 2 % 2] - first - threadIdx.x % 4 * 2 - (i / 4 * 8 + i % 2);
-        if (age < 0 || (WINDOW && age >= WINDOW)) scores[i] = -__uint_as_float(INFINITY_BITS);
+        const int key = i / 4 * 8 + i % 2, seen = last[i / 2 % 2];
+        if (key > seen || (WINDOW && key + WINDOW <= seen))
+          scores[i] = -__uint_as_float(INFINITY_BITS);
       }
     }
 #pragma unroll
@@ -199,14 +273,17 @@ struct Softmax {
         sum += (scores[i] = weight(scores[i])) + (scores[i + 1] = weight(scores[i + 1]));
       best[h] = top, mass[h] = mass[h] * keep[h] + sum;
     }
+    has_grown = warp_max(keep[0] != 1 || keep[1] != 1);
     pin(scores);
   }
 
   // Call it once the tensor cores are done with the previous weights.
   DEVICE void take_weights() {
     pin_sums();
+    if (has_grown) {  // which is rare, far into a history
 #pragma unroll
-    for (int i = 0; i < 32 * SLABS; ++i) weighted[i / 32][i % 32] *= keep[i / 2 % 2];
+      for (int i = 0; i < 32 * SLABS; ++i) weighted[i / 32][i % 32] *= keep[i / 2 % 2];
+    }
 #pragma unroll
     for (int k = 0; k < KEYS / 16; ++k) {
       const float* s = scores + 8 * k;

@@ -26,9 +26,8 @@ class InvariantAttention:
         assert not heads.target.contracts
         self._heads, self._segment, spec, limits = heads, segment, heads.spec, heads.limits
         self._most_queries, name = queries_in_item(heads), "invariant_attention"
-        self._kernel = chunk_kernel(
-            heads, name, f"{name}.cu", SHARE_FIELDS=_SHARE_FIELDS, SEGMENT=segment
-        )
+        variant = {"PAIRED": 1, "BY_TMA": 0, "SHARE_FIELDS": _SHARE_FIELDS, "SEGMENT": segment}
+        self._kernel = chunk_kernel(heads, name, CHUNK_TILE, f"{name}.cu", **variant)
 
         segments = ceil_div(limits.max_model_len, segment)
         partials = min(_MOST_PARTIALS, limits.max_batch_tokens * segments)

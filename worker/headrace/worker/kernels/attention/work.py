@@ -157,8 +157,9 @@ def _plan_few(batch: Batch, lengths: list[int], items: int, least: int, window: 
     return np.concatenate([words, batch.blocks[: block_offsets[len(lengths)]]], dtype=np.int32)
 
 
-def chunk_work(items: list[ChunkItem], tables: list[Ints]) -> Ints:
-    items.sort(key=lambda item: item[1] - item[2])  # the longest first
+def chunk_work(items: list[ChunkItem], tables: list[Ints], alike: float = math.inf) -> Ints:
+    """The longest items go first, but those with at least `alike` keys keep their order."""
+    items.sort(key=lambda item: max(item[1] - item[2], -alike))
     assert all(start < end for _, start, end, *_ in items[-1:]), "an empty item hangs the kernel"
     return np.concatenate([np.array([len(items), *chain(*items)], np.int32), *tables])
 

@@ -11,6 +11,9 @@ DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// The compiler takes each call for a new value, so it keeps no addresses that follow from one.
+DEVICE int lane_index() { return __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32); }
+
 DEVICE u32 cycles() {
   u32 count;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
@@ -77,6 +80,22 @@ DEVICE void add_product(float (&sums)[COLUMNS / 2], const bf16* a, const bf16* b
   asm volatile(PRODUCT_OF_BOXES
                : PRODUCT_SUMS
                : "l"(described(a)), "l"(described(box)), "n"(int(MANNER != OVERWRITE)));
+}
+#ifdef WIDE_PRODUCT
+// An UNTRANSPOSED product with several adjacent boxes at once, each with 64 columns of `sums`.
+template <int ROWS>
+DEVICE void add_wide_product(float (*sums)[32], uint4 a, const bf16 (*boxes)[ROWS][64], int k) {
+  // The descriptor's leading byte offset, from bit 16 on, leads from one box to the next.
+  constexpr u64 LAYOUT = SWIZZLED_ROWS_OF_128_BYTES >> 32 << 32 | sizeof(*boxes) / 16 << 16;
+  const u32 at = shared_address(boxes) % (1 << 18) / 16 + 128 * k;
+  asm volatile(WIDE_PRODUCT
+               : WIDE_PRODUCT_SUMS
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(LAYOUT | at), "n"(1), "n"(1));
+}
+#endif
+// Counts this warp at a barrier of sync_warps, and does not wait there.
+DEVICE void pass_warps(int number, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(32 * warps) : "memory");
 }
 
 // The reverse of ptx.cuh's load_matrices, and wider forms of its add_to and send.

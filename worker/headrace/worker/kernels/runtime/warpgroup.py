@@ -20,3 +20,13 @@ def product_defines(columns: int, halves: bool = False) -> Defines:
         "PRODUCT_OF_BOXES": f'"{name} {{{",".join(sums)}}}, {a0}, {a1}, {a2}, 1, 1, 0, 0;"',
         "PRODUCT_SUMS": ",".join(f'"+f"(sums[{index}])' for index in range(len(sums))),
     }
+
+
+def wide_product_defines(boxes: int) -> Defines:
+    """For add_wide_product."""
+    sums = (f'"+f"(sums[{box}][{index}])' for box in range(boxes) for index in range(32))
+    return {
+        "WIDE_BOXES": boxes,
+        "WIDE_PRODUCT": product_defines(64 * boxes)["PRODUCT"],
+        "WIDE_PRODUCT_SUMS": ",".join(sums),
+    }
