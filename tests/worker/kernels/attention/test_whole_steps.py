@@ -139,6 +139,7 @@ def check_every_kind_of_step(device, spec, mixer):
     check(device, spec, mixer, make_batch([], [(500, 500)]), padded_to=512)
     check(device, spec, mixer, make_batch([40, 1900], [(300, 4000), (2, 2)]), padded_to=384)
     check(device, spec, mixer, make_batch([40, 1900], [(700, 3000), (1500, 1500), (77, 77)]))
+    check(device, spec, mixer, make_batch([40, 1900], [(200, 900), (1500, 1500), (77, 77)]))
 
 
 @pytest.mark.needs_gpu

@@ -31,6 +31,13 @@ def _ours_takes_long_chunks(heads: Heads) -> bool:
     return spec.head_dim > 128 or short_with_sinks or not _suits_flashinfer(heads)
 
 
+def _mostly_reads_histories(batch: Batch, runs: slice) -> bool:
+    """FlashInfer is fast over a step's own keys, but fetches paged ones without TMA or split-KV."""
+    counts, lengths = batch.counts[runs].tolist(), batch.lengths[runs].tolist()
+    earlier = sum(count * (length - count) for count, length in zip(counts, lengths, strict=True))
+    return 2 * earlier > sum(count * count for count in counts)
+
+
 def _general_rotate(
     heads: Heads, qkv: Tensor, weights: HeadWeights, places: Tensor, kv: Tensor
 ) -> Tensor:
@@ -148,7 +155,7 @@ class HopperAttention:
         if batch.kind.only_decodes:
             return
         runs = slice(batch.decodes, len(batch.counts))
-        if self._long_chunks and not batch.graphed:
+        if self._long_chunks and not (batch.graphed or _mostly_reads_histories(batch, runs)):
             self._planned = self._long_chunks.plan(batch, runs)
         else:
             self._chunks.plan(batch, runs)
