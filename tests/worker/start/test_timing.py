@@ -1,11 +1,14 @@
 """The costs of a step, as measured at the start."""
 
 import random
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from headrace.wire.plan import AttentionCosts, StepCosts
+from headrace.worker.start import timing
 from headrace.worker.start.timing import fit_costs
 from tests.checkpoints import HYBRIDS, VARIANTS, tiny_checkpoint
 from tests.scheduler.sim.fairness import modelled_s
@@ -41,6 +44,25 @@ def test_the_probes_recover_the_costs_of_a_known_device(untimed):
     (attention,) = costs.attention
     found = costs.per_row, attention.per_key, attention.per_pair, attention.per_chunk_key
     assert found == pytest.approx((2e-5, 5e-7, 1e-8, 9e-7), rel=1e-3)
+
+
+@pytest.mark.parametrize(("per_pair", "slowed"), [(1e-7, 1.25), (1e-9, 1)])
+def test_attention_that_matters_is_timed_at_the_power_limit(untimed, monkeypatch, per_pair, slowed):
+    monkeypatch.setitem(timing._SUSTAINED_S, "cpu", 0.3)
+
+    def step_s(probe):
+        pairs = probe.rows * probe.tokens * (probe.start + probe.tokens / 2)
+        return 0.01 + pairs * per_pair * (1.25 if probe.sustained_s else 1)
+
+    (attention,) = fit(untimed, step_s).attention
+    assert attention.per_pair == pytest.approx(slowed * per_pair, rel=0.01)
+
+
+def test_a_sustained_probe_reports_its_late_steps(untimed):
+    times = iter([0.01] * 10 + [0.0125] * 12 + [0.5] * 2)
+    runner = Mock(forward=Mock(decoder=untimed.runner.forward.decoder))
+    runner.run = lambda plan: partial(Mock, step_s=next(times))
+    assert timing._time(runner, untimed.capacity, timing.Probe(1, 0, 4, 0.3)) == 0.0125
 
 
 def test_noise_makes_no_cost_negative_and_no_larger_step_cheaper(untimed):

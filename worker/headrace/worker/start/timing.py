@@ -1,15 +1,17 @@
 """Measures what a step costs, for its time limit, by timing a handful of real ones."""
 
 import logging
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import distributed
+from torch import Tensor, distributed
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import AttentionCosts, Capacity, Join, Plan, Sampling, StepCosts
@@ -25,6 +27,9 @@ _LEAST_CHUNK = {"cuda": 64, "cpu": 16}
 # In least chunks. Beyond the first four, the ladder ends with the first slow step.
 _LADDER = (0.25, 1, 4, 8, 16, 32)
 _SLOW_S = 0.02
+_HISTORY = {"cuda": 32768, "cpu": 4096}
+# A long prompt holds a card at its power limit, which lowers its clock only after a while.
+_SUSTAINED_S = {"cuda": 0.3, "cpu": 0.0}
 # No card is faster, so these stand in where a probe's difference is lost in noise.
 _LEAST_S_PER_BYTE = 1e-13
 _LEAST_S_PER_FLOP = 2e-16
@@ -36,6 +41,7 @@ class Probe(NamedTuple):
     rows: int
     start: int
     tokens: int  # of each run
+    sustained_s: float = 0.0  # it is repeated for so long
 
 
 def measure_costs(forward_only: Runner, capacity: Capacity) -> StepCosts:
@@ -45,15 +51,16 @@ def measure_costs(forward_only: Runner, capacity: Capacity) -> StepCosts:
     blocks, rows = (
         min(_of_all_ranks(forward, each)) for each in (capacity.kv_blocks, capacity.max_running)
     )
+    for pool in chain(*forward.pools.by_cache):
+        _fill_with_noise(pool)
     costs = fit_costs(
         forward,
         replace(capacity, max_running=min(rows, blocks)),
         blocks,
         lambda probe: _time(forward_only, capacity, probe),
     )
-    for pools in forward.pools.by_cache:
-        for pool in pools:
-            pool.view(torch.uint8).zero_()
+    for pool in chain(*forward.pools.by_cache):
+        pool.view(torch.uint8).zero_()
     forward.pools.states.zero_()
     forward.device.synchronize()
     log.info("timed steps in %.2f s: %s", time.perf_counter() - began, _describe(costs))
@@ -64,7 +71,8 @@ def fit_costs(
     forward: Forward, capacity: Capacity, blocks: int, seconds: Callable[[Probe], float]
 ) -> StepCosts:
     """Each cost of attention is the difference between two probes that are otherwise equal."""
-    least = _LEAST_CHUNK[forward.device.torch.type]
+    kind = forward.device.torch.type
+    least = _LEAST_CHUNK[kind]
 
     def longest(rows: int) -> int:
         return min(capacity.max_model_len - 1, blocks // rows * capacity.block_size)
@@ -87,23 +95,27 @@ def fit_costs(
         )
         return StepCosts((), (), 0.0, tuple(parts), least)
 
-    def rate(unit: StepCosts, near: Probe, far: Probe, near_s: float) -> float:
-        work = _attention(unit, far) - _attention(unit, near)
-        return (seconds(far) - near_s) / work if work > 0 else 0.0
+    def rate(unit: StepCosts, near: Probe, far: Probe, near_s: float, for_s: float = 0) -> float:
+        if (work := _attention(unit, far) - _attention(unit, near)) <= 0:
+            return 0.0
+        far_s = seconds(far)
+        if for_s and far_s > max(1.5 * near_s, _SLOW_S / 4):  # else attention matters little
+            far_s = seconds(far._replace(sustained_s=for_s))
+        return (far_s - near_s) / work
 
-    def behind_a_history(unit: StepCosts, rung: int) -> float:
+    def behind_a_history(unit: StepCosts, rung: int, for_s: float = 0) -> float:
         near = [*ladder][: rung + 1][-1]
-        far = near._replace(start=min(longest(near.rows), 256 * least) - near.tokens)
-        return rate(unit, near, far, ladder[near])
+        far = near._replace(start=min(longest(near.rows), _HISTORY[kind]) - near.tokens)
+        return rate(unit, near, far, ladder[near], for_s)
 
     rows = min(capacity.max_running, least)
     near, far = Probe(rows, 0, 1), Probe(rows, min(longest(rows), 32 * least) - 1, 1)
     rows_s = seconds(near)
     per_byte = max(rate(with_rates(byte=1), near, far, rows_s), _LEAST_S_PER_BYTE)
-    per_flop = max(behind_a_history(with_rates(flop=1), rung=3), _LEAST_S_PER_FLOP)
     # The least chunk shows how well attention spreads a few tokens over the card.
     per_chunk_byte = max(behind_a_history(with_rates(chunk_byte=1), rung=1), _LEAST_S_PER_BYTE)
-    costs = with_rates(per_byte, per_flop, per_chunk_byte)
+    per_flop = behind_a_history(with_rates(flop=1), rung=3, for_s=_SUSTAINED_S[kind])
+    costs = with_rates(per_byte, max(per_flop, _LEAST_S_PER_FLOP), per_chunk_byte)
 
     sizes = _step_sizes(forward, capacity.max_batch_tokens, least)
     measured = {
@@ -154,18 +166,32 @@ def _interpolate(measured: dict[int, float], sizes: list[int]) -> tuple[float, .
 
 
 def _time(runner: Runner, capacity: Capacity, probe: Probe) -> float:
-    """The best of a few. Two are in flight, as in serving, which hides the second's launch."""
+    """The best of a few, or the usual one late in a sustained probe.
+
+    Two are in flight, as in serving, which hides the second's launch.
+    """
     rows, forward = list(range(probe.rows)), runner.forward
     forward.apply(Plan([_join(capacity, row, probe.start + probe.tokens) for row in rows]))
     starts, counts = [probe.start] * probe.rows, [probe.tokens] * probe.rows
-    plan, best_s = Plan([], [], rows, starts, counts, [True] * probe.rows), float("inf")
-    for _ in range(2):
+    plan = Plan([], [], rows, starts, counts, [True] * probe.rows)
+
+    def step_s() -> float:
         pair = [runner.run(plan), runner.run(plan)]
-        own_s = min(result().step_s for result in pair)
-        best_s = min(best_s, max(_of_all_ranks(forward, own_s)))
-        if best_s > _SLOW_S / 2:
-            break
-    return best_s
+        return max(_of_all_ranks(forward, min(result().step_s for result in pair)))
+
+    times = [step_s()]
+    if not probe.sustained_s:
+        return times[0] if times[0] > _SLOW_S / 2 else min(times[0], step_s())
+    while 2 * sum(times) < probe.sustained_s:
+        times.append(step_s())
+    return statistics.median(times[len(times) // 2 :])
+
+
+def _fill_with_noise(pool: Tensor) -> None:
+    """A card multiplies zeros with far less power, and so at a higher clock."""
+    noise = np.random.default_rng(0).standard_normal(pool[0, 0].numel(), np.float32)
+    words = torch.from_numpy(noise).to(pool.dtype).view(torch.int32)
+    pool.flatten(2).view(torch.int32).copy_(words.to(pool.device))
 
 
 def _join(capacity: Capacity, row: int, length: int) -> Join:
