@@ -125,6 +125,8 @@ def run_worst_case(runner: Runner, max_logprobs: int, longest: int) -> None:
     _run(runner, Sampling(prompt_logprobs=True), [scored], scored)
     # PyTorch picks other kernels for one row, and FlashInfer compiles another for a history.
     _run(runner, costly, [1], min(2, longest))
+    # On the Hopper path, FlashInfer gets only a history that is short beside its chunk.
+    _run(runner, costly, [min(2, longest, limits.max_batch_tokens)], min(3, longest))
 
 
 def _run(
