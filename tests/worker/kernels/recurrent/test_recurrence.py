@@ -295,9 +295,10 @@ def test_runs_leave_snapshots_on_their_way(device, sizes, step, sms):
 
 
 @pytest.mark.hopper
-def test_pairs_of_blocks_take_a_graphs_prompts_in_turn(device):
+def test_pairs_of_blocks_scan_a_few_prompts(device):
     rows = [(5, 1), (0, 17), (30, 20), (2, 329), (77, 64)]
-    Case(device, NARROW, DeltaStep, sms=11).check(Kind.MIXED, rows, 448, spoil=nan_at(18))
+    case = Case(device, NARROW, DeltaStep, sms=35)
+    case.check(Kind.MIXED, rows, spoil=nan_at(18))
 
 
 def test_a_graph_takes_the_most_prompts_that_fit(device):

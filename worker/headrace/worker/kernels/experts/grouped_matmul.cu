@@ -11,9 +11,9 @@
 // expert that nobody chose has no tile. Blocks read at unequal rates, so each claims its next tile
 // when it needs one. With PDL the ring fills while the previous product still runs, unless the
 // previous kernel is the router's. With many tokens, a tile multiplies only the slices that it has,
-// so little is padding, and weights stay in L2 only if another tile needs them. Where memory would
-// idle, during the router and while x changes hands, L2 is filled with weights that are sure to be
-// needed. With SHARES_SM, which is for a lone token, a block has half an SM, as a GEMV's does.
+// so little is padding, and weights stay in L2 only if another tile needs them. With SHARES_SM,
+// which is for a lone token, a block has half an SM, as a GEMV's does, and L2 is filled with the
+// next weights while x changes hands.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -129,12 +129,6 @@ DEVICE void claim_tile(Shared& shared, int place, int* claimed) {
   if (earlier == shared.tile_count() - 1) *claimed = 0;
   shared.claims.tiles[place] = gridDim.x + earlier;
   barrier_arrive(&shared.claims.posted[place], 0);
-}
-
-// The shared expert needs no router. The blocks take its spans in turn.
-DEVICE void prefetch_shared_expert(const Span* matrix) {
-  for (int span = blockIdx.x; span < ALL_BANDS * SPANS; span += gridDim.x)
-    bulk_prefetch(matrix + span, sizeof(Span));
 }
 
 // Once the previous product has ended, memory has nothing to do until x has come and a stage of the
@@ -326,8 +320,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     barrier_init(&shared.gathered[thread], 64), barrier_init(&shared.filled[thread], 2),
         barrier_init(&shared.emptied[thread], WARPS);
   if (thread < CLAIMS) barrier_init(&shared.claims.posted[thread], 1);
-  constexpr bool KEEPS_SHARED = SHARED_EXPERT && TOKENS <= 16;  // more tokens would evict it
-  if (KEEPS_SHARED && of_shared && warp == 0 && elected()) prefetch_shared_expert(of_shared);
   if (just_routed) wait_for_previous_kernel(), let_next_kernel_start();
   if (warp == WARPS) add_up(shared.before, counts, starts, of_shared ? tokens : 0);
   __syncthreads();
@@ -340,9 +332,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (warp >= WARPS + 2) return;
     // The results are written only once x has come, so this wait covers them too.
     if (!just_routed) wait_for_previous_kernel(), let_next_kernel_start();
-    // A block without a tile keeps its place until the next product has started, or its SM would
-    // get two blocks of that. Tiles that are longer than the ring take longer than this.
-    if (SHARES_SM && TILE_STAGES > STAGES && blockIdx.x >= shared.tile_count()) pause(5000);
     gather(shared, x, members, tokens);
   } else {
     if constexpr (TRADES_REGISTERS) take_registers<WARPGROUPS == 2 ? 224 : 152>();

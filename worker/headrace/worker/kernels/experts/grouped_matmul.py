@@ -50,7 +50,7 @@ def fitted_tilings(
         few = Tiling(2, 1, 16, 1, stage_steps=2 * steps)
     lone = Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps)
     # A GEMV follows up to 16 tokens, and its blocks take half a multiprocessor each.
-    leaves_room = product.epilogue is not Epilogue.GLU and few.blocks == 1
+    leaves_room = product.epilogue is not Epilogue.GLU
     return {
         1: lone,
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),

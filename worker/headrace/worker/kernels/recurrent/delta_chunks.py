@@ -37,9 +37,9 @@ class DeltaChunks(Chunked):
         self, runs: Ints, snapshots: tuple[tuple[int, int], ...], graphed_tokens: int | None
     ) -> None:
         super().prepare(runs, snapshots, graphed_tokens)
-        # A graph keeps its kernels, and its few tokens are mostly those of one prompt.
-        items = self._spec.value_heads * (1 if graphed_tokens else len(runs))
-        self._split = 2 if 2 * items <= self._sm_count else 1
+        # A graph's tokens are too few to gain from two blocks for each head.
+        has_room = 2 * self._spec.value_heads * len(runs) <= self._sm_count
+        self._split = 2 if has_room and not graphed_tokens else 1
 
     def __call__(self, operands: Operands, out: Tensor) -> None:
         qkv, gates, heads, _, states = operands

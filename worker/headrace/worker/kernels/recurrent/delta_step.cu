@@ -166,17 +166,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     bulk_copy(&shared.logs[parity], &slot.logs[head], log_bytes, &shared.arrived);
     bulk_copy(shared.matrix, slot.matrices[head], sizeof(Matrix), &shared.arrived);
   };
-  // Into L2, so that memory is not idle between one state's arrival and the next one's fetch.
-  const auto prefetch = [&](int n) {
-    const Item& item = shared.items[n];
-    if (!item.needs_state()) return;
-    const Slot& slot = slots[item.slot];
-    const int head = index_of(n) % VALUE_HEADS;
-    if (part != Z) prefetch_line(slot.inputs[thread % WIDTH] + 2 * column_of(head));
-    if (thread) return;
-    bulk_prefetch(&slot.logs[head], Log::bytes(item.logged));
-    bulk_prefetch(slot.matrices[head], sizeof(Matrix));
-  };
   fetch(0);
 
   for (int n = 0; index_of(n) < items; ++n) {
@@ -216,7 +205,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     // The first item's state can be ready before its token exists. The others' tokens load meanwhile.
     Token token;
     if (n > 0) wait_for_previous_kernel(), token = read(0);
-    prefetch(n + 1);
 
     State state;
     barrier_wait(&shared.arrived, parity);
