@@ -1,7 +1,9 @@
 """The GPU's two kinds of attention, from the QKV product's output on, against the twin."""
 
 import math
+import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from headrace.worker.kernels.attention import general_rotate
 from headrace.worker.kernels.attention.gate import Gate, general_gate
 from headrace.worker.kernels.attention.general_attention import TritonAttention
 from headrace.worker.kernels.attention.heads import Heads
+from tests.worker.devices import HAS_GPU
 from tests.worker.kernels.twins import (
     assert_rows_close,
     assert_stored,
@@ -130,6 +133,27 @@ def test_the_gate(device, general):
     expected = attended.float() * qkv[:, 10 * 96 :].float().sigmoid()
     (general_gate if general else Gate(heads))(qkv, attended)
     assert_rows_close(attended, expected)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "by_flashinfer"),
+    [
+        ([(1500, 1500)], True),
+        ([(200, 900), (1500, 1500), (77, 77)], True),
+        ([(700, 3000), (1500, 1500), (77, 77)], False),
+        ([(1500, 8000)], False),
+    ],
+)
+def test_hopper_keeps_steps_that_mostly_read_histories(device, monkeypatch, chunks, by_flashinfer):
+    if not HAS_GPU:
+        monkeypatch.setitem(sys.modules, "flashinfer", Mock())
+    from headrace.worker.backends.cuda import attention
+
+    for name in "DecodeAttention", "Rotate", "ChunkAttention", "SplitAttention", "PagedAttention":
+        monkeypatch.setattr(attention, name, Mock())
+    mixer = attention.HopperAttention(Heads(SHAPES["qwen3-30b"], LIMITS, device, 132), 64)
+    mixer.prepare(make_batch([40, 1900], chunks))
+    assert mixer._long_chunks.plan.called == by_flashinfer != mixer._chunks.plan.called
 
 
 def check_every_kind_of_step(device, spec, mixer):

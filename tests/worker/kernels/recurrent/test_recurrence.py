@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from headrace.wire.errors import StartupError
 from headrace.worker.backends.cuda.recurrence import CudaRecurrence
 from headrace.worker.backends.plain.recurrence import PlainRecurrence, State, advance
 from headrace.worker.base.batch import POSITION, Batch, Kind, Limits, expand
+from headrace.worker.kernels.recurrent.chunked import Chunked
 from headrace.worker.kernels.recurrent.delta_step import DeltaStep
 from headrace.worker.kernels.recurrent.general_step import GeneralStep
 from headrace.worker.model.specs import DeltaNetSpec
@@ -188,6 +190,14 @@ def nan_at(*tokens):
     return lambda qkv: qkv.index_fill_(0, qkv.new_tensor(tokens, dtype=torch.int64), torch.nan)
 
 
+def watch_splits(case, monkeypatch):
+    """Returns a function that gives the blocks for each head, of the scans launched so far."""
+    scans = case.kernels._chunked._scans_by_split
+    for scan in scans.values():
+        monkeypatch.setattr(scan, "launch", Mock(wraps=scan.launch))
+    return lambda: {split for split, scan in scans.items() if scan.launch.called}
+
+
 @pytest.mark.parametrize("step", STEPS)
 def test_decoding(device, step):
     rows = [(0, 1), (2, 1), (7, 1), (500, 1)]
@@ -270,18 +280,19 @@ def test_ragged_prompts(device, sizes, step, dtype, apart):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "step", "sms"),
+    ("sizes", "step", "sms", "split"),
     [
-        (ODD, GeneralStep, None),
-        pytest.param(NARROW, DeltaStep, 15, marks=pytest.mark.hopper),
-        pytest.param(NARROW, DeltaStep, 16, marks=pytest.mark.hopper),  # two blocks for each head
+        (ODD, GeneralStep, None, None),
+        pytest.param(NARROW, DeltaStep, 15, 1, marks=pytest.mark.hopper),
+        pytest.param(NARROW, DeltaStep, 16, 2, marks=pytest.mark.hopper),
         pytest.param(
-            FULL_SIZES[1], DeltaStep, None, marks=[pytest.mark.hopper, pytest.mark.needs_gpu]
+            FULL_SIZES[1], DeltaStep, None, 1, marks=[pytest.mark.hopper, pytest.mark.needs_gpu]
         ),
     ],
 )
-def test_runs_leave_snapshots_on_their_way(device, sizes, step, sms):
+def test_runs_leave_snapshots_on_their_way(device, monkeypatch, sizes, step, sms, split):
     case, rows = Case(device, sizes, step, sms=sms), [(5, 1), (3, 35), (0, 140)]
+    splits = watch_splits(case, monkeypatch) if split else None
     # The snapshots go to the three slots after those of the rows.
     batch, states = case.batch(Kind.MIXED, rows), case.states([(0, 0)] * 3 + rows)
     batch = replace(batch, snapshots=((35, 4), (36 + 70, 6), (36 + 134, 5)))
@@ -292,13 +303,25 @@ def test_runs_leave_snapshots_on_their_way(device, sizes, step, sms):
     expected = case.mix(case.twin, qkv, places, expected_states)
     assert_rows_close(case.mix(case.kernels, qkv, places, states), expected, 2 * ROUNDING)
     case.assert_states(states, expected_states, range(1, 7))
+    assert not splits or splits() == {split}
 
 
 @pytest.mark.hopper
-def test_pairs_of_blocks_scan_a_few_prompts(device):
+@pytest.mark.parametrize(("padded_to", "split"), [(None, 2), (448, 1)])
+def test_pairs_of_blocks_scan_a_few_prompts_outside_graphs(device, monkeypatch, padded_to, split):
     rows = [(5, 1), (0, 17), (30, 20), (2, 329), (77, 64)]
     case = Case(device, NARROW, DeltaStep, sms=35)
-    case.check(Kind.MIXED, rows, spoil=nan_at(18))
+    splits = watch_splits(case, monkeypatch)
+    case.check(Kind.MIXED, rows, padded_to, spoil=nan_at(18))
+    assert splits() == {split}
+
+
+@pytest.mark.hopper
+def test_triton_takes_prompts_from_states_with_logs(device):
+    """delta_step.cu covers two value heads, but delta_solve.cu does not."""
+    case = Case(device, (1, 2, 128, 128, 4), DeltaStep)
+    assert type(case.kernels._chunked) is Chunked
+    case.check(Kind.MIXED, [(5, 1), (0, 17), (30, 20)])
 
 
 def test_a_graph_takes_the_most_prompts_that_fit(device):
