@@ -61,22 +61,24 @@ class DraftCosts(Struct, frozen=True, array_like=True):
         if not drafts:
             return 1
         rows, keys = len(lengths), sum(lengths)
-        of_rows = keys * self.per_key + 2 * rows * self.per_state
-        # Accepted tokens enter the states in a pass of their own, which reads them again.
+        # Accepted tokens enter the states in a pass of their own, which counts as one more read.
         more = self.fixed + drafts * keys * self.per_reread + rows * self.per_state
         if not lookup:
             passes, width = (1, 1 + drafts) if self.one_pass else (drafts, 1)
             weights = self.per_pass * (1 + self.per_token * (rows * width - 1))
             weights += self.per_large_pass * (rows * width > FEW_TOKENS)
             more += passes * (weights + keys * self.per_drafters_key)
-        verifying = self._of_tokens(rows * (1 + drafts)) + of_rows + more
-        return verifying / (self._of_tokens(rows) + of_rows)
+        return (self._of_pass(rows, keys, 1 + drafts) + more) / self._of_pass(rows, keys, 1)
 
     def after_drafts(self, lengths: Sequence[int]) -> float:
         """What a step without drafts loses, in plain steps, by following one that has some."""
         rows = len(lengths)
-        plain = self._of_tokens(rows) + sum(lengths) * self.per_key + 2 * rows * self.per_state
-        return (self.fixed + rows * self.per_state) / plain
+        return (self.fixed + rows * self.per_state) / self._of_pass(rows, sum(lengths), 1)
+
+    def _of_pass(self, rows: int, keys: int, width: int) -> float:
+        """The served model's, with `width` tokens for each row."""
+        of_rows = keys * self.per_key + 2 * rows * self.per_state
+        return self._of_tokens(rows * width) + of_rows
 
     def _of_tokens(self, tokens: int) -> float:
         return 1 + (tokens - 1) * self.per_token + (self.by_tokens[tokens] if self.by_tokens else 0)

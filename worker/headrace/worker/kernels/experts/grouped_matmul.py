@@ -48,11 +48,10 @@ def fitted_tilings(
         some = Tiling(2, 1, 24, 1, blocks=2, stage_steps=steps)
     elif share >= 32 and steps <= 2:
         few = Tiling(2, 1, 16, 1, stage_steps=2 * steps)
-    lone = Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps)
     # A GEMV follows up to 16 tokens, and its blocks take half a multiprocessor each.
     leaves_room = product.epilogue is not Epilogue.GLU
     return {
-        1: lone,
+        1: Tiling(warpgroups, 1, 8, 1, room=2, stage_steps=steps),
         8: Tiling(1, 1, 8, 1, blocks=3, stage_steps=2 * steps),
         **({16: few._replace(spare_kib=1)} if leaves_room else {}),
         max(4 * share, 16): few,
