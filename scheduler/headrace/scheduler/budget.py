@@ -17,7 +17,7 @@ CROWD = 8
 # Without --max-step-ms, a step may take this share of the time that the open prompts still need,
 # within these limits. Each step reads the weights again, which a very long prompt would feel.
 SHARE_OF_BACKLOG = 0.2
-USUAL_MS, LONGEST_MS = 12.0, 40.0
+USUAL_MS, LONGEST_MS = 13.0, 40.0
 # Without the flag, a step may also take this many least chunks whatever their modelled time, since
 # a card that was busy as the worker started makes steps seem slower than they are.
 ASSURED_CHUNKS = 3

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor, distributed
+from torch import distributed
 
 from headrace.wire.arithmetic import ceil_div
 from headrace.wire.plan import AttentionCosts, Capacity, Join, Plan, Sampling, StepCosts
@@ -30,6 +30,9 @@ _SLOW_S = 0.02
 _HISTORY = {"cuda": 32768, "cpu": 4096}
 # A long prompt holds a card at its power limit, which lowers its clock only after a while.
 _SUSTAINED_S = {"cuda": 0.3, "cpu": 0.0}
+# The other probes are short, and run at a higher clock than such a prompt's steps. Few chunks share
+# out as evenly as a probe's, too. So steps count as this much longer, and keep within their limit.
+_MARGIN = {"cuda": 1.1, "cpu": 1.0}
 # No card is faster, so these stand in where a probe's difference is lost in noise.
 _LEAST_S_PER_BYTE = 1e-13
 _LEAST_S_PER_FLOP = 2e-16
@@ -51,13 +54,12 @@ def measure_costs(forward_only: Runner, capacity: Capacity) -> StepCosts:
     blocks, rows = (
         min(_of_all_ranks(forward, each)) for each in (capacity.kv_blocks, capacity.max_running)
     )
-    for pool in chain(*forward.pools.by_cache):
-        _fill_with_noise(pool)
+    forward.pools.fill_with_noise()
     costs = fit_costs(
         forward,
         replace(capacity, max_running=min(rows, blocks)),
         blocks,
-        lambda probe: _time(forward_only, capacity, probe),
+        lambda probe: _MARGIN[forward.device.torch.type] * _time(forward_only, capacity, probe),
     )
     for pool in chain(*forward.pools.by_cache):
         pool.view(torch.uint8).zero_()
@@ -185,13 +187,6 @@ def _time(runner: Runner, capacity: Capacity, probe: Probe) -> float:
     while 2 * sum(times) < probe.sustained_s:
         times.append(step_s())
     return statistics.median(times[len(times) // 2 :])
-
-
-def _fill_with_noise(pool: Tensor) -> None:
-    """A card multiplies zeros with far less power, and so at a higher clock."""
-    noise = np.random.default_rng(0).standard_normal(pool[0, 0].numel(), np.float32)
-    words = torch.from_numpy(noise).to(pool.dtype).view(torch.int32)
-    pool.flatten(2).view(torch.int32).copy_(words.to(pool.device))
 
 
 def _join(capacity: Capacity, row: int, length: int) -> Join:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -82,6 +83,13 @@ class Pools:
     def clear(self, cache: int, blocks: Tensor) -> None:
         for pool in self.by_cache[cache]:
             pool.view(torch.uint8).index_fill_(1, blocks, 0)
+
+    def fill_with_noise(self) -> None:
+        """For timing: a card multiplies zeros with far less power, and so at a higher clock."""
+        for pool in chain(*self.by_cache):
+            noise = np.random.default_rng(0).standard_normal(pool[0, 0].numel(), np.float32)
+            words = torch.from_numpy(noise).to(pool.dtype).view(torch.int32)
+            pool.flatten(2).view(torch.int32).copy_(words.to(pool.device))
 
     def bytes_read(self, lengths: Ints, counts: Ints | int = 1, shared_tokens: int = 0) -> int:
         """The KV of runs of these sizes. Layers without a window are spared `shared_tokens`."""

@@ -2,11 +2,9 @@
 
 import statistics
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from headrace.wire.arithmetic import ceil_div
@@ -54,9 +52,7 @@ class Rig:
         self.assembly = Assembly(
             self.spec, forward.limits, forward.device, forward.hidden.dtype, settings.kernels
         )
-        for pool in chain(*forward.pools.by_cache):
-            for piece in pool.view(-1).split(1 << 26):  # zeros draw less power, and so run faster
-                piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))
+        forward.pools.fill_with_noise()
         forward.tables.tokens.random_(self.spec.vocab_size)
 
     def use(self, ops: Ops, mixers: Mixers, graphed_rows: int | None) -> None:
