@@ -4,11 +4,9 @@ import torch
 from headrace.worker.backends.plain import ops as plain
 from headrace.worker.kernels import fused
 from headrace.worker.kernels.norms.norm_add import NormAdd, general_norm_add
-from headrace.worker.kernels.taps.join import join
 from headrace.worker.kernels.taps.tap import tap
 from headrace.worker.model.specs import GEGLU, SWIGLU, Glu
 from headrace.worker.model.weights import Linear, PostNorm
-from headrace.worker.speculation import mtp
 from tests.worker.kernels.twins import (
     assert_rows_close,
     poison,
@@ -57,8 +55,8 @@ def test_tap(device, size):
 def test_join(device, size):
     embedded, states = random(device, 5, size, scale=0.02), random_residual(device, 5, size)
     norms = [random_norm(device, size), residual_norm(device, size), random_norm(device, size)]
-    expected = mtp.join(embedded, states, norms)
-    assert_rows_close(join(embedded, states, norms).view(-1, size), expected.view(-1, size))
+    expected = plain.PlainOps().join(embedded, states, norms)
+    assert_rows_close(fused.join(embedded, states, norms).view(-1, size), expected.view(-1, size))
 
 
 def test_scale_and_cap(device):

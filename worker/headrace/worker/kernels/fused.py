@@ -1,4 +1,4 @@
-"""Embedding, RMSNorm and SwiGLU: one pass each, for any batch and card.
+"""Embedding, RMSNorm, an MTP head's input and SwiGLU: one pass each, for any batch and card.
 
 Arithmetic is in float32. The twins are in backends/plain.
 """
@@ -25,6 +25,14 @@ def embed(embedding: Tensor, scale: float, table: Tensor, places: Tensor, out: T
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, size = torch.empty_like(x), x.shape[1]
     rms_norm_kernel[(len(x),)](x, norm.weight, out, norm.eps, size)
+    return out
+
+
+def join(embedded: Tensor, states: Tensor, norms: list[Norm]) -> Tensor:
+    tokens, size = states.shape
+    out = states.new_empty(tokens, 2 * size)
+    weights, epsilons = [each.weight for each in norms], [each.eps for each in norms]
+    join_kernel[(tokens,)](embedded, states, out, *weights, *epsilons, size)
     return out
 
 
@@ -78,10 +86,39 @@ def rms_norm_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
     first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, next_power_of_2(SIZE))
-    vector = tl.load(x + first + columns, columns < SIZE, other=0).to(tl.float32)
-    weights = tl.load(weight + columns, columns < SIZE).to(tl.float32)
+    vector = tl.load(x + first + columns, columns < SIZE, other=0)
+    tl.store(out + first + columns, _normed(vector, weight, EPS, SIZE), columns < SIZE)
+
+
+@triton.jit
+def join_kernel(
+    embedded: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    embedded_norm: tl.tensor,
+    final_norm: tl.tensor,
+    states_norm: tl.tensor,
+    EMBEDDED_EPS: tl.constexpr,
+    FINAL_EPS: tl.constexpr,
+    STATES_EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    first, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, next_power_of_2(SIZE))
+    left = tl.load(embedded + first + columns, columns < SIZE, other=0)
+    right = tl.load(states + first + columns, columns < SIZE, other=0)
+    left = _normed(left, embedded_norm, EMBEDDED_EPS, SIZE)
+    right = _normed(_normed(right, final_norm, FINAL_EPS, SIZE), states_norm, STATES_EPS, SIZE)
+    tl.store(out + 2 * first + columns, left, columns < SIZE)
+    tl.store(out + 2 * first + SIZE + columns, right, columns < SIZE)
+
+
+@triton.jit
+def _normed(x: tl.tensor, weight: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """`x` is padded with zeros to a power of two."""
+    vector, columns = x.to(tl.float32), tl.arange(0, next_power_of_2(SIZE))
+    weights = tl.load(weight + columns, columns < SIZE, other=0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(vector * vector) / SIZE + EPS)
-    tl.store(out + first + columns, vector * scale * weights, columns < SIZE)
+    return (vector * scale * weights).to(x.dtype)
 
 
 @triton.jit

@@ -46,6 +46,9 @@ class Ops(Protocol):
     def tap(self, states: Tensor, out: Tensor) -> None:
         """Copies a layer's result for a draft head. `out` is some columns of a wider matrix."""
 
+    def join(self, embedded: Tensor, states: Tensor, norms: list[Norm]) -> Tensor:
+        """An MTP head's input: both side by side. `states` get the second norm, then the third."""
+
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         """Returns float32."""
 

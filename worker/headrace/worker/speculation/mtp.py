@@ -15,7 +15,7 @@ from headrace.wire.plan import Plan
 from headrace.worker.base.batch import PLACE_FIELDS, POSITION, ROW, Kind
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.weights import Norm
-from headrace.worker.speculation.draft_head import DraftHead, normed
+from headrace.worker.speculation.draft_head import DraftHead
 from headrace.worker.step.forward import Forward
 from headrace.worker.step.graphs import round_up
 
@@ -30,12 +30,8 @@ class MtpHead(DraftHead):
         rows, widths = forward.limits.spare_row + 1, self._layer.mixer.out.weight.shape
         self._hidden = forward.hidden.new_zeros(rows, widths[0])
         self._mixed = forward.hidden.new_zeros(rows, widths[1])
+        self._indices = torch.arange(forward.limits.drafts.tokens, device=forward.device.torch)
         self._plain = Plan()  # the last step, if it was a plain one
-        self._join = join
-        if forward.hidden.is_cuda:
-            from headrace.worker.kernels.taps import join as kernel
-
-            self._join = kernel.join
 
     def before_plan(self, plan: Plan) -> None:
         super().before_plan(plan)
@@ -62,10 +58,9 @@ class MtpHead(DraftHead):
 
     def inside_accept(self, places: Tensor, accepted: Tensor) -> None:
         count, width, _ = places.shape
-        hidden, mixed = self._read_step(count * width)
-        newest = torch.arange(0, count * width, width, device=accepted.device) + accepted
-        rows = places[:, 0, ROW].long()
-        self._hidden[rows], self._mixed[rows] = hidden[newest], mixed[newest]
+        read = self._read_step(count * width)
+        newest = self._indices[: count * width : width] + accepted
+        self._keep(places[:, 0], *(each.index_select(0, newest) for each in read))
 
     def _store(self, states: Tensor, places: Tensor) -> None:
         self._store_layers(self._from_model(states, places[0]), self._layer.mixer.norm, places)
@@ -89,8 +84,11 @@ class MtpHead(DraftHead):
         forward.graphs.run(self._keep_newest, padded)
 
     def _keep_newest(self, rows: int) -> None:
-        own = self._places(rows)[0][:, ROW].long()
-        self._hidden[own], self._mixed[own] = self._read_step(rows)
+        self._keep(self._places(rows)[0], *self._read_step(rows))
+
+    def _keep(self, places: Tensor, hidden: Tensor, mixed: Tensor) -> None:
+        own = places[:, ROW].long()
+        self._hidden[own], self._mixed[own] = hidden, mixed
 
     def _draft(self, rows: int, width: int, extras: bool, narrow: bool) -> None:
         """Each pass attends for all of the step's places, and keeps one token of each row."""
@@ -100,7 +98,8 @@ class MtpHead(DraftHead):
         draws = self._forward.inputs.draws[: rows * width].view(rows, width, -1)
         draws = draws.transpose(0, 1).contiguous()
         own = firsts[:, ROW].long()
-        hidden, mixed = self._hidden[own], self._mixed[own]
+        # This copies whole rows, in half the time that indexing takes.
+        hidden, mixed = self._hidden.index_select(0, own), self._mixed.index_select(0, own)
         inputs = hidden.new_zeros(rows, width, hidden.shape[1])
         for index in range(width - 1):
             if index:
@@ -122,14 +121,8 @@ class MtpHead(DraftHead):
         embedded = torch.empty_like(states)
         self.decoder.embed(self._forward.tables.tokens, places + self._to_next, embedded)
         of_embedded, of_states = self.weights.fc_norms
-        both = self._join(embedded, states, [of_embedded, final_norm, of_states])
+        both = self.decoder.ops.join(embedded, states, [of_embedded, final_norm, of_states])
         return F.linear(both, self.weights.fc)
 
     def _mix(self, hidden: Tensor, places: Tensor) -> Tensor:
         return self.decoder.mix(self._layer, hidden, places, *self._forward.pools.by_head_layer)
-
-
-def join(embedded: Tensor, states: Tensor, norms: list[Norm]) -> Tensor:
-    of_embedded, final, of_states = norms
-    halves = normed(embedded, of_embedded), normed(normed(states, final), of_states)
-    return torch.cat(halves, dim=1)

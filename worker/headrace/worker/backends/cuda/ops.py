@@ -56,6 +56,7 @@ class CudaOps:
         self._matmuls = {_key(matmul.product): matmul for matmul in matmuls}
 
     embed = staticmethod(fused.embed)
+    join = staticmethod(fused.join)
     mask = staticmethod(mask_tokens)
     penalize = staticmethod(penalize)
     draw = staticmethod(draw_tokens)

@@ -20,7 +20,7 @@ class ParallelOps:
         self.own = own
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
         self.norm_linear, self.norm_glu = own.norm_linear, own.norm_glu
-        self.norm_add, self.tap, self.mask = own.norm_add, own.tap, own.mask
+        self.norm_add, self.tap, self.join, self.mask = own.norm_add, own.tap, own.join, own.mask
         self.penalize, self.draw, self.logprobs = own.penalize, own.draw, own.logprobs
 
     def embed(

@@ -105,6 +105,11 @@ class PlainOps:
     def tap(self, states: Tensor, out: Tensor) -> None:
         out.copy_(states)
 
+    def join(self, embedded: Tensor, states: Tensor, norms: list[Norm]) -> Tensor:
+        of_embedded, final, of_states = norms
+        halves = rms_norm(embedded, of_embedded), rms_norm(rms_norm(states, final), of_states)
+        return torch.cat(halves, dim=1)
+
     def logits(self, x: Tensor, norm: Norm, head: Linear) -> Tensor:
         logits = soft_cap(self.norm_linear(x, norm, head).float() * head.scale, head.cap)
         return rescore(logits, x, norm, head) if isinstance(head, RoundedHead) else logits
