@@ -43,16 +43,16 @@ def plan_answer(
     start = Start.MID_TEXT if continues else dialect.start(prompt)
     tools, choice = chosen_tools(chat), chat.tool_choice or "auto"
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    if must_call := choice not in ("auto", "none"):
+        constraint = None  # it is for text, and this answer has none. Agents send it in every turn
     expected = Expected(
         start,
         tools,
-        must_call=choice not in ("auto", "none"),
+        must_call=must_call,
         parallel=parallel and choice in ("auto", "required"),
         constrained=bool(constraint),
         max_reasoning_tokens=_reasoning_limit(dialect, start, max_reasoning_tokens),
     )
-    if constraint and expected.must_call:
-        raise invalid("constraint leaves no room for the call that chat.tool_choice demands")
     stop_ids = dialect.stop_ids if chat.tools else frozenset()
     grammar = None
     if (

@@ -8,7 +8,7 @@ import pytest
 from headrace.server.refusal import Refusal
 from headrace.server.text.grammars.lark import JsonSchema, serialize
 from headrace.server.text.parsers import schemas
-from tests.server.text.parsers.models import calling, chat, model, tool
+from tests.server.text.parsers.models import ONE_OF_EACH, calling, chat, model, tool
 
 PROPERTIES = {
     "code": {"type": "string"},
@@ -259,6 +259,13 @@ def test_with_tools_and_a_constraint_an_answer_is_one_or_the_other(name, call):
     assert m.accepts(answer, call) and m.parse(answer, call).calls == ONE
     assert m.accepts(answer, text) and m.parse(answer, text).text == text
     assert not m.accepts(answer, "Hi")
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("choice", ["required", "f"])
+def test_a_demanded_call_is_the_same_beside_a_constraint(name, choice):
+    m, asked = model(name), chat(tools=[F], tool_choice=choice)
+    assert m.answer(asked, 'start: "a"') == m.answer(asked)
 
 
 def test_an_xml_strings_bounds_are_exact_and_cheap_even_if_they_are_wide():

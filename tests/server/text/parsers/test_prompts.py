@@ -224,8 +224,6 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
         plain.answer(chat(), [0], None, 5, ())
     with pytest.raises(Refusal, match="max_reasoning_tokens must be at least 0"):
         model("qwen3").answer(chat(), limit=-1)
-    with pytest.raises(Refusal, match="constraint leaves no room"):
-        model("qwen3").answer(chat(tools=[tool("f")], tool_choice="f"), 'start: "a"')
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "laguna", "deepseek_r1_distill"])
