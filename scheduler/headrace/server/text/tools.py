@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.server.refusal import invalid
+from headrace.server.text.grammars.keywords import ENFORCED
 from headrace.server.text.grammars.schema import checked_schema
 from headrace.server.text.json_values import MAX_DEPTH, check_brackets, decode_object, depth
 from headrace.v1 import inference_pb2 as api
@@ -57,10 +58,17 @@ def chosen_tools(chat: api.Chat) -> dict[str, Tool]:
 
 
 def _enforced(tool: Tool) -> Tool:
-    text = json.dumps(
-        tool.parameters | {"type": "object"}, ensure_ascii=False, separators=(",", ":")
-    )
+    schema = tool.parameters | {"type": "object"}
+    if _takes_no_arguments(schema):
+        schema["additionalProperties"] = False
+    text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     return Tool(tool.name, json.loads(checked_schema(text, tool.field)), tool.field, enforced=True)
+
+
+def _takes_no_arguments(schema: dict[str, Any]) -> bool:
+    """As Pydantic and MCP describe such a function, although that schema allows any key."""
+    others = (schema.keys() & ENFORCED.keys()) - {"type", "properties", "required"}
+    return schema.get("properties") == {} and not (schema.get("required") or others)
 
 
 def _parameters(text: str, field: str) -> dict[str, Any]:

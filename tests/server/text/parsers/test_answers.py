@@ -268,6 +268,23 @@ def test_a_demanded_call_is_the_same_beside_a_constraint(name, choice):
     assert m.answer(asked, 'start: "a"') == m.answer(asked)
 
 
+@pytest.mark.parametrize(
+    ("more", "takes_any"),
+    [
+        ({}, False),
+        ({"required": [], "title": "F"}, False),
+        ({"required": ["n"]}, True),
+        ({"additionalProperties": True}, True),
+        ({"allOf": [{"properties": PROPERTIES}]}, True),
+    ],
+)
+def test_no_arguments_are_invented_for_a_tool_that_lists_none(more, takes_any):
+    m, schema = model("qwen3"), {"type": "object", "properties": {}} | more
+    answer = m.answer(chat(tools=[tool("f", schema)], tool_choice="required"))
+    assert m.accepts(answer, CALL) == takes_any
+    assert m.accepts(answer, CALL.replace('{"n": 1}', "{}")) == (not more.get("required"))
+
+
 def test_an_xml_strings_bounds_are_exact_and_cheap_even_if_they_are_wide():
     m, code = model("qwen3_6"), {"type": "string", "minLength": 2, "maxLength": 3000}
     answer = m.answer(chat(tools=[tool("f", {"properties": {"code": code}})], tool_choice="f"))
