@@ -1,11 +1,12 @@
 """Qwen3.5 and Qwen3-Next give transformers' logits from every form in which they are published."""
 
+import json
 import shutil
 from copy import deepcopy
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from headrace.wire.errors import StartupError
@@ -88,6 +89,24 @@ def test_the_wrapper_with_its_vision_and_mtp_tensors(tmp_path, wrapper, name, ca
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_each_layout(copy_of, name, layout):
     edit_tensors(dense := copy_of(name, "dense"), **LAYOUTS[layout](folder := copy_of(name)))
+    assert_like(reference_model(dense), Engine(folder, **SMALL), PROMPTS, 2)
+
+
+@pytest.mark.parametrize("layout", ["gptq-4-v2", "qwen-fp8"])
+@pytest.mark.parametrize("in_text_config", [False, True])
+def test_a_quantized_wrapper(copy_of, layout, in_text_config):
+    folder, dense = copy_of("qwen3.5-moe"), copy_of("qwen3.5-moe", "dense")
+    edit_tensors(dense, **LAYOUTS[layout](folder))
+    tensors = load_file(folder / "model.safetensors")
+    moved = {k.replace("model.", "model.language_model."): v for k, v in tensors.items()}
+    mtp = {k.replace("model.layers.1.", "mtp.layers.0."): v for k, v in tensors.items()}
+    moved |= {k: v.clone() for k, v in mtp.items() if k.startswith("mtp.")}
+    save_file(moved, folder / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())
+    config = {"model_type": "qwen3_5_moe", "text_config": text}
+    if not in_text_config:
+        config["quantization_config"] = text.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
     assert_like(reference_model(dense), Engine(folder, **SMALL), PROMPTS, 2)
 
 

@@ -79,6 +79,8 @@ def read_spec(folder: Path) -> ModelSpec:
         spec = families.find(str(fields.get("model_type"))).model_spec(fields)
     source = f"{path}: quantization_config"
     quantization = fields.get("quantization_config") or fields.get("compression_config")
+    if not quantization and isinstance(text := fields.get("text_config"), dict):
+        quantization = text.get("quantization_config")  # where transformers looks next
     for name, method in _OLD_QUANTIZATION_FILES.items():
         if not quantization and (folder / name).exists():
             source, quantization = str(folder / name), read_json(folder / name)
