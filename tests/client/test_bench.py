@@ -9,6 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from headrace.bench.measure import summarize
+from headrace.bench.report import table_row
 from headrace.bench.senders import Trace
 from headrace.bench.sweep import Target, sweep
 from headrace.bench.workloads import WORKLOADS, BenchSampling, Workload, draw_round
@@ -50,6 +51,12 @@ def test_a_failed_request_earns_nothing():
     assert result.tokens_per_s == 3 / 4
     assert result.first_token_ms.p50 == 1000
     assert (result.tokens_per_response, result.failures) == (1.5, {"UNAVAILABLE": 1})
+
+
+def test_one_round_shows_no_spread():
+    one = [trace(0, 1, 2, 3)]
+    rows = [table_row(summarize(TWO_STREAMS, [one] * n, [], processes=1)) for n in (1, 2)]
+    assert ["0.0%" in row for row in rows] == [False, True]
 
 
 def test_a_round_shares_its_own_prefix_and_nothing_else():
@@ -178,4 +185,11 @@ def test_a_sweep_reports_and_plots_each_rate(server, tmp_path, capsys):
     assert [each["workload"]["rate_per_s"] for each in report["results"][:2]] == [1000, 2000]
     assert report["sweep"]["passed_rate_per_s"] == 1000
     assert "The target is met at 1000 requests/s; it is missed at 1044." in capsys.readouterr().out
-    assert "requests/s" in (tmp_path / "r.svg").read_text()
+    plot = (tmp_path / "r.svg").read_text()
+    assert "requests/s" in plot and "<!-- 1000 -->" in plot and "10^" not in plot
+
+
+@pytest.mark.parametrize(("flag", "text"), [("--rate", "8,"), ("--sweep", "500ms,15,40")])
+def test_what_is_not_a_list_of_numbers_is_named(flag, text, capsys):
+    assert main(["bench", "--workload", "P", flag, text]) == 2
+    assert f"{flag}: {text!r} is not numbers with commas" in capsys.readouterr().err

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from headrace.bench.report import BenchReport, Latency
 
@@ -38,6 +39,9 @@ def _draw_curves(panels: Sequence[Axes], report: BenchReport) -> None:
         if report.sweep:
             panel.axhline(report.sweep.target_ms[field], color="gray", ls=":", label="target")
         panel.set(title=title, xlabel="requests/s", yscale="log")
+        # Latencies often span less than two powers of ten, which alone would label too little.
+        panel.yaxis.set_major_formatter(LogFormatter())
+        panel.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
         panel.legend(frameon=False)
 
 

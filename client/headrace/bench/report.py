@@ -70,7 +70,7 @@ def table_row(result: BenchResult) -> str:
         shape.name,
         f"{turns}{shape.prompt_tokens}/{shape.output_tokens} x {load}",
         f"{result.tokens_per_s:,.1f}",
-        f"{result.spread:.1%}",
+        f"{result.spread:.1%}" if len(result.round_s) > 1 else "-",
         f"{first.p50:.1f} / {first.p99:.1f}",
         "-" if between is None else f"{between.p50:.2f} / {between.p99:.2f}",
         "-" if result.prefill_ms is None else f"{result.prefill_ms:.1f}",

@@ -79,7 +79,10 @@ def choose_workloads(args: argparse.Namespace) -> list[Workload]:
 
 
 def _numbers(text: str) -> list[float]:
-    return [positive(float)(each) for each in text.split(",")]
+    try:
+        return [positive(float)(each) for each in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not numbers with commas between") from None
 
 
 def _target(text: str) -> Target:
