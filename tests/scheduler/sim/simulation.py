@@ -151,7 +151,9 @@ class Simulation:
         return +self.seen
 
     def serve(self, arrivals: int) -> None:
-        for _ in range(MAX_STEPS):
+        for step in range(MAX_STEPS):
+            if step == MAX_STEPS // 2:  # each update sends a slow prompt back to its start
+                self.command_rate = 0
             while arrivals and self.random.random() < self.arrival_rate:
                 self.arrive()
                 arrivals -= 1
