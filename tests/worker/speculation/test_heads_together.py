@@ -20,7 +20,8 @@ from tests.worker.loading.test_hybrids import WIDE
 from tests.worker.loading.test_layouts import LAYOUTS
 from tests.worker.updating import command
 
-pytestmark = pytest.mark.skipif(not os.environ.get("HEADRACE_TEST_LARGE"), reason="it takes long")
+pytestmark = pytest.mark.slow
+large = pytest.mark.skipif(not os.environ.get("HEADRACE_TEST_LARGE"), reason="it takes long")
 
 LIMITS = {"max_running": 4, "kv_blocks": 40, "max_model_len": 200}
 PROMPTS, WARM = random_prompts([9, 40], 256), Sampling(3.0, seed=1)
@@ -34,6 +35,7 @@ def source(request, tmp_path_factory):
     return tiny_variant(model, "qwen3.5"), tiny_dflash(head, model)
 
 
+@large
 @pytest.mark.parametrize(
     ("name", "layout"),
     [("qwen3.5", "awq"), ("qwen3.5-moe", "qwen-fp8"), ("qwen3-next", "compressed-int4")],
@@ -46,6 +48,7 @@ def test_quantized_checkpoints(tmp_path, name, layout):
     Drafting(folder, "mtp", reference=dense, **LIMITS).check(PROMPTS, 8, WARM)
 
 
+@large
 def test_a_quantized_checkpoint_whose_head_is_not(tmp_path):
     folder = tiny_variant(tmp_path / "quantized", "qwen3.5-moe", **WIDE)
     dense = shutil.copytree(folder, tmp_path / "dense")
@@ -73,6 +76,7 @@ def test_deterministic(source):
     Requests(engine, [5, 40, 17], 12).check_with_drafts()
 
 
+@large
 def test_an_adapter(source, tmp_path):
     """The head reads the adapted model's states, and is not adapted itself."""
     adapted = peft_adapter(source[0], tmp_path, target_modules=["q_proj", "down_proj"])
@@ -83,6 +87,7 @@ def test_an_adapter(source, tmp_path):
     assert constraints.tokens(answers) != constraints.tokens(plain)
 
 
+@large
 def test_after_sleep(source):
     case = Drafting(*source, admin=True, **LIMITS)
     command(case.engine, Sleep())
@@ -92,6 +97,7 @@ def test_after_sleep(source):
     case.check(PROMPTS, 8, WARM)
 
 
+@large
 def test_a_head_that_overflows_changes_no_answer(source):
     folder, head = source
     engine = Engine(folder, speculate=str(head), **LIMITS)
