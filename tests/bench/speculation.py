@@ -207,6 +207,9 @@ def heads(*words):
             ]
             for server, timer, how in zip(pair, timers, ("without", "with"), strict=True):
                 wait_until_ready(server)
+                with Client(server.target) as client:
+                    rows = client.load().max_running
+                assert rows == flags["max_running"], f"the card has room for only {rows} states"
                 timer(BRIEF)  # the forced worker makes its scripts
                 print(f"{kind}, {how} the head:", _warm_up_of(server))
             print(f"{kind}, after {time.perf_counter() - began:.0f} s")
