@@ -61,7 +61,7 @@ class DraftCosts(Struct, frozen=True, array_like=True):
         if not drafts:
             return 1
         rows, keys = len(lengths), sum(lengths)
-        # Accepted tokens enter the states in a pass of their own, which counts as one more read.
+        # Accepted tokens count as one more read of the states, for a pass or for more flushes.
         more = self.fixed + drafts * keys * self.per_reread + rows * self.per_state
         if not lookup:
             passes, width = (1, 1 + drafts) if self.one_pass else (drafts, 1)

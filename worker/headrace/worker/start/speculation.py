@@ -69,7 +69,7 @@ def draft_model(
 
 
 def _share_tokens(*folders: Path) -> bool:
-    """Added tokens may differ, as between the models of one family."""
+    """The server compares the added tokens."""
     files = [folder / "tokenizer.json" for folder in folders]
     if not all(file.is_file() for file in files):
         return False

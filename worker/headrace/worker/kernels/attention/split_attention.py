@@ -32,7 +32,7 @@ _ITEM_FIELDS = CHUNK_ITEM_FIELDS + 1
 _SPLIT_FIELDS = 4
 # An item has at most 128 queries, so each sees a key of so long a piece, also through a window.
 _LEAST_KEYS = 256
-_MOST_WAVES = 6  # with fewer, some common sizes of chunk leave a sixth of the card idle
+_MOST_WAVES = 6  # with fewer, some sizes of chunk have no cut that fills the card
 # Estimates, in the time of a key: to begin and end an item, and to write and merge its partials.
 _ITEM_KEYS, _PARTIAL_KEYS = 128, 256
 _ALIKE = 15 / 16  # of the longest item
