@@ -91,7 +91,8 @@ class DraftHead(Drafter):
 
     def _store_layers(self, x: Tensor, norm: Norm, places: Tensor) -> None:
         """Every layer's keys and values, of the same input."""
-        pools, normed_x = self._forward.pools, cache(lambda: normed(x, norm))
+        pools = self._forward.pools
+        normed = cache(lambda: F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps))
         layers = self.weights.layers, pools.cache_of_head_layer, pools.by_head_layer
         for layer, own, pool in zip(*layers, strict=True):
             mixer, spec = layer.mixer, layer.spec.mixer
@@ -99,7 +100,7 @@ class DraftHead(Drafter):
             weight, bias = mixer.qkv.weight, mixer.qkv.bias
             kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
             if len(x) > _FEW_TOKENS and isinstance(weight, Tensor):
-                keys_values = F.linear(normed_x(), weight[kv], None if bias is None else bias[kv])
+                keys_values = F.linear(normed(), weight[kv], None if bias is None else bias[kv])
             else:
                 keys_values = self.decoder.ops.norm_linear(x, norm, mixer.qkv)[:, kv]
             self.decoder.mixers[spec].store(keys_values, mixer.heads, places[own], pool)
@@ -122,7 +123,3 @@ class DraftHead(Drafter):
         if extras:
             ops.penalize(logits, draws, tables.settings, tables.tokens)
         ops.draw(logits, draws, extras, tables.tokens, self._drawn[: len(draws)])
-
-
-def normed(states: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(states, states.shape[-1:], norm.weight, norm.eps)

@@ -98,7 +98,7 @@ class MtpHead(DraftHead):
         draws = self._forward.inputs.draws[: rows * width].view(rows, width, -1)
         draws = draws.transpose(0, 1).contiguous()
         own = firsts[:, ROW].long()
-        # This copies whole rows, in half the time that indexing takes.
+        # This copies whole rows, which is faster than indexing.
         hidden, mixed = self._hidden.index_select(0, own), self._mixed.index_select(0, own)
         inputs = hidden.new_zeros(rows, width, hidden.shape[1])
         for index in range(width - 1):

@@ -1,1 +1,1 @@
-"""How a model's states become a draft head's input."""
+"""The copies of a model's states that a draft head reads."""
