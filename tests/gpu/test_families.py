@@ -128,6 +128,7 @@ def test_every_route(family, kernels):
     engine.forget(draft_costs=None)
     answer(random_prompts([5, 700, 33, 2600, 1010], VOCAB), 24, every=3)
     answer(random_prompts(range(10, 380, 20), VOCAB), 16)
+    answer(random_prompts(range(10, 250, 20), VOCAB, seed=5), 10)  # the GEMM's short tiles
     prefix, *tails = random_prompts([2064, *range(1, 100, 10)], VOCAB, seed=1)
     assert answer([prefix + tail for tail in tails], 16, every=1)[-1].cached_tokens >= 2048
 

@@ -221,7 +221,8 @@ QWEN3_4B = shape_fields(
         (QWEN3_4B, {"hidden_size": 1024}, "auto", False),
         (QWEN3_4B, {"packing": Packing(8)}, "auto", False),
         (QWEN3_4B | {"intermediate_size": 25600}, {}, "auto", False),
-        (shape_fields("qwen3.5-4b"), {}, "auto", False),
+        (shape_fields("qwen3.5-4b"), {}, "auto", True),
+        (shape_fields("qwen3.5-35b-a3b"), {}, "auto", False),
     ],
 )
 def test_which_models_take_the_gemm_at_16_tokens(
@@ -239,5 +240,5 @@ def test_which_models_take_the_gemm_at_16_tokens(
     chosen = assembly.Assembly(spec, LIMITS, card, torch.bfloat16, kernels)
     ours = chosen.ops(default_tuning(spec, chosen.target))._matvecs.values()
     gemms = {(each.product.name, each.tokens) for each in ours if not isinstance(each, Matvec)}
-    assert gemms == {(name, 16) for name in ("qkv", "out", "gate_up", "down") if short}
+    assert gemms == {(each.name, 16) for each in spec.distinct_products if short}
     assert len(ours) == 2 * len(spec.distinct_products)

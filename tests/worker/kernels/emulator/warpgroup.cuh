@@ -28,6 +28,7 @@ DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE int swizzled(int row, int column) { return 64 * row + (column ^ row % 8 * 8); }
 void copy_box(void* to, const TensorMap& map, int row, int column, u64* barrier);
 constexpr auto copy_box_once = copy_box;
+DEVICE void prefetch_box(const TensorMap&, int, int) {}
 
 DEVICE void open_products() {}
 DEVICE void close_products() { close_copy_group(); }

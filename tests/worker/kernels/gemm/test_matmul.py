@@ -22,6 +22,7 @@ pytestmark = pytest.mark.hopper
         (Epilogue.STORE, 136, 64 * 3, Tiling(128, 40), [17, 150]),
         (Epilogue.STORE, 24, 64, Tiling(64, 16), [64 * 13 + 5]),
         (Epilogue.STORE, 56, 64 * 19, Tiling(16, 48, 2), [9, 16]),
+        (Epilogue.STORE, 104, 64 * 21, Tiling(16, 48), [11]),  # a fourth block fills the cluster
         (Epilogue.GLU, 2 * 176, 64 * 7, Tiling(128, 152), [130]),
         (Epilogue.ADD, 104, 64 * 5, Tiling(64, 40, 2), [19, 70]),
         (Epilogue.ADD, 264, 64 * 8, Tiling(128, 256, 2, direct=True), [33]),
@@ -41,6 +42,7 @@ def test_odd_sizes(device, epilogue, outputs, inputs, tiling, batches):
     [
         (Epilogue.STORE, 6144, 2560),
         (Epilogue.STORE, 5120, 2880),
+        (Epilogue.STORE, 12352, 2560),
         (Epilogue.GLU, 19456, 2560),
         (Epilogue.GLU, 24576, 4096),
         (Epilogue.ADD, 2560, 9728),

@@ -148,8 +148,8 @@ class Assembly:
         return left
 
     def short_tilings(self, tuning: Tuning) -> dict[Product, Tiling]:
-        """For all of the layers' products or for none, since GEMVs among them were slower."""
-        products = set(self.spec.distinct_products) - {self.spec.head}
+        """For all products or for none, since GEMVs among them were slower."""
+        products = self.spec.distinct_products
         tilings = {
             each: tiling
             for each in products

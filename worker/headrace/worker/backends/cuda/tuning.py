@@ -1,12 +1,13 @@
 """Which kernel runs each step of a model on a card: the defaults, or what `headrace tune` found."""
 
 import re
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from headrace.wire.errors import StartupError
 from headrace.wire.text_file import UnreadableText, read_text
@@ -15,9 +16,9 @@ from headrace.worker.kernels.gemm import matvec
 from headrace.worker.kernels.gemm.matvec import TOKEN_SIZES, Schedule
 from headrace.worker.kernels.runtime.target import HOPPER, Target
 from headrace.worker.model.draft_heads import DraftHeadSpec
-from headrace.worker.model.specs import DeltaNetSpec, LayerSpec, ModelSpec
+from headrace.worker.model.specs import DeltaNetSpec, Epilogue, LayerSpec, ModelSpec, Product
 
-_LARGE_MATRIX = 8 << 20  # weights, of two bytes each
+_LARGE_MATRIX, _BRIEF_MATRIX = 8 << 20, 10 << 20  # weights, of two bytes each
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -26,26 +27,36 @@ class Tuning(Struct, frozen=True, kw_only=True):
     schedules: dict[int, dict[str, Schedule | None]]
     attention: Literal["headrace", "flashinfer"] = "headrace"
     attention_part_tokens: Annotated[int, Meta(ge=16, le=1 << 20)] = 64
-    # Whether the GEMM takes the layers' products at 9 to 16 tokens, if it has tiles for them all.
+    # Whether the GEMM takes the products at 9 to 16 tokens, if it has tiles for them all.
     short_gemm: bool | UnsetType = UNSET
 
 
 def default_tuning(spec: ModelSpec, target: Target = HOPPER) -> Tuning:
-    def schedules(tokens: int) -> dict[str, Schedule | None]:
-        products = spec.distinct_products
-        return {each.name: matvec.default_schedule(each, tokens, target) for each in products}
+    def schedule(product: Product, tokens: int) -> Schedule | None:
+        usual = matvec.default_schedule(product, tokens, target)
+        # A hybrid's mixer is brief, and so is a small product behind it. Its prefetch holds up the
+        # next one's ring, which cost Qwen3.5-4B 2% of a step, and gained its 35B nothing.
+        is_brief = product.epilogue is Epilogue.ADD and _weights(product) <= _BRIEF_MATRIX
+        if usual and spec.recurrent and is_brief and tokens == min(TOKEN_SIZES):
+            return replace(usual, l2_kib=0)
+        return usual
 
-    by_tokens = {tokens: schedules(tokens) for tokens in TOKEN_SIZES}
+    products = spec.distinct_products
+    by_tokens = {n: {each.name: schedule(each, n) for each in products} for n in TOKEN_SIZES}
     return Tuning(schedules=by_tokens, short_gemm=_suits_short_gemm(spec))
 
 
 def _suits_short_gemm(spec: ModelSpec) -> bool:
-    """It was measured to win with large matrices that have only attention between them."""
-    if spec.ranks > 1 or spec.recurrent or isinstance(spec, DraftHeadSpec):
+    """It was measured to win with large matrices that have only a mixer between them."""
+    if spec.ranks > 1 or isinstance(spec, DraftHeadSpec):
         return False
     if any(layer.experts or layer.post_norms for layer in spec.layers):
         return False
-    return all(each.outputs * each.inputs >= _LARGE_MATRIX for each in spec.distinct_products)
+    return all(_weights(each) >= _LARGE_MATRIX for each in spec.distinct_products)
+
+
+def _weights(product: Product) -> int:
+    return product.outputs * product.inputs
 
 
 def tuning_path(spec: ModelSpec, card: str, target: Target = HOPPER) -> Path:
@@ -73,7 +84,7 @@ def _sizes(layer: LayerSpec) -> tuple[int, ...]:
 def read_tuning(spec: ModelSpec, path: Path, target: Target = HOPPER) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
-        for tokens, each in product(TOKEN_SIZES, spec.distinct_products):
+        for tokens, each in ((n, each) for n in TOKEN_SIZES for each in spec.distinct_products):
             schedules, what = tuning.schedules.get(tokens, {}), f"{each.name} at {tokens} tokens"
             if each.name not in schedules:
                 raise ValueError(f"it has no schedule for {what}")

@@ -15,7 +15,9 @@
 // kernel takes every product, from one token on, and the head's too.
 //
 // A SHORT tile has 16 tokens, and the results of all warps but the first are dropped. Its block
-// takes one tile and half of an SM, and takes turns with the next kernel's, as in matvec.cu.
+// takes one tile and half of an SM, and takes turns with the next kernel's, as in matvec.cu. Short
+// blocks always come in clusters of two. Single ones would leave some groups of SMs an odd number
+// of places, and there a later kernel's cluster would have to wait until they end.
 #include "warpgroup.cuh"
 #include "product.cuh"
 #include "ring.cuh"
@@ -56,8 +58,10 @@ static_assert((STAGES - 1) * sizeof(Stage) + 64 * sizeof(Row) <= SHARED_BYTES,
 
 // A short tile hands on the turn when this much of its weights has yet to arrive.
 constexpr int LEAD_STAGES = (25 << 10) / sizeof(Stage::weights);
-// It first fills its ring at 9 bytes a cycle, so as not to hold up the kernel that is ending.
-constexpr int CYCLES_PER_STAGE = sizeof(Stage::weights) / 9, HEAD_START_CYCLES = 2500;
+// It first fills its ring at 11 bytes a cycle, so as not to hold up the kernel that is ending.
+constexpr int CYCLES_PER_STAGE = sizeof(Stage::weights) / 11, HEAD_START_CYCLES = 2500;
+// While x arrives, it keeps memory busy by asking for so many more stages, into L2.
+constexpr int L2_STAGES = SHORT ? (40 << 10) / sizeof(Stage::weights) : 0;
 static_assert(!SHORT || LEAD_STAGES < STAGES);
 
 // Copies that cross an edge are slow, so a tile there moves back, and writes only from `own_*` on.
@@ -110,6 +114,9 @@ DEVICE void fill_ring(Shared& shared, const TensorMap& x, const bf16* norm, cons
         let_next_kernel_start();
         waited = true;
         for (int each = 0; each < early; ++each) copy_x(each, each);
+        for (int later = STAGES; later < min(STAGES + L2_STAGES, STEPS); ++later)
+          for (int m = 0; m < MATRICES; ++m)
+            prefetch_box(weight, tile.column + m * OUTPUTS, first_input + later * DEPTH);
       }
     }
   });
@@ -269,13 +276,15 @@ DEVICE void write_half(Scratch& scratch, Tile tile, int half, const Sums& sums, 
   }
 }
 
-// With SPLIT or SHORT, the grid is a cluster for each tile. `ours` is the address of the weights.
+// With SPLIT or SHORT, a block takes only one tile. `ours` is the address of the weights.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1 + SHORT)
     KERNEL(const __grid_constant__ TensorMap x, const bf16* norm,
            const __grid_constant__ TensorMap weight, const u32* bias, bf16* out, int tokens,
            u64* turns, u64 ours) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = threadIdx.x, warp = warp_index();
+  if (SHORT && blockIdx.x >= COLUMN_TILES * SPLIT)  // It only completes the last cluster.
+    return wait_for_previous_kernel();
   if (thread == 32 * WARPS) prefetch_map(x), prefetch_map(weight);
   if (thread < STAGES)
     barrier_init(&shared.filled[thread], 1), barrier_init(&shared.emptied[thread], WARPS);

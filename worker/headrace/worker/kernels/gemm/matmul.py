@@ -23,6 +23,7 @@ _MOST_TOKENS_TO_ADD, _MOST_RESULTS_TO_ADD = 256, 256 * 2560
 _MOST_COLUMNS = {1: 256, 2: 160}  # by matrices: what one instruction takes, and the registers hold
 _MOST_TALL_WIDTH = 160  # three warpgroups have fewer registers each
 _MOST_SHORT_COLUMNS = 128  # for the registers and the ring of half a multiprocessor
+_HEAD_COLUMNS = 128
 _DEPTH = 64
 # A block with so few outputs spends its time on loading x, so a further split pays if x is long.
 _FEW_OUTPUTS, _MANY_INPUTS = 48, 2048
@@ -35,6 +36,10 @@ class Tiling(NamedTuple):
     columns: int
     split: int = 1  # blocks that share a tile's inputs
     direct: bool = False  # whether the tensor cores read x from shared memory; not with a norm
+
+    @property
+    def cluster(self) -> int:
+        return max(self.split, 2 if self.tokens == _SHORT else 1)
 
 
 def fitted_tilings(product: Product, sm_count: int) -> set[Tiling]:
@@ -62,7 +67,9 @@ def invariant_tilings(product: Product, sm_count: int) -> set[Tiling]:
 
 
 def short_tiling(product: Product, sm_count: int) -> Tiling | None:
-    """The narrowest whose blocks all run at once, if there is one."""
+    """The narrowest whose blocks all run at once, if there is one. A head has many waves."""
+    if product.epilogue is Epilogue.LOGITS:
+        return Tiling(_LOW, _HEAD_COLUMNS) if _HEAD_COLUMNS in _widths(product) else None
     split, direct = _best_split(product, _SHORT, sm_count), product.epilogue is Epilogue.ADD
     for columns in _widths(product):
         tiling = Tiling(_SHORT, columns, split, direct)
@@ -101,7 +108,7 @@ class Matmul:
             Boxes(linear.dense, tiling.columns),
             *(linear.bias, out, tokens),
             *((turns(x.device), linear.dense) if short else (None, None)),
-            cluster=tiling.split,
+            cluster=tiling.cluster,
         )
         return out
 
@@ -182,4 +189,5 @@ def _best_split(product: Product, tokens: int, sm_count: int) -> int:
 def _shares(product: Product, tiling: Tiling, tokens: int) -> int:
     """How many pieces of work the blocks share out: tiles, or with split-K parts of tiles."""
     across = ceil_div(product.outputs, tiling.columns * _matrices(product))
-    return ceil_div(tokens, tiling.tokens) * across * tiling.split
+    shares = ceil_div(tokens, tiling.tokens) * across * tiling.split
+    return ceil_div(shares, tiling.cluster) * tiling.cluster

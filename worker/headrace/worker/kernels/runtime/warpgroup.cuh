@@ -40,6 +40,10 @@ DEVICE void copy_box_once(void* to, const TensorMap& map, int row, int column, u
                "l"(read_once_policy())
                : "memory");
 }
+DEVICE void prefetch_box(const TensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row));
+}
 
 // Products run in the background, and are awaited in commit groups.
 DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
