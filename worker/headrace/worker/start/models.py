@@ -104,12 +104,15 @@ def _load_model(
             mixers, description = plain_mixers(spec, limits, device), "plain PyTorch on the CPU"
         else:
             from headrace.worker.backends.cuda.assembly import Assembly
+            from headrace.worker.backends.cuda.cublas import load_cublas_kernels
             from headrace.worker.backends.cuda.device import CudaDevice
 
             assert isinstance(device, CudaDevice)
             assembly = Assembly(spec, limits, device, dtype, kernels, deterministic)
             ops, mixers, description = assembly.backend()
             ops.arrange(loading.result())
+            if assembly.target.has_wgmma and not deterministic:
+                load_cublas_kernels(spec, dtype, device, limits.max_batch_tokens)
             device.finish_loading()
         weights = loading.result()
     log.info("loaded in %.1f s; %s", time.perf_counter() - began, description)
