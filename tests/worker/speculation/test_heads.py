@@ -16,10 +16,12 @@ from headrace.wire.drafts import DraftCosts
 from headrace.wire.errors import StartupError
 from headrace.wire.plan import Sampling
 from headrace.wire.settings import EngineSettings
+from headrace.worker.backends.cuda.ops import _key, key_of_call
 from headrace.worker.backends.plain import ops
 from headrace.worker.base.batch import SLOT
-from headrace.worker.speculation import draft_head
+from headrace.worker.model.specs import Epilogue
 from headrace.worker.speculation.backlog import Backlog
+from headrace.worker.speculation.draft_head import _without_queries
 from headrace.worker.start import draft_heads
 from tests.checkpoints import edit_config, edit_tensors, tiny_checkpoint, tiny_variant
 from tests.heads import tiny_dflash, tiny_mtp
@@ -105,7 +107,6 @@ def test_after_steps_without_drafts(case, monkeypatch):
 def test_after_answers_without_any_drafts(cases, name, monkeypatch):
     """Their KV is made in a few batches, while rows end, join and take each other's blocks."""
     case, flushes = cases(name), []
-    monkeypatch.setattr(draft_head, "_FEW_TOKENS", 20)
     launch = Backlog._launch
     monkeypatch.setattr(Backlog, "_launch", lambda *given: flushes.append(launch(*given)))
     case.restart(kv_blocks=24)
@@ -117,6 +118,16 @@ def test_after_answers_without_any_drafts(cases, name, monkeypatch):
     assert 0 < len(flushes) < 10
     turns = [[*prompt, *each.tokens, 3] for prompt, each in zip(prompts, answers, strict=True)]
     assert min(each.cached_tokens for each in case.check(turns, 4, WARM)) >= 64
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "dflash", "windows"])
+def test_a_gpu_would_have_kernels_for_a_heads_kv(cases, name):
+    head = cases(name).head
+    compiled = {_key(each) for each in head.spec.distinct_products}
+    for layer in head.weights.layers:
+        linear, _ = _without_queries(layer)
+        assert len(linear.weight) == 2 * layer.spec.mixer.kv_heads * layer.spec.mixer.head_dim
+        assert key_of_call(Epilogue.STORE, linear) in compiled
 
 
 def test_a_backlog_holds_no_slot_twice_though_a_window_takes_its_own_blocks_again(

@@ -36,7 +36,14 @@ class DraftHeadSpec(ModelSpec):
 
     @property
     def distinct_products(self) -> list[Product]:
-        return [*super().distinct_products, *self.small_heads]
+        """A history needs no queries, so a dense QKV product also has a form without them."""
+        products = super().distinct_products
+        of_histories = [
+            replace(each, name=each.name[1:], outputs=sum(each.stacked[1:3]), stacked=())
+            for each in products
+            if each.name.startswith("qkv") and not each.packing
+        ]
+        return [*products, *of_histories, *self.small_heads]
 
 
 @dataclass(frozen=True)

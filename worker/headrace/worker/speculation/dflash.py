@@ -5,7 +5,6 @@ states. A block's own lie in the slots of the tokens to be verified, until those
 """
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from headrace.worker.base.batch import POSITION, ROW
 from headrace.worker.model.decoder import Decoder
@@ -32,7 +31,7 @@ class DFlashHead(DraftHead):
 
     def _store(self, states: Tensor, places: Tensor) -> None:
         (norm,) = self.weights.fc_norms
-        self._store_layers(F.linear(states, self.weights.fc), norm, places)
+        self._store_layers(self._project(states), norm, places)
 
     def _prepare(self) -> None:
         self.decoder.mixers.prepare(self._forward.staged, self._forward.windows)

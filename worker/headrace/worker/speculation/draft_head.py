@@ -6,10 +6,7 @@ at the places of the step that will verify the drafts, and with that step's draw
 noise.
 """
 
-from functools import cache
-
 from torch import Tensor
-from torch.nn import functional as F
 
 from headrace.wire.plan import Plan
 from headrace.worker.base.batch import Kind
@@ -17,14 +14,11 @@ from headrace.worker.base.draws import FILTERS, PENALTIES
 from headrace.worker.model.decoder import Decoder
 from headrace.worker.model.draft_heads import DraftHeadSpec, DraftHeadWeights
 from headrace.worker.model.specs import AttentionSpec
-from headrace.worker.model.weights import AttentionWeights, Norm
+from headrace.worker.model.weights import AttentionWeights, Layer, Linear, Norm
 from headrace.worker.speculation.backlog import Backlog
 from headrace.worker.speculation.drafter import Drafter
 from headrace.worker.speculation.vocabulary import Vocabulary
 from headrace.worker.step.forward import Forward
-
-# Up to so many tokens, our fused product is faster than a norm and a product without the queries.
-_FEW_TOKENS = 256
 
 
 class DraftHead(Drafter):
@@ -44,7 +38,7 @@ class DraftHead(Drafter):
         self.key_bytes = block_bytes / forward.limits.block_size
         of_layers = weights.step_bytes() - weights.head.weight.nbytes
         self.pass_bytes = of_layers + weights.fc.nbytes + self._vocabulary.whole_bytes
-        of_kv = sum(layer.mixer.qkv.weight.nbytes for layer in weights.layers)
+        of_kv = sum(_without_queries(layer)[0].weight.nbytes for layer in weights.layers)
         self.upkeep_bytes = weights.fc.nbytes + of_kv
 
     def before_plan(self, plan: Plan) -> None:
@@ -89,20 +83,26 @@ class DraftHead(Drafter):
         """Makes the head's KV. `places` is [caches, tokens, PLACE_FIELDS]."""
         raise NotImplementedError
 
+    def _project(self, states: Tensor) -> Tensor:
+        """By the head's first matrix.
+
+        Outside the graphs it has the form of an addition, as the model's own products in cuBLAS do.
+        It then finds most of its kernels loaded (see backends/cuda/cublas.py).
+        """
+        fc = self.weights.fc
+        if len(states) <= max(self._forward.graphs.prefill_sizes, default=0):
+            return states @ fc.T
+        return states.new_zeros(len(states), len(fc)).addmm_(states, fc.T)
+
     def _store_layers(self, x: Tensor, norm: Norm, places: Tensor) -> None:
         """Every layer's keys and values, of the same input."""
-        pools = self._forward.pools
-        normed = cache(lambda: F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps))
+        ops, pools = self.decoder.ops, self._forward.pools
         layers = self.weights.layers, pools.cache_of_head_layer, pools.by_head_layer
         for layer, own, pool in zip(*layers, strict=True):
             mixer, spec = layer.mixer, layer.spec.mixer
             assert isinstance(mixer, AttentionWeights) and isinstance(spec, AttentionSpec)
-            weight, bias = mixer.qkv.weight, mixer.qkv.bias
-            kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
-            if len(x) > _FEW_TOKENS and isinstance(weight, Tensor):
-                keys_values = F.linear(normed(), weight[kv], None if bias is None else bias[kv])
-            else:
-                keys_values = self.decoder.ops.norm_linear(x, norm, mixer.qkv)[:, kv]
+            linear, columns = _without_queries(layer)
+            keys_values = ops.norm_linear(x, norm, linear)[:, columns]
             self.decoder.mixers[spec].store(keys_values, mixer.heads, places[own], pool)
 
     def _prepare(self) -> None:
@@ -123,3 +123,13 @@ class DraftHead(Drafter):
         if extras:
             ops.penalize(logits, draws, tables.settings, tables.tokens)
         ops.draw(logits, draws, extras, tables.tokens, self._drawn[: len(draws)])
+
+
+def _without_queries(layer: Layer) -> tuple[Linear, slice]:
+    """The product for its keys and values, and their columns. A packed matrix stays whole."""
+    qkv, spec = layer.mixer.qkv, layer.spec.mixer
+    assert isinstance(spec, AttentionSpec)
+    kv = slice(spec.heads * spec.head_dim, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    if not isinstance(qkv.weight, Tensor):
+        return qkv, kv
+    return Linear(qkv.weight[kv], None if qkv.bias is None else qkv.bias[kv]), slice(None)

@@ -24,6 +24,8 @@ class MtpHead(DraftHead):
     def __init__(self, forward: Forward, decoder: Decoder) -> None:
         super().__init__(forward, decoder, forward.hidden)
         (self._layer,) = decoder.weights.layers
+        # Verified tokens attend at once, so they need their queries too.
+        self.upkeep_bytes = self.weights.fc.nbytes + self._layer.mixer.qkv.weight.nbytes
         self._to_next = forward.tables.tokens.new_zeros(PLACE_FIELDS)
         self._to_next[POSITION] = 1
         # Each row's newest token, as far as attention. The rest of the layer is a draft's work.
@@ -122,7 +124,7 @@ class MtpHead(DraftHead):
         self.decoder.embed(self._forward.tables.tokens, places + self._to_next, embedded)
         of_embedded, of_states = self.weights.fc_norms
         both = self.decoder.ops.join(embedded, states, [of_embedded, final_norm, of_states])
-        return F.linear(both, self.weights.fc)
+        return self._project(both)
 
     def _mix(self, hidden: Tensor, places: Tensor) -> Tensor:
         return self.decoder.mix(self._layer, hidden, places, *self._forward.pools.by_head_layer)
