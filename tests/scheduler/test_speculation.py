@@ -172,6 +172,29 @@ def test_a_few_rows_drafts_do_not_hold_up_many_prompts(
     assert max(chunk.counts) > 1 and after.drafts == drafts
 
 
+@pytest.mark.parametrize(("rate", "amid_prompts"), [(0, False), (1, True)])
+def test_after_a_miss_a_first_try_waits_until_the_prompts_are_read(
+    rate: float, amid_prompts: bool
+) -> None:
+    scheduler = scheduler_with(1, 3)
+    assert any(plan.drafts for plan in serve(scheduler, rate))
+    for id in range(2, 18):
+        scheduler.add(submit(id, [id, id], 50))
+    scheduler.add(submit(18, range(600), 50))
+    plans = serve(scheduler, rate)
+    last_chunk = max(at for at, plan in enumerate(plans) if max(plan.counts) > 1)
+    assert any(plan.drafts for plan in plans[:last_chunk]) == amid_prompts
+    assert any(plan.drafts for plan in plans[last_chunk:])
+
+
+def test_one_requests_miss_does_not_keep_a_dear_source_from_the_next() -> None:
+    costs = replace(COSTS, fixed=1.35)
+    assert 2.5 < costs.of_step(3, [2]) < 2.7  # the prior promises 2.73 tokens
+    scheduler = scheduler_with(1, 3, costs)
+    assert any(plan.drafts for plan in serve(scheduler, rate=0))
+    assert any(plan.drafts for plan in serve_bursts(scheduler, range(2, 3), 1, rate=1))
+
+
 def test_drafts_alternate_with_a_prompts_chunks_and_wait_for_no_result() -> None:
     scheduler = scheduler_with(2, 100)
     last = serve(scheduler, rate=1, steps=4)[-1]

@@ -29,6 +29,10 @@ class Allowance:
         return self._left <= 0
 
     @property
+    def has_just_missed(self) -> bool:
+        return self._misses > 0
+
+    @property
     def is_doubtful(self) -> bool:
         return self._misses >= _DOUBTFUL_MISSES
 
@@ -50,7 +54,7 @@ class Allowance:
         """The result of the oldest step in flight. So many of its rows had no right draft yet."""
         price, saved = self._prices.popleft(), accepted / rows
         self._left += saved
-        missed_before = self._misses > 0
+        missed_before = self.has_just_missed
         self._misses = 0 if accepted else self._misses + max(1, never_right)
         if saved > price:
             self._left = max(self._left, _LEAST_FAILURES * price)

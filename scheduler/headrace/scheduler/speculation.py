@@ -162,10 +162,17 @@ class Speculation:
             # for the step: to the rows, and to the prompts that queue behind the first.
             delayed = 1 + (prompts - 1) / len(requests)
             choices = [c for c in choices if c.tokens - 1 > c.cost * delayed]
+            choices = [c for c in choices if not self._is_long_shot(requests, c.lookup)]
             # Prompts keep at least half of a limited time.
             choices = [c for c in choices if c.cost * plain_s <= self._limit_s / 2 / _MARGIN]
         choices.sort(key=lambda each: -each.speed)
         return next((each for each in choices if self._fits(requests, each.drafts)), None)
+
+    def _is_long_shot(self, requests: list[Request], lookup: bool) -> bool:
+        """Such a try had better wait until it replaces a plain step, and so costs less."""
+        if not (self._allowances and self._allowances[lookup].has_just_missed):
+            return False
+        return not any(each.acceptances[lookup].has_hit for each in requests)
 
     def _choices(self, requests: list[Request]) -> list[_Choice]:
         choices, rows = [_Choice()], len(requests)
