@@ -173,11 +173,11 @@ class Load(NamedTuple):
     streams: int
     prompt: int
     output: int
-    rounds: int = 3  # of each kind of batch
+    rounds: int = 5  # of each kind of batch
 
 
 # Workloads A, C and E, and a busier one.
-LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64, 5), Load(64, 256, 128)]
+LOADS = [Load(1, 512, 128), Load(16, 256, 128), Load(1, 8192, 64), Load(64, 256, 128)]
 # Just enough for those, since two servers share the card.
 POOLS = {"max_model_len": 8448, "max_running": 64, "kv_blocks": 1792}
 SMALL_LOADS = [Load(1, 29, 64, rounds=2), Load(2, 29, 64, rounds=1)]
