@@ -58,8 +58,8 @@ static_assert((STAGES - 1) * sizeof(Stage) + 64 * sizeof(Row) <= SHARED_BYTES,
 
 // A short tile hands on the turn when this much of its weights has yet to arrive.
 constexpr int LEAD_STAGES = (25 << 10) / sizeof(Stage::weights);
-// It first fills its ring at 11 bytes a cycle, so as not to hold up the kernel that is ending.
-constexpr int CYCLES_PER_STAGE = sizeof(Stage::weights) / 11, HEAD_START_CYCLES = 2500;
+// It first fills its ring at 9 bytes a cycle, so as not to hold up the kernel that is ending.
+constexpr int CYCLES_PER_STAGE = sizeof(Stage::weights) / 9, HEAD_START_CYCLES = 2500;
 // While x arrives, it keeps memory busy by asking for so many more stages, into L2.
 constexpr int L2_STAGES = SHORT ? (40 << 10) / sizeof(Stage::weights) : 0;
 static_assert(!SHORT || LEAD_STAGES < STAGES);
