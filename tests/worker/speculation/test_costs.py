@@ -32,6 +32,7 @@ def costs_on_a_gpu(layers, weights, key, states, heads, drafts, **of_head):
     return estimate_costs(served, drafter)
 
 
+# The sizes belong to the steps below, in which DFlash's upkeep also read its queries' rows.
 MTP = {"pass_bytes": 569e6, "pass_layers": 1, "upkeep_bytes": 79e6, "key_bytes": 4096}
 DFLASH = {"pass_bytes": 1275e6, "pass_layers": 5, "upkeep_bytes": 223e6, "key_bytes": 20480}
 QWEN3_5_4B = costs_on_a_gpu(32, 8411e6, 32768, [2.16e6] * 24, (16, 4, 256), 3, **MTP)
