@@ -1,7 +1,7 @@
 """Which kernel runs each step of a model on a card: the defaults, or what `headrace tune` found."""
 
 import re
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,11 +32,11 @@ class Tuning(Struct, frozen=True, kw_only=True):
 
 
 def default_tuning(spec: ModelSpec, target: Target = HOPPER) -> Tuning:
-    def schedule(product: Product, tokens: int) -> Schedule | None:
-        usual = matvec.default_schedule(product, tokens, target)
+    def schedule(each: Product, tokens: int) -> Schedule | None:
+        usual = matvec.default_schedule(each, tokens, target)
         # A hybrid's mixer is brief, and so is a small product behind it. Its prefetch holds up the
         # next one's ring, which cost Qwen3.5-4B 2% of a step, and gained its 35B nothing.
-        is_brief = product.epilogue is Epilogue.ADD and _weights(product) <= _BRIEF_MATRIX
+        is_brief = each.epilogue is Epilogue.ADD and _weights(each) <= _BRIEF_MATRIX
         if usual and spec.recurrent and is_brief and tokens == min(TOKEN_SIZES):
             return replace(usual, l2_kib=0)
         return usual
@@ -55,8 +55,8 @@ def _suits_short_gemm(spec: ModelSpec) -> bool:
     return all(_weights(each) >= _LARGE_MATRIX for each in spec.distinct_products)
 
 
-def _weights(product: Product) -> int:
-    return product.outputs * product.inputs
+def _weights(each: Product) -> int:
+    return each.outputs * each.inputs
 
 
 def tuning_path(spec: ModelSpec, card: str, target: Target = HOPPER) -> Path:
@@ -84,7 +84,7 @@ def _sizes(layer: LayerSpec) -> tuple[int, ...]:
 def read_tuning(spec: ModelSpec, path: Path, target: Target = HOPPER) -> Tuning:
     try:
         tuning = msgspec.json.decode(read_text(path), type=Tuning)
-        for tokens, each in ((n, each) for n in TOKEN_SIZES for each in spec.distinct_products):
+        for tokens, each in product(TOKEN_SIZES, spec.distinct_products):
             schedules, what = tuning.schedules.get(tokens, {}), f"{each.name} at {tokens} tokens"
             if each.name not in schedules:
                 raise ValueError(f"it has no schedule for {what}")
